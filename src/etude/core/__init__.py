@@ -1,0 +1,1 @@
+"""Records, protocols, settings and errors that every other package shares. Free of torch."""

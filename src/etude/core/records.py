@@ -1,0 +1,137 @@
+"""The records that pass from curriculum to learner, and on to the run folder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal, TypeVar
+
+Row = Mapping[str, Any]
+"""One row of a data set, under the data set's own column names."""
+
+Prompt = str | Sequence[Mapping[str, Any]]
+"""Chat messages (`role`, `content`), or text that becomes one user message."""
+
+Tokens = tuple[int, ...]
+Split = Literal["train", "test"]
+Extra = TypeVar("Extra")
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    id: str
+    """Unique in its split, and unchanged when the rows are reordered."""
+    domain: str
+    """The name under which its metrics are reported: its task's, or a part of a mix."""
+    prompt: Prompt
+    row: Row
+    solution: str | None = None
+    """A worked answer for supervised training, where the data has one."""
+    confidential: bool = False
+    """Its authors ask that it stay unpublished, so neither it nor answers to it are logged or shown."""
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """A verifier's judgement of one completion."""
+
+    correct: bool
+    score: float
+    """The task's reward: success, plus whatever partial credit and format rewards are turned on."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Further figures to report, such as the share of right cells. They are not rewarded."""
+    error: str | None = None
+    """Why the verifier itself broke. Such a verdict is counted, and left out of baselines and pass rates."""
+
+    @classmethod
+    def of(cls, correct: bool) -> "Verdict":
+        return cls(correct, float(correct))
+
+    @classmethod
+    def broken(cls, error: str) -> "Verdict":
+        return cls(False, 0.0, error=error)
+
+
+class Finish(StrEnum):
+    """Why a rollout ended."""
+
+    STOP = "stop"
+    MAX_TOKENS = "max_tokens"
+    CONTEXT_FULL = "context_full"
+    PROMPT_TOO_LONG = "prompt_too_long"
+
+    @property
+    def truncated(self) -> bool:
+        return self in (Finish.MAX_TOKENS, Finish.CONTEXT_FULL)
+
+
+@dataclass(slots=True)
+class Rollout:
+    """One attempt at a problem. The per-token sequences all run along `tokens`."""
+
+    prompt: Tokens
+    tokens: Tokens
+    """Everything after the prompt, exactly as sampled or given; never decoded and encoded again."""
+    sampled: Sequence[bool]
+    """Whether the policy chose the token."""
+    trained: Sequence[bool]
+    """Whether the loss covers the token. A given token can be trained and not sampled."""
+    logprobs: Sequence[float]
+    """The sampler's log-probability at its temperature; 0 where not sampled."""
+    versions: Sequence[int]
+    """How many steps of training the weights that sampled the token had seen."""
+    finish: Finish
+    text: str
+    verdict: Verdict
+    passes: int = 0
+    """Forward passes that sampling it took."""
+    shaping: dict[str, float] = field(default_factory=dict)
+    """Rewards from outside the task, by source. They move advantages, never pass rates."""
+    extras: dict[type, Any] = field(default_factory=dict)
+    """What only some samplers and objectives record, keyed by its type."""
+
+    @property
+    def reward(self) -> float:
+        return self.verdict.score + sum(self.shaping.values())
+
+    @property
+    def judged(self) -> bool:
+        """Whether its reward says something about the policy."""
+        return self.verdict.error is None and self.finish is not Finish.PROMPT_TOO_LONG
+
+    def extra(self, kind: type[Extra]) -> Extra:
+        value: Extra = self.extras[kind]
+        return value
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """One choice of a problem. A problem drawn twice makes two draws, and two groups."""
+
+    id: int
+    """Counts the run's draws."""
+    index: int
+    """The problem's place in its split."""
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The rollouts of one draw. Groups may differ in size."""
+
+    draw: Draw
+    problem: Problem
+    rollouts: Sequence[Rollout]
+    advantages: Sequence[float] = ()
+    """One per rollout, 0 for those not judged. Filled in before a curriculum or an objective sees the group."""
+
+    @property
+    def judged(self) -> list[Rollout]:
+        return [rollout for rollout in self.rollouts if rollout.judged]
+
+    @property
+    def has_signal(self) -> bool:
+        return any(self.advantages)
+
+    @property
+    def has_mixed_outcomes(self) -> bool:
+        """Whether some rollouts succeeded and some failed, whatever partial credit and shaping say."""
+        return len({rollout.verdict.correct for rollout in self.judged}) == 2

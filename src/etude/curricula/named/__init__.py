@@ -1,0 +1,1 @@
+"""One module per curriculum, named as in a recipe."""

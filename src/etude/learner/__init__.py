@@ -1,0 +1,1 @@
+"""Turns an objective's terms into weight updates."""

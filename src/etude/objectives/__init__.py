@@ -1,0 +1,1 @@
+"""How rewards become a loss: the parts, and the named sets of them."""

@@ -1,0 +1,1 @@
+"""One module per objective, named as in a recipe."""

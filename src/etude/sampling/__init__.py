@@ -1,0 +1,1 @@
+"""Decoders: token ids in, token ids and log-probs out."""

@@ -1,0 +1,1 @@
+"""Runs untrusted work under limits."""

@@ -1,0 +1,1 @@
+"""One module per task, named as in a recipe."""

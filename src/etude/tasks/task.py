@@ -1,0 +1,32 @@
+"""What the rest of etude needs from a task."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from etude.core.records import Problem, Split, Tokens, Verdict
+from etude.core.settings import Component
+
+
+class Task(Component):
+    """Problems, and the one verifier that judges answers to them in training and in evaluation."""
+
+    package: ClassVar[str] = "etude.tasks.named"
+
+    @abstractmethod
+    def problems(self, split: Split) -> Sequence[Problem]:
+        """The split's problems, empty if the task has no such split. A bad row is an `EtudeError` here."""
+
+    @abstractmethod
+    def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
+        """Judges a completion, whose ids are `tokens`. Called from several threads at once."""
+
+    def check(self) -> None:
+        """Refuses what can be seen to be wrong without a download, such as a missing file or sandbox."""
+
+    def judge(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
+        """`verify`, with a verifier's breakage recorded in the verdict."""
+        try:
+            return self.verify(problem, completion, tokens)
+        except Exception as error:
+            return Verdict.broken(f"{type(error).__name__}: {error}")
