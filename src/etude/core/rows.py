@@ -1,0 +1,177 @@
+"""Reads users' files of rows as a stream, each row with its place: JSONL, JSON, CSV, TSV and Parquet."""
+
+import csv
+import gzip
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO, cast
+
+from etude.core.errors import EtudeError
+from etude.core.records import Row
+from etude.core.text import MAX_TEXT, decoded, open_bytes
+
+PlacedRow = tuple[str, Row]
+"""Where a row is, such as `data.csv, line 7`, and the row."""
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+_CHUNK = 2**20
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a\x1e]*")  # With the marks that joining files and old editors leave.
+_DELIMITERS = ",\t;|"
+_MAX_TITLE_LINES = 20
+
+
+def suffix_of(path: Path) -> str:
+    """The suffix that names a file's format, under any compression."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[PlacedRow]:
+    """A file's rows. The cells of a CSV or TSV file stay text, so leading zeros survive.
+
+    `columns` are names that the caller expects. They locate a header below a title, whatever its case.
+    """
+    suffix = suffix_of(path)
+    if suffix not in SUFFIXES:
+        raise EtudeError(f"Cannot tell the format of {path}. Save it as one of: {', '.join(SUFFIXES)}.")
+    with open_bytes(path) as file:
+        if suffix == ".parquet":
+            yield from _parquet_rows(file, str(path))
+            return
+        unpacked = cast(BinaryIO, gzip.GzipFile(fileobj=file)) if path.suffix.lower() == ".gz" else file
+        try:
+            with decoded(unpacked, str(path)) as text:
+                if suffix in (".csv", ".tsv"):
+                    yield from _delimited_rows(text, str(path), "\t" if suffix == ".tsv" else ",", columns)
+                else:
+                    yield from json_rows(text, str(path))
+        except (EOFError, zlib.error) as error:
+            raise EtudeError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
+
+
+def json_rows(stream: TextIO, name: str) -> Iterator[PlacedRow]:
+    """The objects of a stream, whether one a line, spread over lines or in a list. Holds one chunk at a time."""
+    decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
+    text, start, line, in_list, exhausted = "", 0, 1, False, False
+    while True:
+        begin = _BETWEEN_ROWS.match(text, start).end()  # type: ignore[union-attr]
+        line += text.count("\n", start, begin)
+        start, first = begin, text[begin : begin + 1]
+        if first == "{":
+            try:
+                row, end = decode(text, start)
+            except json.JSONDecodeError as error:
+                may_go_on = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
+                if exhausted or not may_go_on:
+                    raise _invalid_json(error, start, name, line) from None
+            except RecursionError:
+                raise EtudeError(f"{name}, line {line}: the row is nested too deeply. Flatten it.") from None
+            except ValueError as error:
+                raise EtudeError(f"{name}, line {line}: {error}") from None
+            else:
+                yield f"{name}, line {line}", row
+                line += text.count("\n", start, end)
+                start = end
+                continue
+        elif first == ("]" if in_list else "["):
+            start, in_list = start + 1, not in_list
+            continue
+        elif first:
+            found = text[start : start + 40].partition("\n")[0]
+            raise EtudeError(f'{name}, line {line}: a row must be a JSON object, {{"column": ...}}, not {found!r}.')
+        elif exhausted:
+            if in_list:
+                raise EtudeError(f"{name}, line {line}: the list of rows has no closing ']'. Is the file cut short?")
+            return
+        if len(text) - start > MAX_TEXT:
+            raise EtudeError(f"{name}, line {line}: the row has more than {MAX_TEXT:,} characters. Shorten it.")
+        more = stream.read(max(_CHUNK, len(text) - start))
+        text, start, exhausted = text[start:] + more, 0, not more
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = dict(pairs)
+    if len(table) < len(pairs):
+        raise ValueError(f"the key {_repeated(key for key, _ in pairs)!r} comes twice. Keep one.")
+    return table
+
+
+def _repeated(names: Iterable[str]) -> str | None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            return name
+        seen.add(name)
+    return None
+
+
+def _invalid_json(error: json.JSONDecodeError, start: int, name: str, line: int) -> EtudeError:
+    lines_on = error.doc.count("\n", start, error.pos)
+    near = error.doc[max(start, error.pos - 20) : error.pos + 20]
+    where = f"near {near!r}" + (f" on line {line + lines_on}" if lines_on else "")
+    return EtudeError(f"{name}, line {line}: the row is not valid JSON, {where}: {error.msg.removesuffix(' at')}.")
+
+
+def _delimited_rows(stream: TextIO, name: str, usual: str, columns: Collection[str]) -> Iterator[PlacedRow]:
+    csv.field_size_limit(max(MAX_TEXT, csv.field_size_limit()))
+    lines = iter(lambda: stream.readline(MAX_TEXT + 1), "")
+    top = list(itertools.islice(lines, _MAX_TITLE_LINES))
+    spellings = {column.casefold(): column for column in columns}
+    skipped, delimiter = _find_header(top, usual, spellings)
+    reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=True)
+    line = skipped + 1
+    try:
+        written = [cell.strip() for cell in next(reader, [])]
+        header = [cell if cell in columns else spellings.get(cell.casefold(), cell) for cell in written]
+        while header and not header[-1]:
+            header.pop()
+        if twice := _repeated(filter(None, header)):
+            raise EtudeError(f"{name}, line {line}: two columns are named {twice!r}. Rename one.")
+        width = len(header)
+        line = skipped + reader.line_num + 1
+        for cells in reader:
+            if "".join(cells).strip(" \t\x1a") and cells != written:  # Joining files repeats their header.
+                if len(cells) != width and (len(cells) < width or any(cells[width:])):
+                    raise EtudeError(
+                        f"{name}, line {line}: the row has {len(cells)} cells, but the header has {width}: {header}. "
+                        f"Give every row every column, and put a cell that holds {delimiter!r} in double quotes."
+                    )
+                yield f"{name}, line {line}", dict(zip(header, cells, strict=False))
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise EtudeError(
+            f"{name}, line {line}: the row's quotes do not pair up ({error}). "
+            'Put a cell that holds a quote in double quotes, and write that quote twice: "a ""b"" c".'
+        ) from None
+
+
+def _find_header(top: list[str], usual: str, expected: Collection[str]) -> tuple[int, str]:
+    """How many lines precede the header, and the delimiter. The header names the most expected columns."""
+
+    def merit(candidate: tuple[int, str]) -> tuple[int, int, int, bool]:
+        number, delimiter = candidate
+        cells = {cell.strip('" \t\n').casefold() for cell in top[number].split(delimiter, 10_000)}
+        return len(cells.intersection(expected)), -number, len(cells), delimiter == usual
+
+    filled = [number for number, line in enumerate(top) if line.strip(_DELIMITERS + " \n") and line[:4] != "sep="]
+    return max(itertools.product(filled, _DELIMITERS), key=merit, default=(0, usual))
+
+
+def _parquet_rows(file: BinaryIO, name: str) -> Iterator[PlacedRow]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False).iter_batches(256)
+        yield from numbered((row for batch in batches for row in batch.to_pylist()), name)
+    except pyarrow.ArrowException as error:
+        raise EtudeError(f"{name} is not a whole Parquet file. Copy or save it again. ({error})") from None
+
+
+def numbered(rows: Iterable[Row], name: str) -> Iterator[PlacedRow]:
+    """Places rows that have no lines by counting them from 1."""
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))

@@ -1,0 +1,279 @@
+"""The base of every task that has rows."""
+
+import functools
+from abc import abstractmethod
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from etude.core.errors import EtudeError
+from etude.core.paths import LocalPath
+from etude.core.records import Problem, Prompt, Row, Split, Tokens, Verdict
+from etude.core.rows import numbered, read_rows
+from etude.tasks import prompts, sources
+from etude.tasks.problems import Problems, RowStore, copy_numbers, digest, prompt_digest
+from etude.tasks.sources import Hub, Rows, RowSource
+from etude.tasks.task import Task
+
+__all__ = ["DatasetTask", "Hub"]
+
+
+class DatasetTask(Task):
+    """A task whose problems are rows. A subclass says where they are, what they ask and how an answer is graded:
+
+        class Capitals(DatasetTask):
+            name: str = "capitals"
+            columns: ClassVar[tuple[str, ...]] = ("country", "capital")
+            instruction: ClassVar[str] = "Give the city between <answer> and </answer>."
+
+            def default_source(self, split: Split) -> Hub:
+                return Hub("someone/capitals", split=split)
+
+            def question(self, row: Row) -> str:
+                return f"What is the capital of {row['country']}?"
+
+            def grade(self, completion: str, row: Row) -> Verdict:
+                return Verdict.of(f"<answer>{row['capital']}</answer>" in completion)
+
+    It may also define `solution`, `check_row`, and the hooks that select rows: `keep`, `prepare` and `choose`.
+    """
+
+    columns: ClassVar[tuple[str, ...]] = ()
+    """The columns that every row must fill."""
+    instruction: ClassVar[str] = ""
+    """Follows each question after a blank line, unless the user gives a template."""
+    partial_metric: ClassVar[str | None] = None
+    """The metric of `grade`, from 0 to 1, that `partial_credit` pays for. Where it is absent, `correct` stands in."""
+    format_metric: ClassVar[str | None] = None
+    """The metric of `grade`, from 0 to 1, that `format_reward` pays for."""
+    confidential: ClassVar[bool] = False
+
+    train: RowSource = None
+    """The training rows: a file, a folder or a hub id, in place of the task's own; false for none."""
+    test: RowSource = None
+    """The held-out rows, given like `train`."""
+    train_limit: PositiveInt | None = None
+    """Uses a fixed random sample of this many training rows."""
+    test_limit: PositiveInt | None = None
+    """Uses a fixed random sample of this many held-out rows."""
+    template: str | None = None
+    """The user message, in which `{question}` and `{column}` are filled in. It replaces the task's instruction."""
+    system: str | None = None
+    """A system message to open every prompt."""
+    examples: tuple[dict[str, Any], ...] | LocalPath | None = None
+    """Few-shot examples, each with a `question` and a `solution`: a list, or a file of them."""
+    shots: NonNegativeInt = 0
+    """Makes the first this many training rows few-shot examples, and leaves them out of training."""
+    partial_credit: NonNegativeFloat = 0.0
+    """The weight of partial credit, which is added to the 1 that a correct answer earns."""
+    format_reward: NonNegativeFloat = 0.0
+    """The weight of giving an answer in the form asked for, right or wrong."""
+
+    # What a subclass defines.
+
+    def default_source(self, split: Split) -> Hub | Iterable[Row] | None:
+        """The split's rows when the user names none: on the hub, made here (a finite generator), or absent."""
+        return None
+
+    @abstractmethod
+    def question(self, row: Row) -> Prompt:
+        """What the row asks. Called for every row when loading, so it is cheap."""
+
+    @abstractmethod
+    def grade(self, completion: str, row: Row) -> Verdict:
+        """Judges a completion from the row alone. The score leaves out partial credit and format rewards."""
+
+    def solution(self, row: Row) -> str | None:
+        """A completion that `grade` accepts, for supervised training and few-shot examples."""
+        return None
+
+    def check_row(self, row: Row) -> None:
+        """Raises `ValueError` with the reason if the row cannot be used. Called for every row, so it is cheap."""
+
+    def keep(self, row: Row, split: Split) -> bool:
+        """Whether the row belongs to the split. Rows that do not are not checked."""
+        return True
+
+    def prepare(self, row: Row, number: int) -> Row:
+        """The row as the other methods will see it, given its place in the source, counted from 0."""
+        return row
+
+    def choose(self, count: int, split: Split) -> Sequence[int] | None:
+        """Which of the `count` kept rows make the split, and in what order. None means all of them."""
+        return None
+
+    # What the base provides.
+
+    def problems(self, split: Split) -> Problems:
+        problems, examples = self.split_problems(split), self._example_turns
+        if split == "train" and self.shots:
+            problems = problems.take(np.flatnonzero(~np.isin(problems.prompts, problems.prompts[: self.shots])))
+        problems = problems.sample(self.train_limit if split == "train" else self.test_limit)
+
+        def build(index: int) -> Problem:
+            problem = problems[index]
+            return replace(problem, prompt=prompts.with_context(problem.prompt, self.system, examples))
+
+        return replace(problems, build=build)
+
+    def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
+        return self.weigh(self.grade(completion, problem.row))
+
+    def weigh(self, verdict: Verdict) -> Verdict:
+        """`verdict` with partial credit and the format reward added to its score."""
+        if verdict.error is not None:
+            return verdict
+        partial = verdict.metrics.get(self.partial_metric or "", verdict.correct)
+        formatted = verdict.metrics.get(self.format_metric or "", verdict.correct)
+        return replace(verdict, score=verdict.score + self.partial_credit * partial + self.format_reward * formatted)
+
+    def check(self) -> None:
+        self._source("train")
+        self._source("test")
+        self._given_examples()
+
+    def required_columns(self) -> tuple[str, ...]:
+        return self.columns
+
+    def split_problems(self, split: Split) -> Problems:
+        """All of a split, before examples, the system prompt and limits. Each source is read once."""
+        if split not in self._loaded:
+            self._loaded[split] = self._load(split)
+        return self._loaded[split]
+
+    @model_validator(mode="after")
+    def _refuse_idle_settings(self) -> Self:
+        if self.partial_credit and not self.partial_metric:
+            raise ValueError(f"{self.name} has no partial credit, so partial_credit would do nothing. Remove it.")
+        if self.format_reward and not self.format_metric:
+            raise ValueError(f"{self.name} asks for no format, so format_reward would do nothing. Remove it.")
+        if self.shots and self.examples:
+            raise ValueError("shots and examples both give few-shot examples. Keep one.")
+        if self.template is not None and not prompts.fields_in(self.template):
+            raise ValueError("template has no {question} or {column}, so every prompt would be the same. Add one.")
+        for split in ("train", "test"):
+            if getattr(self, split) is False and getattr(self, f"{split}_limit"):
+                raise ValueError(f"{split} is false, so {split}_limit would do nothing. Remove it.")
+        return self
+
+    def _source(self, split: Split) -> Hub | list[Path] | Rows | None:
+        given = self.train if split == "train" else self.test
+        if given is False:
+            return None
+        if isinstance(given, Rows):
+            return given
+        default = self.default_source(split)
+        if isinstance(given, str):
+            layout = default if isinstance(default, Hub) else Hub(given, split=split)
+            return sources.locate(given, layout, split, f"task.{split}")
+        return default if default is None or isinstance(default, Hub) else Rows(default)
+
+    def _load(self, split: Split) -> Problems:
+        source, required = self._source(split), self.required_columns()
+        if source is None:
+            return Problems.of([])
+        store, contents, asked = RowStore(), array("Q"), array("Q")
+        for number, (place, raw) in enumerate(sources.read(source, required, f"task.{split}")):
+            try:
+                if not isinstance(raw, dict | Mapping):
+                    raise ValueError(f"a row must be a dict of columns, not {type(raw).__name__}.")
+                if self.keep(raw, split):
+                    require(raw, required)
+                    row = self.prepare(raw, number)
+                    self.check_row(row)
+                    asked.append(prompt_digest(self._ask(self.question(row), row)))
+                    contents.append(digest(sorted(raw.items())))
+                    store.append(row)
+            except _ROW_FAULTS as error:
+                raise _bad_row(place, raw, error) from error
+        digests = np.array(contents, np.uint64)
+        copies = copy_numbers(digests)
+
+        def build(index: int) -> Problem:
+            row = store[index]
+            key = f"{digests[index]:016x}" + (f"-{copies[index]}" if copies[index] else "")
+            prompt = self._ask(self.question(row), row)
+            return Problem(key, self.domain(row), prompt, row, self.solution(row), self.confidential)
+
+        problems = Problems(build, digests, np.array(asked, np.uint64))
+        if (chosen := self.choose(len(problems), split)) is not None:
+            problems = problems.take(np.array(chosen, np.intp))
+        if not problems:
+            given = getattr(self, split)
+            raise EtudeError(f"task.{split}: {given if isinstance(given, str) else self.name} has no {split} rows.")
+        return problems
+
+    def domain(self, row: Row) -> str:
+        """The name under which the row's metrics are reported."""
+        return self.name.rpartition(":")[2]
+
+    def _ask(self, question: Prompt, row: Row) -> Prompt:
+        if self.template is not None:
+            return prompts.fill(self.template, question, row)
+        return f"{question}\n\n{self.instruction}" if self.instruction and isinstance(question, str) else question
+
+    def _given_examples(self) -> list[prompts.Message]:
+        given, needed = self.examples or (), ("question", "solution")
+        turns = []
+        for place, row in read_rows(given, needed) if isinstance(given, Path) else numbered(given, "task.examples"):
+            try:
+                require(row, needed)
+                turns += prompts.example_turns(self._ask(str(row["question"]), row), str(row["solution"]))
+            except _ROW_FAULTS as error:
+                raise _bad_row(place, row, error) from error
+        if self.examples is not None and not turns:
+            raise EtudeError("task.examples has no rows. Add some, or remove the setting.")
+        return turns
+
+    @functools.cached_property
+    def _example_turns(self) -> list[prompts.Message]:
+        if not self.shots:
+            return self._given_examples()
+        shown = self.split_problems("train")[: self.shots]
+        if len(shown) < self.shots:
+            raise EtudeError(
+                f"task.shots is {self.shots}, but there are {len(shown)} training rows. Use task.examples."
+            )
+        if not all(problem.solution for problem in shown):
+            raise EtudeError(
+                f"task.shots needs worked solutions, which these {self.name} rows lack. Use task.examples."
+            )
+        return [turn for problem in shown for turn in prompts.example_turns(problem.prompt, problem.solution or "")]
+
+    @functools.cached_property
+    def _loaded(self) -> dict[Split, Problems]:
+        return {}
+
+    def __copy__(self) -> Self:
+        """A copy may be given other settings, so it starts with nothing loaded."""
+        copy = super().__copy__()
+        for cached in vars(self).keys() - type(self).model_fields.keys():
+            del vars(copy)[cached]
+        return copy
+
+
+_ROW_FAULTS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+
+def require(row: Row, columns: Iterable[str]) -> None:
+    """Refuses a row in which one of the columns is missing or blank."""
+    for column in columns:
+        value = row[column]
+        if (
+            not value.strip()
+            if isinstance(value, str)
+            else value is None or (isinstance(value, float) and value != value)
+        ):
+            raise ValueError(f"the column '{column}' is empty. Fill it in or remove the row.")
+
+
+def _bad_row(place: str, row: Row, error: Exception) -> EtudeError:
+    if isinstance(error, KeyError):
+        column = str(error.args[0])
+        return EtudeError(f"{place}: the row has no column '{column}'. Its columns are: {list(row)[:30]}.")
+    return EtudeError(f"{place}: {error}")

@@ -1,0 +1,104 @@
+"""Lazy sequences of problems. Memory holds a few numbers per row; the rows wait in a temporary file."""
+
+import hashlib
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import to_json
+
+from etude.core.records import Problem, Prompt, Row
+
+Digests = NDArray[np.uint64]
+Indices = NDArray[np.intp]
+
+
+def digest(value: Any) -> int:
+    """64 bits that depend on the value alone, in any process."""
+    data = to_json(value, bytes_mode="hex", fallback=lambda other: pickle.dumps(other, 5))
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
+
+
+def prompt_digest(prompt: Prompt) -> int:
+    """Equal for prompts that differ only in white space, in a system message, or in being text or a message."""
+    if not isinstance(prompt, str):
+        prompt = " ".join(str(message["content"]) for message in prompt if message["role"] != "system")
+    return digest(" ".join(prompt.split()))
+
+
+class RowStore:
+    """Rows as they were when read, so that editing a file cannot disturb a run that is using it."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._ends = array("Q", [0])
+
+    def append(self, row: Row) -> None:
+        self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(row)))
+
+    def __getitem__(self, index: int) -> Row:
+        self._file.flush()
+        start, end = self._ends[index : index + 2]
+        row: Row = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        return row
+
+
+@dataclass(frozen=True, eq=False)
+class Problems(Sequence[Problem]):
+    """Problems that are built when asked for, with digests that compare whole splits without building any."""
+
+    build: Callable[[int], Problem]
+    contents: Digests
+    """Per problem, a digest of its row."""
+    prompts: Digests
+    """Per problem, the `prompt_digest` of what it asks, without few-shot examples."""
+
+    @classmethod
+    def of(cls, problems: Sequence[Problem]) -> "Problems":
+        if isinstance(problems, Problems):
+            return problems
+        pairs = [(digest((p.id, p.row, p.solution)), prompt_digest(p.prompt)) for p in problems]
+        contents, prompts = np.array(pairs, np.uint64).reshape(-1, 2).T
+        return cls(problems.__getitem__, contents, prompts)
+
+    def take(self, indices: Indices) -> "Problems":
+        build = self.build
+        return Problems(lambda index: build(int(indices[index])), self.contents[indices], self.prompts[indices])
+
+    def sample(self, count: int | None) -> "Problems":
+        """At most `count` problems, in order. The choice is random in effect, and depends only on their content."""
+        if count is None or count >= len(self):
+            return self
+        return self.take(np.sort(np.argsort(self.contents, kind="stable")[:count]))
+
+    def __len__(self) -> int:
+        return len(self.contents)
+
+    def __iter__(self) -> Iterator[Problem]:
+        return map(self.build, range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int) -> Problem: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Problems": ...
+    def __getitem__(self, index: int | slice) -> "Problem | Problems":
+        if isinstance(index, slice):
+            return self.take(np.arange(*index.indices(len(self))))
+        return self.build(range(len(self))[index])
+
+
+def copy_numbers(contents: Digests) -> Indices:
+    """For each digest, how many equal ones precede it."""
+    order = np.argsort(contents, kind="stable")
+    ordered = contents[order]
+    copies = np.empty_like(order)
+    copies[order] = np.arange(len(order)) - np.searchsorted(ordered, ordered)
+    return copies

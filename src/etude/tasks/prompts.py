@@ -1,0 +1,56 @@
+"""Builds prompts from a question, a template, a system prompt and few-shot examples."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from etude.core.errors import suggest
+from etude.core.records import Prompt, Row
+
+Message = Mapping[str, Any]
+
+# The braces of a LaTeX command are not a field, or `\boxed{answer}` would give the answer away.
+_PIECE = re.compile(r"\{(?P<escaped>\{\w*\})\}|\\[A-Za-z]+(?:\{\w+\})+|\{(?P<field>[^\W\d][\w -]*)\}")
+
+
+def fields_in(template: str) -> list[str]:
+    return [piece["field"] for piece in _PIECE.finditer(template) if piece["field"]]
+
+
+def fill(template: str, question: Prompt, row: Row) -> Prompt:
+    """`template` with `{question}` and `{column}` filled in. Of a chat, it rewrites the last user message."""
+    if not isinstance(question, str):
+        last = max(index for index, message in enumerate(question) if message["role"] == "user")
+        rewritten = {**question[last], "content": fill(template, question[last]["content"], row)}
+        return [*question[:last], rewritten, *question[last + 1 :]]
+
+    def value(piece: re.Match[str]) -> str:
+        field = piece["field"]
+        if field is None:
+            return piece["escaped"] or piece[0]
+        if field == "question":
+            return question
+        if row.get(field) is None:
+            hint = "" if field in row else f" {suggest(field, ['question', *row])}"
+            raise ValueError(f"task.template uses {{{field}}}, which the row lacks.{hint}")
+        return str(row[field])
+
+    return _PIECE.sub(value, template)
+
+
+def messages_of(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
+def example_turns(prompt: Prompt, answer: str) -> list[Message]:
+    turns = [message for message in messages_of(prompt) if message["role"] != "system"]
+    return [*turns, {"role": "assistant", "content": answer}]
+
+
+def with_context(prompt: Prompt, system: str | None, examples: Sequence[Message]) -> Prompt:
+    """`prompt` after the examples' turns. `system` replaces any system message of its own."""
+    if system is None and not examples:
+        return prompt
+    messages = messages_of(prompt)
+    own = [messages.pop(0)] if messages[0]["role"] == "system" else []
+    return [*(own if system is None else [{"role": "system", "content": system}]), *examples, *messages]

@@ -1,0 +1,128 @@
+"""Where a task's rows come from: a file, a folder, the hub or a Python collection."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from etude.core.errors import EtudeError, nearest
+from etude.core.paths import anchor_source
+from etude.core.records import Row, Split
+from etude.core.rows import SUFFIXES, PlacedRow, numbered, read_rows, suffix_of
+
+_HUB_ID = re.compile(r"(?P<id>[\w.-]+/[\w.-]+)(:(?P<config>[^:]*)(:(?P<split>.+))?)?")
+_SPLIT_NAMES = ("train", "test", "validation", "val", "dev")
+
+
+@dataclass(frozen=True)
+class Hub:
+    """One split of a data set on the Hugging Face hub."""
+
+    id: str
+    config: str | None = None
+    split: str = "train"
+    """As `datasets` writes it, so `a+b` joins two splits."""
+    files: str | None = None
+    """A pattern of files to read one by one instead, for a data set whose files differ in their columns."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Rows given from Python. The wrapper keeps them out of the stored recipe."""
+
+    rows: Iterable[Row]
+
+
+def _as_source(value: Any) -> str | Rows | bool | None:
+    if value is None or value is False or isinstance(value, Rows):
+        return value
+    if isinstance(value, str | Path):
+        return str(anchor_source(value))
+    if hasattr(value, "iterrows"):  # A pandas frame iterates over its column names.
+        return Rows(value.to_dict("records"))
+    if isinstance(value, Iterable) and not isinstance(value, Mapping | bytes):
+        return Rows(list(value) if isinstance(value, Iterator) else value)
+    raise ValueError(f"should be a file, a folder, a hub id, a list of rows or false, not {type(value).__name__}.")
+
+
+RowSource = Annotated[str | Rows | bool | None, PlainValidator(_as_source)]
+"""A file, a folder, `owner/name[:config[:split]]` on the hub, rows from Python, or false for no rows."""
+
+
+def locate(source: str, layout: Hub, split: Split, setting: str) -> Hub | list[Path]:
+    """What a setting's text stands for, found without a download. `layout` says how the task's data is laid out."""
+    path = Path(source)
+    if path.is_dir():
+        return replace(layout, id=source) if _has_card(path) and not layout.files else _files_in(path, layout, split)
+    if path.exists():
+        return [path]
+    if (match := _HUB_ID.fullmatch(source)) and suffix_of(path) not in SUFFIXES and not source.startswith("."):
+        config = layout.config if match["config"] is None else match["config"] or None
+        return replace(layout, id=match["id"], config=config, split=match["split"] or layout.split)
+    if source.startswith("<Python object"):
+        raise EtudeError(f"{setting} was given as rows from Python, which a recipe does not store. Set it again.")
+    match_name = nearest(path.name, (other.name for other in path.parent.glob("*")))
+    hint = f"Did you mean '{match_name}'?" if match_name else "Give a file, a folder or a hub id (owner/name)."
+    raise EtudeError(f"{setting}: {source} does not exist. {hint}")
+
+
+def read(source: Hub | list[Path] | Rows, columns: Collection[str], setting: str) -> Iterator[PlacedRow]:
+    match source:
+        case Rows():
+            yield from numbered(source.rows, setting)
+        case Hub():
+            yield from _hub_rows(source, columns, setting)
+        case _:
+            for path in source:
+                yield from read_rows(path, columns)
+
+
+def _has_card(folder: Path) -> bool:
+    """Whether the folder is a copy from the hub whose README says which files make which split."""
+    card = folder / "README.md"
+    return card.is_file() and b"\nconfigs:" in card.read_bytes()
+
+
+def _files_in(folder: Path, layout: Hub, split: Split) -> list[Path]:
+    """The files named after the split, or all of them if none is named after any."""
+    if layout.config and (folder / layout.config).is_dir():
+        folder /= layout.config
+    found = (layout.files and list(folder.glob(layout.files))) or folder.rglob("*")
+    names = {file: file.relative_to(folder).as_posix().lower() for file in sorted(found) if suffix_of(file) in SUFFIXES}
+    names = {file: name for file, name in names.items() if not re.search(r"(^|/)(\.|~\$)", name)}
+    if not names:
+        raise EtudeError(f"The folder {folder} has no file of rows ({', '.join(SUFFIXES)}).")
+
+    def named(*words: str) -> list[Path]:
+        pattern = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])")
+        return [file for file, name in names.items() if pattern.search(name)]
+
+    if files := named(*layout.split.lower().split("+")) or named(split):
+        return files
+    if others := named(*_SPLIT_NAMES):
+        raise EtudeError(f"The folder {folder} has no file for the {split} split. Name one, such as {others[0]}.")
+    return list(names)
+
+
+def _hub_rows(hub: Hub, columns: Collection[str], setting: str) -> Iterator[PlacedRow]:
+    import datasets
+    import huggingface_hub
+
+    try:
+        if hub.files:
+            folder = Path(huggingface_hub.snapshot_download(hub.id, repo_type="dataset", allow_patterns=hub.files))
+            rows = read(sorted(folder.glob(hub.files)), columns, setting)
+        else:
+            table = datasets.load_dataset(hub.id, hub.config, split=hub.split)
+            batches = table.with_format("arrow").iter(256)
+            rows = numbered((row for batch in batches for row in batch.to_pylist()), f"{hub.id} ({hub.split})")
+    except Exception as error:  # These libraries and their HTTP client share no class of errors.
+        cause = str(error).strip().partition("\n")[0]
+        raise EtudeError(
+            f"Cannot load the data set {hub.id}: {cause}\n"
+            f"Check the name, the connection and, if it is gated, `hf auth login`; or set {setting} to a local copy."
+        ) from error
+    yield from rows
