@@ -1,0 +1,149 @@
+"""Finds the final answer in a completion, in time linear in its length.
+
+The answer is the last closed `<answer>` block. Without one it is the last box, or for code and JSON the last fence.
+Prose and unfinished reasoning hold no answer.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+MAX_COMPLETION = 2_000_000
+"""Characters. A longer completion has no answer."""
+MAX_ANSWER = 10_000
+"""Characters. A longer answer is none, unless it is code or a structure."""
+
+PYTHON = ("python", "python3", "py", "py3")
+
+_SPECIAL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581.-]{1,40}[|\uff5c]>|<(?:/s|eos|pad|end_of_turn)>")
+_REASONING_TAG = re.compile(r"<(/?)(?:reasoning|think)>")
+_BRACE = re.compile(r"\\(?:boxed|fbox) {0,3}\{|\\.|[{}]")
+_FENCE = re.compile(r"(?<!`)`{3,}+[ \t]*+([\w+#-]*+)(?:[ \t]*+\r?\n)?")
+_FENCE_END = re.compile(r"^[ \t]*+`{3,}+|(?<!`)`{3,}+(?=[ \t.]*+\r?$)", re.MULTILINE)
+
+_DRESSING = re.compile(r"\\(?:text\w*|mbox|q?quad|[()\[\],;! ])|[$*`~]|\b[a-z](?:_\w)? ?=")
+_DOUBT = r"(?:maybe|perhaps|possibly|alternatively|else|also|even|it|the answer|is|could|might|may|be)"
+_JOINT = re.compile(rf"(?:\W|\b(?:or|and|{_DOUBT})\b)*+|.*\bor\b(?:\W|\b{_DOUBT}\b)*+", re.IGNORECASE | re.DOTALL)
+_VALUE = r"([^\s\d]{0,20}\d\S*|\\\S+|\(?[A-Z]\b\)?)"
+_RIVAL_AFTER = re.compile(rf"(?: ?[a-z]+)?[\s,.({{]*+(?i:or\b(?:[\s,}}]|{_DOUBT}\b)*+){_VALUE}")
+_RIVAL_BEFORE = re.compile(rf"(?<!\S){_VALUE}[\s{{]++(?i:or\b(?:[\s,}}]|{_DOUBT}\b)*+)$")
+_NEARBY = 120  # characters around a box in which an alternative to it is looked for
+
+
+class _Box(NamedTuple):
+    start: int
+    end: int
+    content: str
+
+
+def answer_block(completion: str) -> str | None:
+    """What lies between the last `<answer>` that is closed and its `</answer>`."""
+    text = _readable(completion)
+    _, opened, block = text[: max(text.rfind("</answer>"), 0)].rpartition("<answer>")
+    return block.partition("</answer>")[0] if opened else None
+
+
+def conclusion(completion: str) -> str:
+    """Where an answer is looked for when there is no block: anywhere but in reasoning that never ends."""
+    text = _readable(completion)
+    unfinished = None
+    for tag in _REASONING_TAG.finditer(text):
+        if tag[1]:
+            unfinished = None
+        elif unfinished is None:
+            unfinished = tag.start()
+    text = text[:unfinished]
+    # A block that was begun supersedes the drafts before it.
+    return text.rpartition("<answer>")[2].strip() or text
+
+
+def find_answers(completion: str) -> list[str]:
+    """Everything offered as the final answer, out of its box. Several are a hedge unless they mean the same."""
+    block = answer_block(completion)
+    text = conclusion(completion) if block is None else block
+    boxes = _boxes(text)
+    if boxes is None:
+        return []
+    if not boxes:
+        offered = [block or ""]
+    else:
+        boxes = _last_run(text, boxes) if block is None else boxes
+        offered = [*(box.content for box in boxes), *_rivals(text, boxes[0].start, boxes[-1].end)]
+    answers = list(dict.fromkeys(answer.strip() for answer in offered))
+    return answers if all(answers) and sum(map(len, answers)) <= MAX_ANSWER else []
+
+
+def find_answer(completion: str) -> str | None:
+    """The final answer, or None if there is none or several."""
+    answers = find_answers(completion)
+    return answers[0] if len({"".join(answer.split()) for answer in answers}) == 1 else None
+
+
+def last_box(text: str) -> str | None:
+    """The content of the last box, which is where a worked solution keeps its result."""
+    boxes = _boxes(text)
+    return boxes[-1].content.strip() if boxes else None
+
+
+def find_fenced(completion: str, languages: Collection[str] = PYTHON) -> str | None:
+    """The answer's last fence in one of `languages`, or else its last untagged one, or else the bare block."""
+    block = answer_block(completion)
+    text = conclusion(completion) if block is None else block + "\n```"
+    fences = list(_fences(text))
+    for wanted in (languages, ("",)):
+        if bodies := [body for language, body in fences if language in wanted]:
+            return bodies[-1] if bodies[-1] and bodies[-1].strip() else None
+    return block if block and block.strip() and "```" not in block else None
+
+
+def _readable(completion: str) -> str:
+    return _SPECIAL_TOKEN.sub("", completion) if len(completion) <= MAX_COMPLETION else ""
+
+
+def _boxes(text: str) -> list[_Box] | None:
+    """The innermost boxes in order, or None if the last one never closes."""
+    boxes: list[_Box] = []
+    opening, depth = None, 0
+    for token in _BRACE.finditer(text):
+        if len(token[0]) > 2:
+            opening, depth = token, 1
+        elif opening:
+            depth += {"{": 1, "}": -1}.get(token[0], 0)
+            if depth == 0:
+                boxes.append(_Box(opening.start(), token.end(), text[opening.end() : token.start()]))
+                opening = None
+    return None if opening else boxes
+
+
+def _last_run(text: str, boxes: list[_Box]) -> list[_Box]:
+    """The last box, with those that only words such as "or" part from it. Earlier ones are steps or drafts."""
+    first = len(boxes) - 1
+    while first:
+        gap = text[boxes[first - 1].end : boxes[first].start]
+        if len(gap) > _NEARBY or not _JOINT.fullmatch(_DRESSING.sub(" ", gap)):
+            break
+        first -= 1
+    return boxes[first:]
+
+
+def _rivals(text: str, start: int, end: int) -> list[str]:
+    """Unboxed values that an "or" sets beside `text[start:end]`."""
+    before = _RIVAL_BEFORE.search(_DRESSING.sub(" ", text[max(start - _NEARBY, 0) : start]))
+    after = _RIVAL_AFTER.match(_DRESSING.sub(" ", text[end : end + _NEARBY]))
+    return [rival[1].rstrip(".,") for rival in (before, after) if rival]
+
+
+def _fences(text: str) -> Iterator[tuple[str, str | None]]:
+    """Each fence's language and body. The body is None if the fence was cut off."""
+    position = 0
+    while opening := _FENCE.search(text, position):
+        closing = _FENCE_END.search(text, opening.end())
+        if closing is None:
+            if text[opening.end() :].strip():
+                yield opening[1].lower(), None
+            return
+        # A fence inside a Markdown list is indented as a whole.
+        margin = text[position : opening.start()].rpartition("\n")[2]
+        lines = text[opening.end() : closing.start()].split("\n")
+        yield opening[1].lower(), "\n".join(line.removeprefix(margin) if margin.isspace() else line for line in lines)
+        position = closing.end()

@@ -1,0 +1,98 @@
+"""The rule for answers that are one number: read it exactly on each side, and compare the values."""
+
+import re
+from fractions import Fraction
+
+from etude.core.errors import EtudeError
+from etude.tasks.verifiers.answers import find_answers
+from etude.tasks.verifiers.notation import plain
+
+_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3}){1,99}(?!\d)|\d{1,300}+)(?:\.\d{1,300}+)?|\.\d{1,300}+)"
+_NUMBER = re.compile(
+    rf"""(?P<sign>[-+]?)\ ?(?:
+        (?:(?P<whole>\d{{1,300}}+)\ ?)?\\frac\{{\ ?(?P<top>-?{_DECIMAL})\ ?\}}\{{\ ?(?P<bottom>-?{_DECIMAL})\ ?\}}
+      | (?:(?P<units>\d{{1,300}}+)\ )?(?P<over>{_DECIMAL})\ ?/\ ?(?P<under>{_DECIMAL})
+      | (?P<decimal>{_DECIMAL})(?:(?:[eE]|\ ?\*\ ?10\^)(?P<power>[-+]?\d{{1,3}}|\{{[-+]?\d{{1,3}}\}}))?
+    )""",
+    re.VERBOSE | re.ASCII,
+)
+_WORDS_BEFORE = re.compile(r"(?:[^\W\d]|[ ,.:='\u2019*(\[]|(?<=\w)-(?=[^\W\d]))*+")
+_WORDS_AFTER = re.compile(r"(?:[^\W\d](?: ?\^\{?[23]\}?)?|[ ,.'\u2019*()\[\]%°]|[-/](?= ?[^\W\d])|(?<=[a-z])!)*+")
+_VARIABLE = re.compile(r" ?(?:[abeijknxyz]|pi|π)(?![\w.])(?! [a-z]{2})")
+
+SCALES = {
+    "percent": Fraction(1, 100),
+    "dozen": Fraction(12),
+    "hundred": Fraction(100),
+    "thousand": Fraction(10**3),
+    "million": Fraction(10**6),
+    "billion": Fraction(10**9),
+    "trillion": Fraction(10**12),
+}
+_SCALE = re.compile(rf" ?(%|(?:{'|'.join(SCALES)})(?=s?\b))s?", re.IGNORECASE)
+_ASKS_PERCENTAGE = re.compile(r"(?<![\d\\])(?<!\d )\\?(?:percent|%)|probability|chance|likel", re.IGNORECASE)
+
+QUALIFIER = re.compile(
+    r"\b(?:or|not|never|cannot|except|than|least|most|between|maybe|perhaps|possibly|plus|minus|negative|squared|cubed"
+    r"|factorial|root|twice|half|halves|thirds?|fourths?|tenths?|hundredths?|two|three|four|five|six|seven|eight|nine"
+    rf"|ten|eleven|twelve|\w+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|(?:{'|'.join(SCALES)})s?)\b|n't\b|%",
+    re.IGNORECASE,
+)
+"""Words beside a number that hedge it or change its value, and so are no unit."""
+
+
+def read_number(text: str) -> Fraction | None:
+    """The value of a text that is one number and nothing else: a decimal, a fraction or a mixed number."""
+    match = _NUMBER.fullmatch(text.strip())
+    return _value(match) if match else None
+
+
+def readings(answer: str, question: str = "") -> set[Fraction]:
+    """What an answer of one number among words, such as "$18 a day", can stand for. Empty for any other answer.
+
+    "18%" is 0.18, and also 18 if the question asks for a percentage. "Million" and its like work the same way.
+    """
+    text = plain(answer)
+    match = _NUMBER.search(text)
+    if match is None or (value := _value(match)) is None:
+        return set()
+    before, after = text[: match.start()], text[match.end() :]
+    values = {value}
+    if scale := _SCALE.match(after):
+        word, after = scale[1].lower().replace("%", "percent"), after[scale.end() :]
+        is_unit = asks_percentage(question) if word == "percent" else word in question.lower()
+        values = {value * SCALES[word], value} if is_unit else {value * SCALES[word]}
+    is_alone = _WORDS_BEFORE.fullmatch(before) and _WORDS_AFTER.fullmatch(after) and not _VARIABLE.match(after)
+    return values if is_alone and not QUALIFIER.search(f"{before} {after}") else set()
+
+
+def asks_percentage(question: str) -> bool:
+    return _ASKS_PERCENTAGE.search(question) is not None
+
+
+def read_gold(gold: str) -> set[Fraction]:
+    """The values that count as `gold`, which is a number or a worked answer that ends in `#### number`."""
+    text = gold.rpartition("####")[2]
+    if values := readings(text, question="percent"):
+        return values
+    raise EtudeError(f"The gold answer {text.strip()[:80]!r} is not one number.")
+
+
+def is_correct(completion: str, gold: str, question: str = "") -> bool:
+    """Whether the completion's final answer is the number `gold`."""
+    values = read_gold(gold)
+    answers = find_answers(completion)
+    return bool(answers) and all(values & readings(answer, question) for answer in answers)
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    def part(*names: str, default: int) -> Fraction:
+        text = next((match[name] for name in names if match[name]), None)
+        return Fraction(text.replace(",", "").strip("{}") if text else default)
+
+    denominator = part("bottom", "under", default=1)
+    if denominator == 0:
+        return None
+    value = part("whole", "units", default=0) + part("top", "over", "decimal", default=0) / denominator
+    value *= Fraction(10) ** int(part("power", default=0))
+    return -value if match["sign"] == "-" else value
