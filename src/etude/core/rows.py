@@ -30,13 +30,14 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[PlacedRow]:
+def read_rows(path: Path, columns: Collection[str] = (), default: str = "") -> Iterator[PlacedRow]:
     """A file's rows. The cells of a CSV or TSV file stay text, so leading zeros survive.
 
     `columns` are names that the caller expects. They locate a header below a title, whatever its case.
+    `default` is the suffix to assume when the file's own names no format.
     """
-    suffix = suffix_of(path)
-    if suffix not in SUFFIXES:
+    suffix = suffix_of(path) if suffix_of(path) in SUFFIXES else default
+    if not suffix:
         raise EtudeError(f"Cannot tell the format of {path}. Save it as one of: {', '.join(SUFFIXES)}.")
     with open_bytes(path) as file:
         if suffix == ".parquet":
@@ -120,13 +121,13 @@ def _delimited_rows(stream: TextIO, name: str, usual: str, columns: Collection[s
     csv.field_size_limit(max(MAX_TEXT, csv.field_size_limit()))
     lines = iter(lambda: stream.readline(MAX_TEXT + 1), "")
     top = list(itertools.islice(lines, _MAX_TITLE_LINES))
-    spellings = {column.casefold(): column for column in columns}
-    skipped, delimiter = _find_header(top, usual, spellings)
+    skipped, delimiter = _find_header(top, usual, {column.casefold() for column in columns})
     reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=True)
     line = skipped + 1
     try:
         written = [cell.strip() for cell in next(reader, [])]
-        header = [cell if cell in columns else spellings.get(cell.casefold(), cell) for cell in written]
+        absent = {column.casefold(): column for column in columns if column not in written}
+        header = [absent.get(cell.casefold(), cell) for cell in written]
         while header and not header[-1]:
             header.pop()
         if twice := _repeated(filter(None, header)):

@@ -1,6 +1,7 @@
 """The base of every task that has rows."""
 
 import functools
+import math
 from abc import abstractmethod
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from etude.core.paths import LocalPath
 from etude.core.records import Problem, Prompt, Row, Split, Tokens, Verdict
 from etude.core.rows import numbered, read_rows
 from etude.tasks import prompts, sources
-from etude.tasks.problems import Problems, RowStore, copy_numbers, digest, prompt_digest
+from etude.tasks.problems import Problems, RowStore, copy_numbers, digest, domain_of, prompt_digest
 from etude.tasks.sources import Hub, Rows, RowSource
 from etude.tasks.task import Task
 
@@ -40,7 +41,7 @@ class DatasetTask(Task):
             def grade(self, completion: str, row: Row) -> Verdict:
                 return Verdict.of(f"<answer>{row['capital']}</answer>" in completion)
 
-    It may also define `solution`, `check_row`, and the hooks that select rows: `keep`, `prepare` and `choose`.
+    It may also define `solution`, `check_row`, `domain`, and the hooks that select rows: `keep`, `prepare` and `choose`.
     """
 
     columns: ClassVar[tuple[str, ...]] = ()
@@ -95,6 +96,10 @@ class DatasetTask(Task):
     def check_row(self, row: Row) -> None:
         """Raises `ValueError` with the reason if the row cannot be used. Called for every row, so it is cheap."""
 
+    def domain(self, row: Row) -> str:
+        """The name under which the row's metrics are reported."""
+        return domain_of(self.name)
+
     def keep(self, row: Row, split: Split) -> bool:
         """Whether the row belongs to the split. Rows that do not are not checked."""
         return True
@@ -113,13 +118,14 @@ class DatasetTask(Task):
         problems, examples = self.split_problems(split), self._example_turns
         if split == "train" and self.shots:
             problems = problems.take(np.flatnonzero(~np.isin(problems.prompts, problems.prompts[: self.shots])))
-        problems = problems.sample(self.train_limit if split == "train" else self.test_limit)
+        if limit := self.train_limit if split == "train" else self.test_limit:
+            problems = problems.take(problems.sample(limit))
 
         def build(index: int) -> Problem:
             problem = problems[index]
             return replace(problem, prompt=prompts.with_context(problem.prompt, self.system, examples))
 
-        return replace(problems, build=build)
+        return replace(problems, build=build, context=digest((self.system, examples)))
 
     def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
         return self.weigh(self.grade(completion, problem.row))
@@ -137,7 +143,8 @@ class DatasetTask(Task):
         self._source("test")
         self._given_examples()
 
-    def required_columns(self) -> tuple[str, ...]:
+    def header_names(self) -> tuple[str, ...]:
+        """The names by which a CSV file's header is recognised."""
         return self.columns
 
     def split_problems(self, split: Split) -> Problems:
@@ -174,16 +181,16 @@ class DatasetTask(Task):
         return default if default is None or isinstance(default, Hub) else Rows(default)
 
     def _load(self, split: Split) -> Problems:
-        source, required = self._source(split), self.required_columns()
+        source = self._source(split)
         if source is None:
             return Problems.of([])
         store, contents, asked = RowStore(), array("Q"), array("Q")
-        for number, (place, raw) in enumerate(sources.read(source, required, f"task.{split}")):
+        for number, (place, raw) in enumerate(sources.read(source, self.header_names(), f"task.{split}")):
             try:
                 if not isinstance(raw, dict | Mapping):
                     raise ValueError(f"a row must be a dict of columns, not {type(raw).__name__}.")
                 if self.keep(raw, split):
-                    require(raw, required)
+                    require(raw, self.columns)
                     row = self.prepare(raw, number)
                     self.check_row(row)
                     asked.append(prompt_digest(self._ask(self.question(row), row)))
@@ -207,10 +214,6 @@ class DatasetTask(Task):
             given = getattr(self, split)
             raise EtudeError(f"task.{split}: {given if isinstance(given, str) else self.name} has no {split} rows.")
         return problems
-
-    def domain(self, row: Row) -> str:
-        """The name under which the row's metrics are reported."""
-        return self.name.rpartition(":")[2]
 
     def _ask(self, question: Prompt, row: Row) -> Prompt:
         if self.template is not None:
@@ -260,15 +263,16 @@ class DatasetTask(Task):
 _ROW_FAULTS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
+def is_blank(value: object) -> bool:
+    """Whether a cell holds nothing, in any of the ways that files and data frames write that."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def require(row: Row, columns: Iterable[str]) -> None:
-    """Refuses a row in which one of the columns is missing or blank."""
     for column in columns:
-        value = row[column]
-        if (
-            not value.strip()
-            if isinstance(value, str)
-            else value is None or (isinstance(value, float) and value != value)
-        ):
+        if is_blank(row[column]):
             raise ValueError(f"the column '{column}' is empty. Fill it in or remove the row.")
 
 

@@ -10,7 +10,12 @@ from etude.tasks.problems import Problems
 
 
 def overlap(train: Sequence[Problem], test: Sequence[Problem]) -> list[str]:
-    """The ids of the test problems whose prompt is also in training, white space and system messages aside."""
+    """The ids of the test problems whose prompt is also in training, white space and system messages aside.
+
+    Pass what `Task.problems` returned, or slices of it: a list of problems has to be digested again, examples and all.
+    """
+    if isinstance(train, Problems) != isinstance(test, Problems):
+        train, test = list(train), list(test)
     leaked = np.isin(Problems.of(test).prompts, Problems.of(train).prompts)
     return [test[int(index)].id for index in np.flatnonzero(leaked)]
 
@@ -18,7 +23,5 @@ def overlap(train: Sequence[Problem], test: Sequence[Problem]) -> list[str]:
 def fingerprint(problems: Sequence[Problem]) -> str:
     """A short text that changes if any row or prompt does, or their order."""
     indexed = Problems.of(problems)
-    state = hashlib.blake2b(indexed.contents.tobytes() + indexed.prompts.tobytes(), digest_size=16)
-    # The digests leave out the examples and system prompt, which every problem shares with the first.
-    state.update(repr([problem.prompt for problem in indexed[:1]]).encode())
-    return state.hexdigest()
+    parts = indexed.contents.tobytes(), indexed.prompts.tobytes(), indexed.context.to_bytes(8)
+    return hashlib.blake2b(b"".join(parts), digest_size=16).hexdigest()

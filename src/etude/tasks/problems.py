@@ -1,6 +1,8 @@
 """Lazy sequences of problems. Memory holds a few numbers per row; the rows wait in a temporary file."""
 
+import bisect
 import hashlib
+import itertools
 import os
 import pickle
 import tempfile
@@ -33,6 +35,11 @@ def prompt_digest(prompt: Prompt) -> int:
     return digest(" ".join(prompt.split()))
 
 
+def domain_of(task_name: str) -> str:
+    """A task's name without the path of a user's file."""
+    return task_name.rpartition(":")[2]
+
+
 class RowStore:
     """Rows as they were when read, so that editing a file cannot disturb a run that is using it."""
 
@@ -60,6 +67,8 @@ class Problems(Sequence[Problem]):
     """Per problem, a digest of its row."""
     prompts: Digests
     """Per problem, the `prompt_digest` of what it asks, without few-shot examples."""
+    context: int = 0
+    """A digest of the few-shot examples and system prompt that the problems share."""
 
     @classmethod
     def of(cls, problems: Sequence[Problem]) -> "Problems":
@@ -69,15 +78,26 @@ class Problems(Sequence[Problem]):
         contents, prompts = np.array(pairs, np.uint64).reshape(-1, 2).T
         return cls(problems.__getitem__, contents, prompts)
 
+    @classmethod
+    def join(cls, parts: Sequence["Problems"]) -> "Problems":
+        if not parts:
+            return cls.of([])
+        starts = [0, *itertools.accumulate(map(len, parts))]
+
+        def build(index: int) -> Problem:
+            part = bisect.bisect_right(starts, index) - 1
+            return parts[part][index - starts[part]]
+
+        contents, prompts = np.concatenate([p.contents for p in parts]), np.concatenate([p.prompts for p in parts])
+        return cls(build, contents, prompts, digest([part.context for part in parts]))
+
     def take(self, indices: Indices) -> "Problems":
         build = self.build
-        return Problems(lambda index: build(int(indices[index])), self.contents[indices], self.prompts[indices])
+        return Problems(lambda at: build(int(indices[at])), self.contents[indices], self.prompts[indices], self.context)
 
-    def sample(self, count: int | None) -> "Problems":
-        """At most `count` problems, in order. The choice is random in effect, and depends only on their content."""
-        if count is None or count >= len(self):
-            return self
-        return self.take(np.sort(np.argsort(self.contents, kind="stable")[:count]))
+    def sample(self, count: int) -> Indices:
+        """Where at most `count` problems are, in order. The choice is as if random, yet depends only on their rows."""
+        return np.sort(np.argsort(self.contents, kind="stable")[:count])
 
     def __len__(self) -> int:
         return len(self.contents)

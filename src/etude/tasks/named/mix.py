@@ -1,0 +1,113 @@
+"""Several tasks as one, with metrics kept per domain."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field, PositiveFloat, field_validator, model_validator
+
+from etude.core.errors import EtudeError, suggest
+from etude.core.records import Problem, Split, Tokens, Verdict
+from etude.tasks.problems import Problems, domain_of
+from etude.tasks.task import Task
+
+MAX_PROBLEMS = 20_000_000
+"""The longest that repeating rows may make a weighted mix."""
+
+
+class Mix(Task):
+    """Trains on the rows of several tasks, and evaluates on the held-out rows of each, once."""
+
+    name: str = "mix"
+    tasks: dict[str, Task] = Field(min_length=1)
+    """The parts: a list of tasks, or a table from each domain's name to its task."""
+    weights: dict[str, PositiveFloat] | None = None
+    """Each domain's share of training. Smaller ones repeat to reach theirs, so no row is left out."""
+    equal_size: bool = False
+    """Cuts every domain's training rows to the size of the smallest."""
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _name_parts(cls, parts: Any) -> Any:
+        if isinstance(parts, Mapping):
+            return {key: {"name": key, **part} if isinstance(part, Mapping) else part for key, part in parts.items()}
+        if not isinstance(parts, list | tuple):
+            return parts
+        named = {domain_of(task.name): task for task in map(Task.model_validate, parts)}
+        if len(named) < len(parts):
+            raise ValueError("names a task twice. Give a table instead, with a domain's name for each.")
+        return named
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if self.weights is not None and self.equal_size:
+            raise ValueError("weights and equal_size both set the domains' shares. Keep one.")
+        for domain in self.weights or ():
+            if domain not in self.tasks:
+                raise ValueError(f"weights names '{domain}', which is not in the mix. {suggest(domain, self.tasks)}")
+        for domain in self.tasks:
+            if not domain or set(domain) & set("/#"):
+                raise ValueError(f"'{domain}' cannot name a domain. Use a word without '/' or '#'.")
+        return self
+
+    def check(self) -> None:
+        for domain, task in self.tasks.items():
+            with _within(domain):
+                task.check()
+
+    def problems(self, split: Split) -> Problems:
+        parts = {}
+        for domain, task in self.tasks.items():
+            with _within(domain):
+                if part := Problems.of(task.problems(split)):
+                    parts[domain] = part
+        sizes = self._training_sizes(parts) if split == "train" else {key: len(part) for key, part in parts.items()}
+        return Problems.join([self._resized(domain, part, sizes[domain]) for domain, part in parts.items()])
+
+    def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
+        domain, _, inner = problem.domain.partition("/")
+        task = self.tasks[domain]
+        original = replace(problem, id=problem.id.partition("/")[2], domain=inner or domain_of(task.name))
+        return task.verify(original, completion, tokens)
+
+    def _training_sizes(self, parts: Mapping[str, Problems]) -> dict[str, int]:
+        sizes = {domain: len(part) for domain, part in parts.items()}
+        if self.weights is None:
+            return dict.fromkeys(sizes, min(sizes.values(), default=0)) if self.equal_size else sizes
+        if self.weights.keys() != sizes.keys():
+            raise EtudeError(f"task.weights must name just the domains that have training rows: {', '.join(sizes)}.")
+        scale = max((sizes[domain] / weight for domain, weight in self.weights.items()), default=0)
+        if scale * sum(self.weights.values()) > MAX_PROBLEMS:
+            raise EtudeError(
+                f"task.weights would repeat rows into more than {MAX_PROBLEMS:,} problems, from sizes of {sizes}. "
+                "Give the largest domain a train_limit."
+            )
+        return {domain: round(scale * weight) for domain, weight in self.weights.items()}
+
+    def _resized(self, domain: str, part: Problems, size: int) -> Problems:
+        """Whole passes over `part`, then a sample of it for what remains, under the mix's ids and domains."""
+        passes, rest = divmod(size, len(part))
+        resized = part.take(np.concatenate([np.tile(np.arange(len(part)), passes), part.sample(rest)]))
+        own = domain_of(self.tasks[domain].name)
+
+        def build(index: int) -> Problem:
+            problem, copy = resized[index], index // len(part)
+            return replace(
+                problem,
+                id=f"{domain}#{copy}/{problem.id}" if copy else f"{domain}/{problem.id}",
+                domain=domain if problem.domain == own else f"{domain}/{problem.domain}",
+            )
+
+        return replace(resized, build=build)
+
+
+@contextmanager
+def _within(domain: str) -> Iterator[None]:
+    """Makes a part's errors name its settings as the user must write them."""
+    try:
+        yield
+    except EtudeError as error:
+        raise EtudeError(re.sub(r"(?<!\S)task\.(?=\w)", lambda _: f"task.tasks.{domain}.", str(error))) from error
