@@ -41,7 +41,7 @@ class DatasetTask(Task):
             def grade(self, completion: str, row: Row) -> Verdict:
                 return Verdict.of(f"<answer>{row['capital']}</answer>" in completion)
 
-    It may also define `solution`, `check_row`, `domain`, and the hooks that select rows: `keep`, `prepare` and `choose`.
+    It may also define `solution`, `check_row` and `domain`, and select rows with `keep`, `prepare` and `choose`.
     """
 
     columns: ClassVar[tuple[str, ...]] = ()

@@ -15,6 +15,7 @@ from etude.core.rows import SUFFIXES, PlacedRow, numbered, read_rows, suffix_of
 
 _HUB_ID = re.compile(r"(?P<id>[\w.-]+/[\w.-]+)(:(?P<config>[^:]*)(:(?P<split>.+))?)?")
 _SPLIT_NAMES = ("train", "test", "validation", "val", "dev")
+_HUB_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -108,21 +109,45 @@ def _files_in(folder: Path, layout: Hub, split: Split) -> list[Path]:
 
 
 def _hub_rows(hub: Hub, columns: Collection[str], setting: str) -> Iterator[PlacedRow]:
-    import datasets
-    import huggingface_hub
-
+    # The hub's libraries retry for half a minute before they look in the cache, so ask once and then tell them.
+    unreachable = None if Path(hub.id).is_dir() else _why_unreachable(hub.id)
     try:
-        if hub.files:
-            folder = Path(huggingface_hub.snapshot_download(hub.id, repo_type="dataset", allow_patterns=hub.files))
-            rows = read(sorted(folder.glob(hub.files)), columns, setting)
-        else:
-            table = datasets.load_dataset(hub.id, hub.config, split=hub.split)
-            batches = table.with_format("arrow").iter(256)
-            rows = numbered((row for batch in batches for row in batch.to_pylist()), f"{hub.id} ({hub.split})")
+        rows = _hub_files(hub, columns, setting, bool(unreachable)) if hub.files else _hub_split(hub, bool(unreachable))
     except Exception as error:  # These libraries and their HTTP client share no class of errors.
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(unreachable or error).strip().partition("\n")[0]
         raise EtudeError(
             f"Cannot load the data set {hub.id}: {cause}\n"
             f"Check the name, the connection and, if it is gated, `hf auth login`; or set {setting} to a local copy."
         ) from error
     yield from rows
+
+
+def _why_unreachable(repository: str) -> Exception | None:
+    import huggingface_hub
+
+    try:
+        huggingface_hub.HfApi().dataset_info(repository, timeout=_HUB_SECONDS, expand=["sha"])
+    except Exception as error:
+        return error
+    return None
+
+
+def _hub_files(hub: Hub, columns: Collection[str], setting: str, offline: bool) -> Iterator[PlacedRow]:
+    from huggingface_hub import snapshot_download
+
+    assert hub.files
+    folder = snapshot_download(hub.id, repo_type="dataset", allow_patterns=hub.files, local_files_only=offline)
+    return read(sorted(Path(folder).glob(hub.files)), columns, setting)
+
+
+def _hub_split(hub: Hub, offline: bool) -> Iterator[PlacedRow]:
+    import datasets
+
+    was_offline = datasets.config.HF_HUB_OFFLINE
+    datasets.config.HF_HUB_OFFLINE = was_offline or offline
+    try:
+        table = datasets.load_dataset(hub.id, hub.config, split=hub.split)
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
+    batches = table.with_format("arrow").iter(256)
+    return numbered((row for batch in batches for row in batch.to_pylist()), f"{hub.id} ({hub.split})")
