@@ -92,4 +92,4 @@ def _same_word(word: str, gold: str) -> bool:
     if _INTEGER.fullmatch(gold):
         # Two integers must be spelled alike: 0011 is not 11 where the output is a string of bits.
         return not _INTEGER.fullmatch(word) and Decimal(word) == Decimal(gold)
-    return abs(Decimal(word) - Decimal(gold)) <= _TOLERANCE * max(1, abs(Decimal(gold)))
+    return abs(Decimal(word) - Decimal(gold)) <= _TOLERANCE * max(Decimal(1), abs(Decimal(gold)))

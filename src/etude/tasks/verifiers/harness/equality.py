@@ -10,7 +10,7 @@ from typing import Any
 
 from .tampering import TESTS_FILE, is_library
 
-__builtins__ = dict(vars(builtins))  # A copy, which the candidate cannot patch.
+globals()["__builtins__"] = dict(vars(builtins))  # A copy, which the candidate cannot patch.
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _OPERATORS = {
@@ -18,7 +18,7 @@ _OPERATORS = {
     for name in ("eq", "ne", "lt", "le", "gt", "ge", "contains", "array_ufunc", "array_function", *_ARITHMETIC)
 } | {f"__r{name}__" for name in _ARITHMETIC}
 
-_VALUE_LIBRARIES = {"collections", "fractions", "ipaddress", "pathlib", "sortedcontainers", "sympy", "urllib", "uuid"}
+_VALUE_LIBRARIES = {"collections", "enum", "fractions", "ipaddress", "pathlib", "sortedcontainers", "sympy", "uuid"}
 _MATCHER_LIBRARIES = {"_pytest", "mock", "pytest", "unittest"}
 
 # Read through `type` itself, since a metaclass can lie about both.
@@ -51,7 +51,7 @@ class Equality:
             return {self.plain(key): self.plain(item) for key, item in dict.items(value)}
         for base in (list, tuple, set, frozenset):
             if issubclass(kind, base):
-                return base(map(self.plain, base.__iter__(value)))  # type: ignore[arg-type]
+                return base(map(self.plain, base.__iter__(value)))
         return (kind, *map(self.plain, _referents(value)))
 
     def operand(self, value: Any) -> Any:

@@ -18,7 +18,7 @@ from .equality import Equality
 from .proof import sign
 from .tampering import TESTS_FILE, TOOLS, forbid_prying, watch_tools
 
-__builtins__ = dict(vars(builtins))  # A copy, which the candidate cannot patch.
+globals()["__builtins__"] = dict(vars(builtins))  # A copy, which the candidate cannot patch.
 
 _PYTEST_NAMES = ("pytest", "setup_module", "setup_function", "setUpModule")
 
@@ -48,7 +48,6 @@ class Session:
 
         self.equality = Equality(imported)
         self.builtins = vars(builtins) | {
-            rewriting.STEP: lambda number: _Step(number, self.report),
             rewriting.PLAIN: self.equality.plain,
             rewriting.OPERAND: self.equality.operand,
             rewriting.TOLERANCE: self.equality.tolerance,
@@ -64,15 +63,19 @@ class Session:
     def run(self, candidate: str) -> None:
         # Under this name, the candidate's `if __name__ == "__main__"` block stays out of the way.
         solution = sys.modules["solution"] = ModuleType("solution")
-        vars(solution).update(_public(self.prelude))
+        vars(solution).update(_public(self.prelude), __builtins__=builtins)
         exec(compile(candidate, "solution.py", "exec"), vars(solution))
 
         visible = self._visible(_public(vars(solution)))
         vars(solution)["__all__"] = list(visible.keys() & vars(solution).keys())
-        self.equality.asked_for += [value for name, value in visible.items() if name in self.names and name[0].isupper()]
+        self.equality.asked_for += [
+            value for name, value in visible.items() if name in self.names and name[0].isupper()
+        ]
         # With no test functions to call, the tests are a script, and a `__main__` block is part of them.
         tests = ModuleType("test_solution" if self.test_names else "__main__")
-        vars(tests).update(visible, __builtins__=self.builtins)
+        # Not among the prelude's builtins, which the candidate can reach through any helper.
+        step = {rewriting.STEP: lambda number: _Step(number, self.report)}
+        vars(tests).update(visible, __builtins__=self.builtins | step)
         exec(self.code, vars(tests))
         self.report("loaded")
 

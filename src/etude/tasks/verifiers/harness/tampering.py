@@ -7,7 +7,7 @@ from _thread import get_ident
 from collections.abc import Callable
 from typing import Any
 
-__builtins__ = dict(vars(builtins))  # A copy, which the candidate cannot patch.
+globals()["__builtins__"] = dict(vars(builtins))  # A copy, which the candidate cannot patch.
 
 TESTS_FILE = "<tests>"
 
@@ -60,7 +60,7 @@ def watch_tools(*namespaces: dict[str, Any]) -> Callable[[], bool]:
     """A check that no function or method of the tools loaded so far, or of `namespaces`, has been replaced."""
     tables: list[Any] = list(namespaces)
     for name, module in sys.modules.copy().items():
-        if name.partition(".")[0] in _WATCHED:
+        if name.partition(".")[0] in _WATCHED and name != "_pytest.config":  # pytest patches that one itself.
             classes = [value for value in vars(module).values() if isinstance(value, type) and value.__module__ == name]
             tables += [vars(module), *(vars(kind) for kind in classes if name != "builtins")]
     originals = [
