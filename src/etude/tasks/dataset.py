@@ -96,6 +96,10 @@ class DatasetTask(Task):
     def check_row(self, row: Row) -> None:
         """Raises `ValueError` with the reason if the row cannot be used. Called for every row, so it is cheap."""
 
+    def instruct(self) -> str:
+        """The instruction, for a task whose settings choose it."""
+        return self.instruction
+
     def domain(self, row: Row) -> str:
         """The name under which the row's metrics are reported."""
         return domain_of(self.name)
@@ -218,7 +222,8 @@ class DatasetTask(Task):
     def _ask(self, question: Prompt, row: Row) -> Prompt:
         if self.template is not None:
             return prompts.fill(self.template, question, row)
-        return f"{question}\n\n{self.instruction}" if self.instruction and isinstance(question, str) else question
+        instruction = self.instruct()
+        return f"{question}\n\n{instruction}" if instruction and isinstance(question, str) else question
 
     def _given_examples(self) -> list[prompts.Message]:
         given, needed = self.examples or (), ("question", "solution")
@@ -260,7 +265,7 @@ class DatasetTask(Task):
         return copy
 
 
-_ROW_FAULTS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_ROW_FAULTS = (EtudeError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 def is_blank(value: object) -> bool:

@@ -1,5 +1,6 @@
 """Builds prompts from a question, a template, a system prompt and few-shot examples."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,8 +14,9 @@ Message = Mapping[str, Any]
 _PIECE = re.compile(r"\{(?P<escaped>\{\w*\})\}|\\[A-Za-z]+(?:\{\w+\})+|\{(?P<field>[^\W\d][\w -]*)\}")
 
 
-def fields_in(template: str) -> list[str]:
-    return [piece["field"] for piece in _PIECE.finditer(template) if piece["field"]]
+@functools.cache
+def fields_in(template: str) -> frozenset[str]:
+    return frozenset(piece["field"] for piece in _PIECE.finditer(template) if piece["field"])
 
 
 def fill(template: str, question: Prompt, row: Row) -> Prompt:

@@ -1,0 +1,189 @@
+"""The user's own rows, judged by a built-in verifier or by their own function."""
+
+import functools
+import json
+import string
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import Field, PlainValidator, PositiveFloat, PositiveInt, model_validator
+
+from etude.core.errors import EtudeError, suggest
+from etude.core.paths import anchor_reference
+from etude.core.records import Problem, Prompt, Row, Split, Tokens, Verdict
+from etude.tasks import prompts
+from etude.tasks.dataset import DatasetTask, is_blank
+from etude.tasks.problems import Problems
+from etude.tasks.rewards import Reward, TimedReward
+from etude.tasks.standard import BUILTINS, Builtin, Case
+
+_VERL_ANSWER = "reward_model.ground_truth"
+
+
+def _as_verifier(value: Any) -> Any:
+    if callable(value) or (isinstance(value, str) and (value in BUILTINS or ":" in value)):
+        return anchor_reference(value)
+    raise ValueError(f"{value!r} is neither file.py:function nor built in. {suggest(str(value), BUILTINS)}")
+
+
+class Custom(DatasetTask):
+    """Rows with a prompt, as text or chat messages, and whatever the verifier needs."""
+
+    format_metric: ClassVar[str] = "answered"
+
+    name: str = "custom"
+    verifier: Annotated[str | Reward, PlainValidator(_as_verifier)] = "math"
+    """math, number, exact or choice; or `file.py:function`, which takes `(completion, row)` or is written for TRL."""
+    prompt_column: str = "prompt"
+    """The column that holds the prompt. In these three settings, `a.b` reaches into a nested column."""
+    answer_column: str = "answer"
+    """The column that a built-in verifier compares with. Rows in verl's layout need no setting."""
+    solution_column: str | None = None
+    """The column that holds a worked answer for supervised training. By default `solution`, where rows have one."""
+    holdout: float = Field(0.1, ge=0, lt=1)
+    """Without `test`, the share of distinct prompts that is held out of training, rounded down."""
+    max_holdout: PositiveInt = 500
+    """The most distinct prompts to hold out."""
+    correct_at: float = 1.0
+    """The least number from your function that counts as correct."""
+    timeout: PositiveFloat = 60.0
+    """The seconds that your function may take on one completion before its verdict counts as broken."""
+
+    @model_validator(mode="after")
+    def _refuse_idle_keys(self) -> Self:
+        if self._builtin:
+            self._refuse_changed("with a built-in verifier", "correct_at", "timeout")
+        else:
+            self._refuse_changed("when your own function gives the reward", "answer_column", "format_reward")
+        if self.holdout and (self.test is not None or self.train is False):
+            self._refuse_changed("when test is set", "holdout", "max_holdout")
+        return self
+
+    def _refuse_changed(self, when: str, *keys: str) -> None:
+        for key in keys:
+            if getattr(self, key) != Custom.model_fields[key].default:
+                raise ValueError(f"{key} would do nothing {when}. Remove it.")
+
+    def check(self) -> None:
+        if self.train is None and self.test is None:
+            raise EtudeError("The custom task needs rows. Set task.train, or task.test to evaluate only.")
+        super().check()
+        if not self._builtin:
+            self._reward.check()
+
+    def split_problems(self, split: Split) -> Problems:
+        if self.test is not None:
+            return super().split_problems(split)
+        problems = super().split_problems("train")
+        # Ranked by row, the prompts that are held out stay the same under another template or order of rows.
+        ranked = problems.prompts[np.argsort(problems.contents)]
+        firsts = np.sort(np.unique(ranked, return_index=True)[1])
+        count = min(int(self.holdout * len(firsts)), self.max_holdout)
+        is_held = np.isin(problems.prompts, ranked[firsts[:count]])
+        return problems.take(np.flatnonzero(is_held == (split == "test")))
+
+    def header_names(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.prompt_column, self._builtin and self.answer_column, self.solution_column)))
+
+    def question(self, row: Row) -> Prompt:
+        if self.template is not None and "question" not in prompts.fields_in(self.template):
+            return ""
+        prompt = _as_prompt(_filled(row, self.prompt_column, "prompt_column"))
+        if isinstance(prompt, str) and (options := self._options(row)):
+            return "\n".join([prompt, "", *(f"{label}. {text}" for label, text in options.items())])
+        return prompt
+
+    def instruct(self) -> str:
+        return self._builtin.instruction if self._builtin else ""
+
+    def check_row(self, row: Row) -> None:
+        if self._builtin:
+            self._builtin.check(self._case(row))
+        if self.solution_column:
+            _filled(row, self.solution_column, "solution_column")
+
+    def solution(self, row: Row) -> str | None:
+        solution = _cell(row, self.solution_column or "solution")
+        match solution:
+            case [*_, {"content": str(content)}]:  # Chat messages, as TRL keeps a completion.
+                return content
+        return None if is_blank(solution) else str(solution)
+
+    def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
+        if self._builtin:
+            return super().verify(problem, completion, tokens)
+        return self._call(completion, problem.row, tokens)
+
+    def grade(self, completion: str, row: Row) -> Verdict:
+        if not self._builtin:
+            return self._call(completion, row, ())
+        case = self._case(row, str(_cell(row, self.prompt_column) or ""))
+        correct = self._builtin.is_correct(completion, case)
+        answered = correct or self._builtin.answer(completion, case) is not None
+        return Verdict(correct, float(correct), {self.format_metric: float(answered)})
+
+    def _call(self, completion: str, row: Row, tokens: Tokens) -> Verdict:
+        prompt = _cell(row, self.prompt_column)
+        return self._reward(completion, row, "" if is_blank(prompt) else _as_prompt(prompt), tokens, self.correct_at)
+
+    def _case(self, row: Row, question: str = "") -> Case:
+        is_verl = self.answer_column == "answer" and "answer" not in row and "reward_model" in row
+        gold = _filled(row, _VERL_ANSWER if is_verl else self.answer_column, "answer_column")
+        if not isinstance(gold, str | int | float | Decimal):
+            raise ValueError(f"the answer must be text or a number, not {gold!r:.80}. Or give a function as verifier.")
+        text = format(Decimal(str(gold)), "f") if isinstance(gold, float) else str(gold)  # 0.00001, not 1e-05
+        return Case(text.strip(), question, self._options(row))
+
+    def _options(self, row: Row) -> dict[str, str]:
+        choices = row.get("choices") if self.verifier == "choice" else None
+        if choices is None:
+            return {}
+        if not isinstance(choices, list | tuple) or len(choices) > len(string.ascii_uppercase):
+            raise ValueError("'choices' must be a list of at most 26 texts. Or write the options in the prompt.")
+        return dict(zip(string.ascii_uppercase, map(str, choices), strict=False))
+
+    @functools.cached_property
+    def _builtin(self) -> Builtin | None:
+        return BUILTINS.get(self.verifier) if isinstance(self.verifier, str) else None
+
+    @functools.cached_property
+    def _reward(self) -> TimedReward:
+        return TimedReward(self.verifier, self.timeout)
+
+
+def _cell(row: Row, column: str) -> Any:
+    """A column's value, or None. A dotted name reaches into nested tables."""
+    if column in row:
+        return row[column]
+    outer, _, inner = column.partition(".")
+    return _cell(row[outer], inner) if isinstance(row.get(outer), Mapping) else None
+
+
+def _filled(row: Row, column: str, setting: str) -> Any:
+    value = _cell(row, column)
+    if not is_blank(value):
+        return value
+    if column.partition(".")[0] in row or column in row:
+        raise ValueError(f"the column '{column}' is empty. Fill it in or remove the row.")
+    raise ValueError(
+        f"the row has no column '{column}', only {list(row)[:30]}. "
+        f"Name the columns in a header line, or set task.{setting} to the right one."
+    )
+
+
+def _as_prompt(value: Any) -> Prompt:
+    if isinstance(value, str):
+        if not (value.startswith("[") and '"role"' in value and value[1:].lstrip().startswith("{")):
+            return value
+        value = json.loads(value)  # A CSV cell can hold messages only as JSON text.
+    messages = list(value) if isinstance(value, Sequence | np.ndarray) else [None]
+    for message in messages:
+        match message:
+            case {"role": str(), "content": str()}:
+                continue
+        raise ValueError(f'the prompt must be text or a list of {{"role", "content"}} messages, not {value!r:.80}.')
+    if not any(message["role"] == "user" for message in messages) or messages[-1]["role"] == "assistant":
+        raise ValueError("the prompt must have a user message, and must not end with the assistant's reply.")
+    return messages

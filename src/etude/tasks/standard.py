@@ -1,0 +1,71 @@
+"""The verifiers that a user's own rows can name."""
+
+import string
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from etude.tasks.verifiers import maths, numbers
+from etude.tasks.verifiers.answers import conclusion, find_answer, last_box
+from etude.tasks.verifiers.choices import find_choice
+
+
+@dataclass(frozen=True)
+class Case:
+    gold: str
+    question: str
+    options: Mapping[str, str]
+    """Each label and its text, if the row lists choices."""
+
+
+@dataclass(frozen=True)
+class Builtin:
+    instruction: str
+    check: Callable[[Case], object]
+    """Raises if no completion could be right."""
+    is_correct: Callable[[str, Case], bool]
+    answer: Callable[[str, Case], str | None] = lambda completion, case: find_answer(completion)
+
+
+def _result(case: Case) -> str:
+    """The gold, or the result of a gold that is a worked solution."""
+    return last_box(case.gold) or case.gold.rpartition("####")[2].strip()
+
+
+def _options(case: Case) -> Mapping[str, str]:
+    return case.options or dict.fromkeys("123456789" if case.gold.isdecimal() else string.ascii_uppercase[:10], "")
+
+
+def _check_label(case: Case) -> None:
+    if case.gold.upper() not in _options(case):
+        raise ValueError(f"the answer {case.gold[:80]!r} is not one of the labels {', '.join(_options(case))}.")
+
+
+def _choice(completion: str, case: Case) -> str | None:
+    return find_choice(completion, _options(case))
+
+
+def _is_exact(completion: str, case: Case) -> bool:
+    return case.gold in (find_answer(completion), conclusion(completion).strip())
+
+
+_BOX = "Put your final answer in \\boxed{}."
+
+BUILTINS = {
+    "math": Builtin(
+        _BOX,
+        lambda case: case.gold.isdecimal() or maths.read_gold(_result(case)),
+        lambda completion, case: maths.is_correct(completion, _result(case), case.question),
+    ),
+    "number": Builtin(
+        _BOX,
+        lambda case: case.gold.isdecimal() or numbers.read_gold(_result(case)),
+        lambda completion, case: numbers.is_correct(completion, _result(case), case.question),
+    ),
+    "exact": Builtin("Put your final answer between <answer> and </answer>.", lambda case: None, _is_exact),
+    "choice": Builtin(
+        'End with "The answer is" and the label of your choice.',
+        _check_label,
+        lambda completion, case: _choice(completion, case) == case.gold.upper(),
+        _choice,
+    ),
+}
