@@ -23,9 +23,7 @@ def write(folder, count):
         table = csv.writer(cells)
         table.writerow(["prompt", "answer"])
         for number in range(count):
-            prompt = (
-                f"A shop has {number} pens and buys 17 more, then gives 4 of them away. How many pens does it have?"
-            )
+            prompt = f"A shop has {number} pens and buys 17 more, then gives 4 of them away. How many pens are left?"
             lines.write(json.dumps({"prompt": prompt, "answer": str(number + 13)}) + "\n")
             table.writerow([prompt, number + 13])
     pyarrow.parquet.write_table(pyarrow.json.read_json(folder / "rows.jsonl"), folder / "rows.parquet")

@@ -35,6 +35,7 @@ SAVED = {
     "unicode.tsv": 'prompt\tanswer\n"Say ""né"", twice"\t007\n"two\nlines"\tNA\n'.encode("utf-16"),
     "title.csv": "My questions; second draft\n\n" + CSV,
     "capitals.csv": CSV.replace("prompt,answer", "Prompt, ANSWER "),
+    "padded.csv": CSV.replace(",answer", ", answer").replace(",007", ', "007"'),
     "spare-cells.csv": 'prompt,answer,\n"Say ""né"", twice",007,\n"two\nlines",NA,\n',
     "joined.csv": CSV.replace("007\n", "007\nprompt,answer\n"),
     "plain.jsonl": JSONL,
@@ -69,8 +70,8 @@ def test_places_are_the_lines_that_an_editor_shows(read, name, content, lines):
 
 
 REFUSED = {
-    "comma.csv": (CSV + "how much,1,000\n", "line 5: the row has 3 cells"),
-    "short.csv": (CSV + "alone\n", "line 5: the row has 1 cell"),
+    "comma.csv": (CSV + "how much,1,000\n", "line 5: the header has 2 columns, .* the row has 3"),
+    "short.csv": (CSV + "alone\n", "line 5: the header has 2 columns, .* the row has 1"),
     "quote.csv": (CSV + '"never closed,1\nnext,2\n', "line 5: the row's quotes"),
     "twice.csv": ("prompt,answer,answer\na,1,2\n", "line 1: two columns are named 'answer'"),
     "windows.csv": (CSV.encode("cp1252"), "line 2, is not UTF-8"),
@@ -115,7 +116,7 @@ def test_json_survives_any_chunk_boundary(table, chunk, as_list):
         assert [row for _, row in json_rows(io.StringIO(text), "a")] == table
 
 
-cells = st.text('0a,;|"\t\n ', max_size=6).map("x{}".format)
+cells = st.text('0a,;|"\t\n ', max_size=6).map("{}x".format)
 
 
 @given(table=st.lists(st.tuples(cells, cells), max_size=4), delimiter=st.sampled_from(",;\t|"))

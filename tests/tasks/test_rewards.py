@@ -60,12 +60,15 @@ def test_a_function_for_trl_gets_what_trl_gives(prompt, completion):
     assert seen == [[prompt], [completion], [[7, 8]], ["4"]]
 
 
-def test_an_async_function_with_only_the_columns_it_needs():
+def test_an_async_function_with_only_the_columns_it_needs_keeps_one_loop():
+    loops = set()
+
     async def reward(completions, gold):
-        await asyncio.sleep(0)
+        loops.add(asyncio.get_running_loop())
         return np.array([completions == gold])
 
-    assert judge(reward).correct
+    assert judge(reward) == judge(reward) == Verdict.of(True)
+    assert len(loops) == 1
 
 
 def test_a_function_for_trl_must_return_one_reward():

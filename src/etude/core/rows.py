@@ -122,7 +122,9 @@ def _delimited_rows(stream: TextIO, name: str, usual: str, columns: Collection[s
     lines = iter(lambda: stream.readline(MAX_TEXT + 1), "")
     top = list(itertools.islice(lines, _MAX_TITLE_LINES))
     skipped, delimiter = _find_header(top, usual, {column.casefold() for column in columns})
-    reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=True)
+    is_padded = f"{delimiter} " in "".join(top[skipped : skipped + 1])  # Otherwise a leading space is the cell's own.
+    body = itertools.chain(top[skipped:], lines)
+    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=is_padded)
     line = skipped + 1
     try:
         written = [cell.strip() for cell in next(reader, [])]
@@ -138,7 +140,7 @@ def _delimited_rows(stream: TextIO, name: str, usual: str, columns: Collection[s
             if "".join(cells).strip(" \t\x1a") and cells != written:  # Joining files repeats their header.
                 if len(cells) != width and (len(cells) < width or any(cells[width:])):
                     raise EtudeError(
-                        f"{name}, line {line}: the row has {len(cells)} cells, but the header has {width}: {header}. "
+                        f"{name}, line {line}: the header has {width} columns, {header}, but the row has {len(cells)}. "
                         f"Give every row every column, and put a cell that holds {delimiter!r} in double quotes."
                     )
                 yield f"{name}, line {line}", dict(zip(header, cells, strict=False))

@@ -191,7 +191,7 @@ class DatasetTask(Task):
         store, contents, asked = RowStore(), array("Q"), array("Q")
         for number, (place, raw) in enumerate(sources.read(source, self.header_names(), f"task.{split}")):
             try:
-                if not isinstance(raw, dict | Mapping):
+                if not isinstance(raw, (dict, Mapping)):
                     raise ValueError(f"a row must be a dict of columns, not {type(raw).__name__}.")
                 if self.keep(raw, split):
                     require(raw, self.columns)

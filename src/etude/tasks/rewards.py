@@ -14,7 +14,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,9 @@ from etude.core.references import load_object
 from etude.sandbox.workers import LimitError, WorkerError, Workers
 
 Reward = Callable[..., Any]
+
+_load_once = functools.cache(load_object)
+_starting_loop = threading.Lock()
 
 
 class TimedReward:
@@ -59,17 +62,14 @@ class TimedReward:
         try:
             if not isinstance(self.reward, str):
                 return _in_thread(functools.partial(_guarded, self.reward, *arguments), self.seconds)
-            verdict: Verdict
-            verdict, printed = self._workers(self.reward, self.seconds, *arguments)
+            reply: tuple[Verdict, str] = self._workers(self.reward, self.seconds, *arguments)
         except LimitError:
             return Verdict.broken(f"The verifier took more than {self.seconds:g} s. Mend it, or raise task.timeout.")
         except WorkerError as error:
             return Verdict.broken(f"The verifier's process failed: {error}.")
+        verdict, printed = reply
         sys.stderr.write(printed)
         return verdict
-
-
-_load_once = functools.cache(load_object)
 
 
 def serve(reference: str, seconds: float, *arguments: Any) -> tuple[Verdict, str]:
@@ -136,10 +136,19 @@ def _is_for_trl(signature: inspect.Signature) -> bool:
 
 
 def _settled(result: Any) -> Any:
-    async def wait(pending: Awaitable[Any]) -> Any:
-        return await pending
+    if not inspect.iscoroutine(result):
+        return result
+    with _starting_loop:
+        loop = _event_loop()
+    return asyncio.run_coroutine_threadsafe(result, loop).result()
 
-    return asyncio.run(wait(result)) if inspect.isawaitable(result) else result
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all calls, since an async client that a function keeps is tied to the loop of its first use."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def _verdict(result: Any, correct_at: float) -> Verdict:

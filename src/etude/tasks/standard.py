@@ -1,16 +1,17 @@
 """The verifiers that a user's own rows can name."""
 
 import string
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from etude.tasks.verifiers import maths, numbers
 from etude.tasks.verifiers.answers import conclusion, find_answer, last_box
 from etude.tasks.verifiers.choices import find_choice
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
     gold: str
     question: str
     options: Mapping[str, str]
@@ -45,7 +46,12 @@ def _choice(completion: str, case: Case) -> str | None:
 
 
 def _is_exact(completion: str, case: Case) -> bool:
-    return case.gold in (find_answer(completion), conclusion(completion).strip())
+    return _words(case.gold) in (_words(find_answer(completion) or ""), _words(conclusion(completion)))
+
+
+def _words(text: str) -> list[str]:
+    """Leaves out what cannot be seen: the kind of white space, and how an accent is encoded."""
+    return unicodedata.normalize("NFC", text).split()
 
 
 _BOX = "Put your final answer in \\boxed{}."

@@ -42,6 +42,7 @@ def test_the_smallest_recipe(tmp_path):
         ("number", 0, r"\boxed{0}", ""),
         ("exact", "007", "<answer> 007 </answer>", "<answer>7</answer>"),
         ("exact", "Paris", "Paris\n", "Paris or Rome"),
+        ("exact", "Le\xa0Cafe\u0301", "<answer>Le Café</answer>", "<answer>le café</answer>"),
         ("choice", "b", "The answer is (B).", "The answer is A or B."),
         ("choice", 2, "<answer>2</answer>", "<answer>3</answer>"),
     ],

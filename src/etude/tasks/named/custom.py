@@ -85,7 +85,8 @@ class Custom(DatasetTask):
         return problems.take(np.flatnonzero(is_held == (split == "test")))
 
     def header_names(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.prompt_column, self._builtin and self.answer_column, self.solution_column)))
+        answer_column = self.answer_column if self._builtin else None
+        return tuple(filter(None, (self.prompt_column, answer_column, self.solution_column)))
 
     def question(self, row: Row) -> Prompt:
         if self.template is not None and "question" not in prompts.fields_in(self.template):
@@ -131,7 +132,7 @@ class Custom(DatasetTask):
     def _case(self, row: Row, question: str = "") -> Case:
         is_verl = self.answer_column == "answer" and "answer" not in row and "reward_model" in row
         gold = _filled(row, _VERL_ANSWER if is_verl else self.answer_column, "answer_column")
-        if not isinstance(gold, str | int | float | Decimal):
+        if not isinstance(gold, (str, int, float, Decimal)):
             raise ValueError(f"the answer must be text or a number, not {gold!r:.80}. Or give a function as verifier.")
         text = format(Decimal(str(gold)), "f") if isinstance(gold, float) else str(gold)  # 0.00001, not 1e-05
         return Case(text.strip(), question, self._options(row))
@@ -178,7 +179,7 @@ def _as_prompt(value: Any) -> Prompt:
         if not (value.startswith("[") and '"role"' in value and value[1:].lstrip().startswith("{")):
             return value
         value = json.loads(value)  # A CSV cell can hold messages only as JSON text.
-    messages = list(value) if isinstance(value, Sequence | np.ndarray) else [None]
+    messages: list[Any] = list(value) if isinstance(value, Sequence | np.ndarray) else [None]
     for message in messages:
         match message:
             case {"role": str(), "content": str()}:

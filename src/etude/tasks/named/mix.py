@@ -36,7 +36,7 @@ class Mix(Task):
             return {key: {"name": key, **part} if isinstance(part, Mapping) else part for key, part in parts.items()}
         if not isinstance(parts, list | tuple):
             return parts
-        named = {domain_of(task.name): task for task in map(Task.model_validate, parts)}
+        named = {domain_of(str(_name_in(part))): part for part in parts}
         if len(named) < len(parts):
             raise ValueError("names a task twice. Give a table instead, with a domain's name for each.")
         return named
@@ -102,6 +102,10 @@ class Mix(Task):
             )
 
         return replace(resized, build=build)
+
+
+def _name_in(part: object) -> object:
+    return part.get("name") if isinstance(part, Mapping) else getattr(part, "name", part)
 
 
 @contextmanager
