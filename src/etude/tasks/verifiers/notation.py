@@ -18,7 +18,6 @@ _SIGNS = str.maketrans(
         "½": r"\frac{1}{2}",
         "¼": r"\frac{1}{4}",
         "¾": r"\frac{3}{4}",
-        "`": "",
         "~": " ",
     }
 )
@@ -26,6 +25,7 @@ _ARGUMENT = r"\s*+(\{(?:[^{}]|\{[^{}]*+\})*+\}|\\[a-zA-Z]++|\w)"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
+        (r"```[a-z]{1,9}\n|`", ""),
         (r"(?<=\d)(?:,\\! ?|\{,\}|\\,|[\u2009\u202f])(?=\d{3}(?!\d))", ""),  # LaTeX's thousands separators
         # A matrix's row break is matched first, so that its second backslash begins no command.
         (r"(\\\\)|\\[,;:! ]|\\q?quad\b|\\[()\[\]]|\\?\$|[€£¥₹]", r"\1 "),

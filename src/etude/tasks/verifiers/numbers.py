@@ -18,6 +18,7 @@ _NUMBER = re.compile(
 )
 _WORDS_BEFORE = re.compile(r"(?:[^\W\d]|[ ,.:='\u2019*(\[]|(?<=\w)-(?=[^\W\d]))*+")
 _WORDS_AFTER = re.compile(r"(?:[^\W\d](?: ?\^\{?[23]\}?)?|[ ,.'\u2019*()\[\]%°]|[-/](?= ?[^\W\d])|(?<=[a-z])!)*+")
+_WHOLE_HOUR = re.compile(r"(?<=\d):00(?= ?[ap]\.?m\b)", re.IGNORECASE)
 _VARIABLE = re.compile(r" ?(?:[abeijknxyz]|pi|π)(?![\w.])(?! [a-z]{2})")
 
 SCALES = {
@@ -52,7 +53,7 @@ def readings(answer: str, question: str = "") -> set[Fraction]:
 
     "18%" is 0.18, and also 18 if the question asks for a percentage. "Million" and its like work the same way.
     """
-    text = plain(answer)
+    text = _WHOLE_HOUR.sub("", plain(answer))
     match = _NUMBER.search(text)
     if match is None or (value := _value(match)) is None:
         return set()

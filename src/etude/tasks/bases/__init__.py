@@ -1,0 +1,1 @@
+"""What several named tasks share: the answer format, options, maths golds and generated problems."""

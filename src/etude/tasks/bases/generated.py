@@ -1,0 +1,71 @@
+"""The base of puzzles that can make their own problems."""
+
+import random
+from abc import abstractmethod
+from collections.abc import Hashable, Iterator
+from typing import Any, ClassVar, Self
+
+from pydantic import PositiveInt, field_validator, model_validator
+
+from etude.core.randomness import derive_seed
+from etude.core.records import Row, Split
+from etude.core.settings import Settings
+from etude.tasks.bases.tagged import TaggedTask, tagged
+from etude.tasks.dataset import Hub
+
+_PATIENCE = 5_000  # draws in a row that give nothing new, after which the problems have run out
+
+
+def split_of(family: Hashable, *, one_in: int) -> Split:
+    """Where a family of problems belongs. No seed or difficulty changes it, so no run trains on another's test."""
+    return "test" if derive_seed(0, "held out", repr(family)) % one_in == 0 else "train"
+
+
+class Generator(Settings):
+    train: PositiveInt = 10_000
+    """How many training problems to make. There are fewer if the difficulty has no more."""
+    test: PositiveInt = 500
+    """How many held-out problems to make."""
+    seed: int = 0
+    """Chooses the problems. It is apart from the run's seed, so that runs can be compared on the same ones."""
+
+    @abstractmethod
+    def draw(self, rng: random.Random, split: Split) -> tuple[Hashable, Row] | None:
+        """What tells a problem from others, and its row; or None if this draw gave none for the split."""
+
+    def rows(self, split: Split) -> Iterator[Row]:
+        rng, seen, misses = random.Random(derive_seed(self.seed, "problems", split)), set[Hashable](), 0
+        while len(seen) < getattr(self, split) and misses < _PATIENCE:
+            drawn = self.draw(rng, split)
+            if drawn is None or drawn[0] in seen:
+                misses += 1
+            else:
+                seen.add(drawn[0])
+                misses = 0
+                yield drawn[1]
+
+
+class PuzzleTask(TaggedTask):
+    hub: ClassVar[dict[Split, Hub]] = {}
+
+    generate: Generator | None = None
+    worked: bool = True
+    """Whether solutions, for supervised training and few-shot examples, reason before they answer."""
+
+    def default_source(self, split: Split) -> Hub | Iterator[Row] | None:
+        return self.generate.rows(split) if self.generate else self.hub.get(split)
+
+    def written(self, answer: str, steps: list[str]) -> str:
+        return tagged(answer, "\n".join(steps) if self.worked else "")
+
+    @field_validator("generate", mode="before")
+    @classmethod
+    def _true_means_defaults(cls, value: Any) -> Any:
+        return {} if value is True else value
+
+    @model_validator(mode="after")
+    def _refuse_idle_generator(self) -> Self:
+        is_changed = self.generate not in (None, type(self).model_fields["generate"].default)
+        if is_changed and self.train is not None and self.test is not None:
+            raise ValueError("train and test are both set, so generate would do nothing. Remove one of the three.")
+        return self

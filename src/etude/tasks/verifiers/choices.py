@@ -1,0 +1,77 @@
+"""The rule for multiple choice: one label, alone or after "answer is", with or without its option's text."""
+
+import re
+from collections.abc import Mapping
+
+from etude.tasks.verifiers.answers import MAX_ANSWER, answer_block, conclusion, find_answer, last_box
+from etude.tasks.verifiers.notation import plain
+
+_STATEMENT = re.compile(r"\b(?:answer|choice|option)(?:[* ]*+:|\s++(?:is|would be|must be)\b[* ]*+:?)", re.IGNORECASE)
+_LABEL = re.compile(
+    r"(?i:(?:option|choice|letter) )?(?P<open>[(\[{\"'] ?)*+(?P<label>\w{1,2})\b(?P<close> ?[)\]}\"'.:])*+"
+)
+_HEDGE = re.compile(r"\W*(?:or|maybe|perhaps|possibly|is (?:not|wrong|incorrect))\b", re.IGNORECASE)
+_REASON = re.compile(r"(?:because|since|is (?:the )?(?:correct|right|best))\b", re.IGNORECASE)
+
+
+def find_choice(completion: str, options: Mapping[str, str]) -> str | None:
+    """The one label of `options` that the completion settles on."""
+    block = answer_block(completion)
+    text = conclusion(completion) if block is None else block
+    statements = list(_STATEMENT.finditer(text))
+    last = statements[-1].end() if statements else 0
+    if last_box(text[last:]) is not None or (not statements and block is not None):
+        return _read(find_answer(completion) or "", options)
+    if not statements:
+        return _read(find_answer(completion) or text, options, is_stated=False)
+    if block is None:
+        return _read_closing(text[last:], options)
+    # A block holds no drafts, so all that it states must agree.
+    ends = [*(statement.start() for statement in statements[1:]), None]
+    parts = (block[statement.end() : end] for statement, end in zip(statements, ends, strict=True))
+    chosen = {_read(re.sub(r"(?i)\b(?:the|final|correct)\W*$", "", part), options) for part in parts}
+    return chosen.pop() if len(chosen) == 1 else None
+
+
+def _read_closing(text: str, options: Mapping[str, str]) -> str | None:
+    """A statement closes the completion only if no further sentence takes up the question again."""
+    text = re.sub(r"</(?:reasoning|think)>", "", text)
+    return None if re.search(r"(?i)\b(?:but|wait|however|actually|hmm|let me)\b", text) else _read(text, options)
+
+
+def _read(answer: str, options: Mapping[str, str], *, is_stated: bool = True) -> str | None:
+    text = _bare(answer) if len(answer) <= MAX_ANSWER else ""
+    match = _LABEL.match(text)
+    label = next((label for label in options if match and label.casefold() == match["label"].casefold()), None)
+    if match is None or label is None:
+        return None
+    rest, own = text[match.end() :].strip(" ,-("), _bare(options[label])
+    is_quoted = bool(own) and rest.casefold().startswith(own.casefold())
+    if is_quoted:
+        rest = rest[len(own) :]
+    if not rest.strip(" .!)"):
+        return label
+    if not is_stated or _HEDGE.match(rest) or _names_another(rest, label, options):
+        return None
+    # "I cannot tell" and "A plant grows" begin with words, and "2.5" with a number.
+    is_marked = (match["open"] or match["close"]) and not re.match(r"\d[.:]\d", text)
+    is_word = match["label"] in ("I", "A") or not match["label"].isupper()
+    return label if is_marked or is_quoted or not is_word or _REASON.match(rest) else None
+
+
+def _names_another(text: str, label: str, options: Mapping[str, str]) -> bool:
+    """Whether text after a label holds a second one, or is another option's text."""
+    others = [other for other in options if other != label]
+    if any(text.strip(" .)").casefold() == _bare(options[other]).casefold() for other in others):
+        return True
+    for other in others:
+        # Before a word, "I" and "A" are words themselves.
+        word_follows = r"(?! (?!or\b|and\b|is\b)[a-z]|['\u2019])" if other in ("I", "A") else ""
+        if re.search(rf"(?<![\w°]){re.escape(other)}\b{word_follows}", text):
+            return True
+    lower_case = re.search(r"(?:^|\b(?:or|and) )\W*+([a-z])\W*+(?:[a-z]\W*+)?$|^\W*+([a-z]),", text)
+    return lower_case is not None and (lower_case[1] or lower_case[2]).upper() in others
+
+
+def _bare(text: str) -> str:
+    return " ".join(plain(text).replace("*", "").replace("_", " ").split())

@@ -1,0 +1,63 @@
+"""The countdown rule: an expression of + - * / and brackets that uses each number once and makes the target."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from fractions import Fraction
+
+from etude.tasks.verifiers.answers import find_answer
+from etude.tasks.verifiers.notation import plain
+
+MAX_TOKENS = 200
+
+_TOKEN = re.compile(r"[0-9]{1,18}|\\frac|\S")
+_CLOSING = {"(": ")", "[": "]", "{": "}"}
+
+
+def is_correct(completion: str, numbers: Sequence[int], target: int) -> bool:
+    expression, equals, result = plain(find_answer(completion) or "").partition("=")
+    if equals and result.strip() != str(target):
+        return False
+    tokens = _TOKEN.findall(expression)
+    used = [int(token) for token in tokens if token.isascii() and token.isdigit()]
+    return Counter(used) == Counter(numbers) and evaluate(tokens) == target
+
+
+def evaluate(tokens: Sequence[str]) -> Fraction | None:
+    """The exact value, or None if the tokens are no expression or divide by zero."""
+    if len(tokens) > MAX_TOKENS:
+        return None
+    rest = ["", *reversed(tokens)]
+    try:
+        value = _sum(rest)
+    except (ValueError, ZeroDivisionError):
+        return None
+    return value if rest == [""] else None
+
+
+def _sum(rest: list[str]) -> Fraction:
+    value = _product(rest)
+    while rest[-1] in ("+", "-"):
+        value = value + _product(rest) if rest.pop() == "+" else value - _product(rest)
+    return value
+
+
+def _product(rest: list[str]) -> Fraction:
+    value = _factor(rest)
+    while rest[-1] in ("*", "/"):
+        value = value * _factor(rest) if rest.pop() == "*" else value / _factor(rest)
+    return value
+
+
+def _factor(rest: list[str]) -> Fraction:
+    token = rest.pop()
+    if token == r"\frac":
+        return _factor(rest) / _factor(rest)
+    if token in _CLOSING:
+        value = _sum(rest)
+        if rest.pop() != _CLOSING[token]:
+            raise ValueError("an open bracket")
+        return value
+    if not token.isascii():
+        raise ValueError("not a number")
+    return Fraction(int(token))
