@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 
 import pytest
@@ -14,3 +15,11 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("needs the third-party rows in ../shared, which are not part of the repository")
     return folder
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny model of the given kind, made once."""
+    from tests import tiny
+
+    return functools.cache(lambda kind="llama": tiny.save_model(tmp_path_factory.mktemp(kind), kind))

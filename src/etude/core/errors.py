@@ -11,6 +11,10 @@ class EtudeError(Exception):
     """
 
 
+class DivergedError(EtudeError):
+    """The weights no longer give finite numbers, so they must not replace a checkpoint."""
+
+
 def nearest(word: str, candidates: Iterable[str]) -> str | None:
     """The candidate that `word` is most likely a misspelling of."""
     matches = difflib.get_close_matches(word, list(candidates), n=1)

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, ClassVar, Self, TypeGuard, get_args
 
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -56,7 +56,10 @@ class Settings(BaseModel):
             if key not in cls.model_fields:
                 raise PydanticCustomError("unknown_key", "unknown key", {"key": key, "known": list(cls.model_fields)})
             field = cls.model_fields[key]
-            if value is False and type(None) in (kinds := get_args(field.annotation)) and bool not in kinds:
+            kinds = get_args(field.annotation)
+            if value is True and any(map(_is_settings, kinds)):
+                value = {}
+            if value is False and type(None) in kinds and bool not in kinds:
                 value = None
             elif isinstance(field.default, Settings) and isinstance(value, Mapping):
                 base = {name: getattr(field.default, name) for name in field.default.model_fields_set}
@@ -130,7 +133,8 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested tables as one table with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        is_table = isinstance(value, Mapping) and value
+        flat |= flatten(value, f"{prefix}{key}.") if is_table else {f"{prefix}{key}": value}
     return flat
 
 
@@ -151,11 +155,15 @@ def _plain(value: Any) -> Any:
     return f"<Python object {getattr(value, '__qualname__', type(value).__qualname__)}>"
 
 
+def _is_settings(kind: Any) -> TypeGuard[type[Settings]]:
+    return isinstance(kind, type) and issubclass(kind, Settings)
+
+
 def _dotted_keys(settings: type[Settings], prefix: str) -> Iterator[str]:
     for key, field in settings.model_fields.items():
         yield prefix + key
         for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Settings) and kind is not settings:
+            if _is_settings(kind) and kind is not settings:
                 yield from _dotted_keys(kind, f"{prefix}{key}.")
 
 

@@ -1,0 +1,70 @@
+"""The seams between packages that may not import each other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from etude.core.decoding import Decoding
+from etude.core.records import Finish, Group, Prompt, Tokens
+
+
+class Stateful(Protocol):
+    """Whatever a run must remember. The state is JSON, so that opening it runs no code."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class Selector(Stateful, Protocol):
+    """A curriculum at work."""
+
+    def draw(self, count: int, step: int) -> list[int]:
+        """The places, in the training split, of the next `count` problems."""
+
+    def observe(self, step: int, groups: Sequence[Group]) -> None:
+        """Sees every finished group, with its advantages."""
+
+
+class Codec(Protocol):
+    """A model's text format."""
+
+    def encode_prompt(self, prompt: Prompt, *, raw: bool = False) -> Tokens: ...
+
+    def encode_answer(self, answer: str) -> Tokens:
+        """The ids that the model would sample to give `answer` and stop."""
+
+    def decode(self, tokens: Tokens) -> str: ...
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its completion may hold together."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt: Tokens
+    """Shorter than the model's context."""
+    decoding: Decoding
+    seed: int
+    """Of this request's own random stream."""
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """A sampler's answer to a request. The fields are those of a `Rollout`."""
+
+    tokens: Tokens
+    logprobs: Sequence[float]
+    versions: Sequence[int]
+    finish: Finish
+    passes: int
+    extras: dict[type, Any] = field(default_factory=dict)
+
+
+class Sampler(Protocol):
+    async def sample(self, request: Request) -> Generation:
+        """One completion. Concurrent calls are batched."""
+
+    def refresh(self, version: int) -> None:
+        """Takes up the policy's present weights, under this version number."""

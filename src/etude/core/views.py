@@ -1,0 +1,36 @@
+"""What an objective asks of a model."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from etude.core.records import Tokens
+
+
+class Parameters(StrEnum):
+    CURRENT = "current"
+    """The weights being trained. Only these views carry a gradient."""
+    OLD = "old"
+    """The weights as they were before this batch's first update."""
+    REFERENCE = "reference"
+    """The weights at step 0."""
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """An input to show a model, and the log-probabilities to read from it. Equal views are computed once."""
+
+    prompt: Tokens
+    """Passes through the model once for all the views that share it, where that is exact."""
+    tokens: Tokens
+    """The completion as the model sees it."""
+    positions: tuple[int, ...]
+    """The places in `tokens` to predict, in rising order. The model takes care of any shift."""
+    targets: Tokens
+    """The token to score at each position."""
+    temperature: float = 1.0
+    parameters: Parameters = Parameters.CURRENT
+    entropy: bool = False
+    """Whether to read the entropy at each position too."""
+
+    def under(self, parameters: Parameters) -> "View":
+        return replace(self, parameters=parameters)

@@ -1,0 +1,83 @@
+"""LoRA, through peft."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.tuners import lora
+from torch import Tensor
+
+from etude.core.errors import EtudeError, suggest
+from etude.models.network import Network
+from etude.models.settings import Lora
+
+
+class _AccumulatingLinear(lora.Linear):
+    """peft's layer, with the adapter's product added straight into the base's output and no float32 activations."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        rows = x.flatten(0, -2)
+        output: Tensor = self.base_layer(rows)
+        down, up = (matrix.get_parameter("default.weight").to(output.dtype) for matrix in (self.lora_A, self.lora_B))
+        output.addmm_(F.linear(rows.to(output.dtype), down), up.T, alpha=self.scaling["default"])
+        return output.view(*x.shape[:-1], -1)
+
+
+def attach(network: Network, settings: Lora, seed: int) -> PeftModel:
+    """Adds a new adapter, which changes nothing until it is trained, and freezes everything else."""
+    config = LoraConfig(
+        task_type="CAUSAL_LM", r=settings.rank, lora_alpha=settings.alpha, target_modules=_targets(network, settings)
+    )
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it itself, for GPT-2's transposed layers
+        torch.default_generator.manual_seed(seed)
+        adapter = get_peft_model(network.module, config)
+    assert isinstance(adapter, PeftModel)
+    for layer in adapter.modules():
+        if type(layer) is lora.Linear:
+            layer.__class__ = _AccumulatingLinear
+    return adapter.eval()
+
+
+def form_of(saved: PeftConfig) -> Lora | None:
+    """The settings that make an adapter like this one, unless it uses more of peft than they can say."""
+    if not isinstance(saved, LoraConfig) or not isinstance(saved.target_modules, set) or saved.bias != "none":
+        return None
+    variants = ("use_dora", "use_rslora", "lora_bias", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
+    reach = (
+        "layers_to_transform",
+        "exclude_modules",
+        "modules_to_save",
+        "target_parameters",
+        "trainable_token_indices",
+    )
+    if saved.lora_alpha % 1 or any(getattr(saved, option) for option in (*variants, *reach)):
+        return None
+    return Lora(rank=saved.r, alpha=saved.lora_alpha, targets=tuple(sorted(saved.target_modules)))
+
+
+def continues(network: Network, settings: Lora, saved: PeftConfig) -> bool:
+    """Whether a saved adapter has the very form that `settings` asks for, so that its training can go on."""
+    form = form_of(saved)
+    if form is None or (form.rank, form.alpha) != (settings.rank, settings.alpha):
+        return False
+    every_layer = [name for name, _ in network.module.named_modules()]
+    names = network.projections()
+    return _ending_in(every_layer, form.targets) == (_ending_in(names, settings.targets) if settings.targets else names)
+
+
+def _targets(network: Network, settings: Lora) -> list[str]:
+    names = network.projections()
+    for target in settings.targets:
+        if not _ending_in(names, (target,)):
+            endings = {name.rpartition(".")[2] for name in names}
+            raise EtudeError(
+                f"model.lora.targets: the model has no linear layer '{target}'. {suggest(target, endings)}"
+            )
+    return _ending_in(names, settings.targets) if settings.targets else names
+
+
+def _ending_in(names: list[str], endings: tuple[str, ...]) -> list[str]:
+    return [name for name in names if f".{name}".endswith(tuple(f".{ending}" for ending in endings))]

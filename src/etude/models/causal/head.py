@@ -1,0 +1,32 @@
+"""Runs a causal LM's own head on given hidden states.
+
+Architectures scale, cap, normalise or trim their logits inside `forward`, each in its own way. Calling that `forward`
+with the body left out gets all of them right without a table of cases.
+"""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class _BodyOutput:
+    def __init__(self, *args: Any, inputs_embeds: Tensor, **kwargs: Any) -> None:
+        self.last_hidden_state = inputs_embeds
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.last_hidden_state
+
+    def __getattr__(self, name: str) -> None:
+        return None  # caches, attentions, router logits
+
+
+def without_body(module: nn.Module, body_name: str) -> nn.Module:
+    """A twin of `module`, on the same weights, whose body returns the `inputs_embeds` that it is given."""
+    twin = copy.copy(module)
+    if body_name:
+        child, _, rest = body_name.partition(".")
+        twin._modules = {**module._modules, child: without_body(module.get_submodule(child), rest)}
+    else:
+        twin.forward = _BodyOutput
+    return twin

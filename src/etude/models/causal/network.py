@@ -1,0 +1,140 @@
+"""A transformers causal LM as a `Network`."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from etude.core.errors import EtudeError
+from etude.core.records import Tokens
+from etude.core.views import View
+from etude.models.causal.attention import IMPLEMENTATION, Kernel, UnsupportedAttentionError
+from etude.models.causal.head import without_body
+from etude.models.causal.pack import Pack
+from etude.models.causal.probe import agree, probe_tokens
+from etude.models.network import Network
+
+_ROUTERS = ("gate", "router")
+
+
+class CausalNetwork(Network):
+    module: PreTrainedModel
+
+    def __init__(self, module: PreTrainedModel, share_prompts: bool) -> None:
+        self.module = module.eval()
+        self.config = module.config.get_text_config(decoder=True)
+        self._body = module.get_decoder()
+        body_name = next((name for name, child in module.named_modules() if child is self._body), "")
+        self._head = without_body(module, body_name)
+        self.probe = probe_tokens(self.config.vocab_size)
+        self.vocabulary = self._check_body_and_head()
+        self.shares_prompts = share_prompts and self._try_sharing()
+
+    def run_body(self, tokens: Tensor, **arguments: Any) -> Any:
+        return self._body(input_ids=tokens, **{"use_cache": False, **arguments})
+
+    def read(self, views: Sequence[View]) -> Tensor:
+        sequences = [(view.prompt, view.tokens[: view.positions[-1]]) for view in views]
+        states, places = self._run_packed(sequences) if self.shares_prompts else self._run_padded(sequences)
+        wanted = [
+            row[len(view.prompt) - 1 + position]
+            for view, row in zip(views, places, strict=True)
+            for position in view.positions
+        ]
+        return states.index_select(0, torch.tensor(wanted, device=states.device))
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits: Tensor = self._head(inputs_embeds=states.unsqueeze(0)).logits
+        return logits.squeeze(0)
+
+    def layers(self) -> Iterable[nn.Module]:
+        return (layer for layer in self._body.modules() if isinstance(layer, GradientCheckpointingLayer))
+
+    def projections(self) -> list[str]:
+        inside = {child for layer in self.layers() for child in layer.modules()} or set(self._body.modules())
+        return [
+            name
+            for name, child in self.module.named_modules()
+            if type(child) in (nn.Linear, Conv1D) and child in inside and name.rpartition(".")[2] not in _ROUTERS
+        ]
+
+    def save(self, folder: Path) -> None:
+        # transformers loads, but refuses to save, generation defaults that contradict each other.
+        defaults = self.module.generation_config
+        try:
+            defaults.validate(strict=True)
+        except ValueError:
+            tokens = {name: getattr(defaults, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+            self.module.generation_config = GenerationConfig(**tokens)
+        self.module.save_pretrained(folder)
+
+    def _run_packed(
+        self, sequences: Sequence[tuple[Tokens, Tokens]], kind: type[Pack] = Pack
+    ) -> tuple[Tensor, Sequence[Sequence[int]]]:
+        """All states as [tokens, width], and for each sequence where its own lie."""
+        pack = kind(sequences, self.module.device)
+        states = self.run_body(pack.tokens, position_ids=pack.positions, layout=pack).last_hidden_state
+        return states.squeeze(0), pack.places()
+
+    def _run_padded(self, sequences: Sequence[tuple[Tokens, Tokens]]) -> tuple[Tensor, Sequence[Sequence[int]]]:
+        """The same from separate rows. In a causal model, padding on the right is seen by nothing and needs no mask."""
+        rows = [prompt + rest for prompt, rest in sequences]
+        width = max(map(len, rows))
+        tokens = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=self.module.device)
+        states = self.run_body(tokens, attention_mask=torch.ones_like(tokens)).last_hidden_state
+        return states.flatten(0, 1), [range(index * width, index * width + len(row)) for index, row in enumerate(rows)]
+
+    @torch.no_grad()
+    def _check_body_and_head(self) -> int:
+        """Refuses a model that its body and head, run apart, do not reproduce. Returns the vocabulary's size."""
+        prompt, rest = self.probe[:5], self.probe[5:]
+        whole = self.module(torch.tensor([prompt + rest], device=self.module.device), use_cache=False).logits[0]
+        refusal = f"etude cannot train {type(self.module).__name__}"
+        try:
+            apart = self.logits(self._run_padded([(prompt, rest)])[0])
+            first_alone = self.logits(self._run_padded([(prompt, ())])[0])
+        except (AttributeError, TypeError, ValueError) as error:
+            raise EtudeError(f"{refusal}: its head does not run apart from its body ({error}).") from error
+        if not agree(apart, whole, self.module.dtype):
+            raise EtudeError(f"{refusal}: its body and head give other logits when run apart.")
+        if not agree(first_alone, whole[: len(prompt)], self.module.dtype):
+            raise EtudeError(f"{refusal}: it is not causal, since later tokens change earlier logits.")
+        return int(whole.shape[-1])
+
+    @torch.no_grad()
+    def _try_sharing(self) -> bool:
+        """Hands attention over to etude's kernels, if tokens meet nowhere else and the result stays the same."""
+        layer_types = set(getattr(self.config, "layer_types", None) or ())
+        is_recurrent = layer_types - {"full_attention", "sliding_attention"}
+        if is_recurrent or not self.module._supports_attention_backend:
+            return False
+        windows = []
+
+        class Watched(Pack):
+            def attend(self, kernel: Kernel, *arguments: Tensor) -> Tensor:
+                windows.append(kernel.window)
+                return super().attend(kernel, *arguments)
+
+        def in_order(states: Tensor, places: Sequence[Sequence[int]]) -> Tensor:
+            return states[[place for row in places for place in row]]
+
+        probe = self.probe
+        sequences = [(probe[:1], probe[1:6]), (probe[:1], probe[6:10]), (probe[:1], probe[10:13]), (probe[13:], ())]
+        plain = in_order(*self._run_padded(sequences))
+        own_implementation = self._body.config._attn_implementation
+        self._body.set_attn_implementation(IMPLEMENTATION)
+        try:
+            is_exact = agree(in_order(*self._run_packed(sequences, Watched)), plain, self.module.dtype)
+        except UnsupportedAttentionError:
+            is_exact = False
+        # The probe is too short to feel a window, which some models put only in the mask that etude does without.
+        has_window = "sliding_attention" in layer_types if layer_types else getattr(self.config, "sliding_window", None)
+        if is_exact and windows and (any(windows) or not has_window):
+            return True
+        self._body.set_attn_implementation(own_implementation)
+        return False

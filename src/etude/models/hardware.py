@@ -1,0 +1,39 @@
+"""Chooses the device and the precision for this machine."""
+
+import torch
+
+from etude.core.errors import EtudeError
+
+
+def choose_device(name: str) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return accelerator or torch.device("cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise EtudeError(f"model.device: '{name}' is not a device. Use auto, cpu, cuda, cuda:1 or mps.") from None
+    count = torch.accelerator.device_count()
+    is_present = accelerator and device.type == accelerator.type and (device.index or 0) < count
+    if device.type != "cpu" and not is_present:
+        found = f"{count} {accelerator.type} device(s)" if accelerator else "only the CPU"
+        raise EtudeError(f"model.device is '{name}', but torch {torch.__version__} sees {found}. Use auto.")
+    return device
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    use_bfloat16 = _has_bfloat16(device) if name == "auto" else name == "bfloat16"
+    return torch.bfloat16 if use_bfloat16 else torch.float32
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """In hardware: emulated bfloat16 is slower than float32."""
+    match device.type:
+        case "cuda":  # ROCm too
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        case "mps":
+            return bool(torch.backends.mps.is_macos_or_newer(14, 0))
+        case "cpu":
+            capabilities = torch.cpu.get_capabilities()
+            return any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+    return False

@@ -1,0 +1,39 @@
+"""What a policy needs from an architecture."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from etude.core.views import View
+
+
+class Network(ABC):
+    """A model with its body and its head apart, so that the head runs only where a token is drawn or scored."""
+
+    module: nn.Module
+    """Holds every weight. It stays in evaluation mode, so no dropout ever acts."""
+    vocabulary: int
+    shares_prompts: bool
+    """Whether `read` passes a prompt through once for all its views."""
+
+    @abstractmethod
+    def read(self, views: Sequence[View]) -> Tensor:
+        """The states that predict each view's positions, one view after another: [positions, width]."""
+
+    @abstractmethod
+    def logits(self, states: Tensor) -> Tensor:
+        """[positions, width] -> [positions, vocabulary]"""
+
+    @abstractmethod
+    def layers(self) -> Iterable[nn.Module]:
+        """The repeated blocks of the body."""
+
+    @abstractmethod
+    def projections(self) -> list[str]:
+        """The names in `module` of the linear layers that LoRA may adapt."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Writes the weights and their configuration in the layout that they came in."""

@@ -1,0 +1,83 @@
+"""The model being trained: a network, its text format, and the weights that may change."""
+
+import copy
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from etude.core.views import View
+from etude.models.codec import TokenizerCodec
+from etude.models.network import Network
+from etude.models.readout import Scores, read_out
+
+
+class Policy:
+    def __init__(self, network: Network, codec: TokenizerCodec, adapter: PeftModel | None, dtype: torch.dtype) -> None:
+        self.network = network
+        self.codec = codec
+        self.adapter = adapter
+        self.dtype = dtype
+        """Of matrix work. Trained weights are float32 whatever it is."""
+        self.device = next(network.module.parameters()).device
+        self.trained = {name: weight for name, weight in network.module.named_parameters() if weight.requires_grad}
+
+    def score(self, views: Sequence[View]) -> list[Scores]:
+        """Scores views in one pass, under the weights that the policy holds now."""
+        # An adapter casts its own weights, and its base is held in `dtype` already.
+        casts_weights = self.adapter is None and self.dtype is not torch.float32
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=casts_weights):
+            return read_out(self.network, self.network.read(views), views)
+
+    def checkpoint_activations(self) -> None:
+        # transformers' own switch acts only in training mode, which would turn dropout on.
+        for layer in self.network.layers():
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+
+    def copy_weights(self) -> list[Tensor]:
+        return [weight.detach().clone() for weight in self.trained.values()]
+
+    @contextmanager
+    def holding(self, weights: Sequence[Tensor]) -> Iterator[None]:
+        """Puts weights from `copy_weights` in place of the trained ones for a while."""
+        own = [weight.data for weight in self.trained.values()]
+        try:
+            self._hold(weights)
+            yield
+        finally:
+            self._hold(own)
+
+    def save(self, folder: Path) -> None:
+        """Writes a folder that transformers, or for an adapter peft, opens."""
+        self.codec.save(folder)
+        if self.adapter is None:
+            self.network.save(folder)
+        else:
+            self.adapter.save_pretrained(str(folder), save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # an empty model card
+
+    def _hold(self, weights: Sequence[Tensor]) -> None:
+        for weight, data in zip(self.trained.values(), weights, strict=True):
+            weight.data = data
+
+
+class Snapshot:
+    """A policy's network as a sampler reads it. Frozen weights are shared; trained ones are copies, in `dtype`."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._sources = list(policy.trained.values())
+        self._copies = [nn.Parameter(weight.detach().to(policy.dtype, copy=True), False) for weight in self._sources]
+        module = policy.network.module
+        kept = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+        copied = dict(zip(map(id, self._sources), self._copies, strict=True))
+        self.network = copy.deepcopy(policy.network, kept | copied)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        for target, source in zip(self._copies, self._sources, strict=True):
+            target.copy_(source)
