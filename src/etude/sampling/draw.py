@@ -1,0 +1,33 @@
+"""Draws a token from each row of logits."""
+
+import torch
+from torch import Tensor
+
+from etude.core.decoding import Decoding
+
+
+def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, Tensor]:
+    """Tokens and their log-probs, from [rows, vocabulary] logits and one number in [0, 1) a row.
+
+    Inverting the cumulative distribution takes one random number a token, so each rollout can bring its own stream.
+    Greedy decoding reports log-probs at temperature 1.
+    """
+    logits = logits.float()
+    if decoding.temperature == 0:
+        tokens = logits.argmax(-1, keepdim=True)
+        return tokens.squeeze(-1), logits.log_softmax(-1).gather(-1, tokens).squeeze(-1)
+    weights = _truncate((logits / decoding.temperature).softmax(-1), decoding)
+    cumulative = weights.cumsum(-1)
+    total = cumulative[:, -1:]
+    # A point in (0, total] never lands on a token of weight 0.
+    points = ((1 - uniforms[:, None]) * total).clamp(min=torch.finfo(total.dtype).tiny)
+    tokens = torch.searchsorted(cumulative, points).clamp(max=logits.shape[-1] - 1)
+    return tokens.squeeze(-1), (weights.gather(-1, tokens) / total).log().squeeze(-1)
+
+
+def _truncate(weights: Tensor, decoding: Decoding) -> Tensor:
+    if not decoding.top_k and decoding.top_p == 1:
+        return weights
+    likeliest, tokens = weights.topk(min(decoding.top_k or weights.shape[-1], weights.shape[-1]))
+    mass_before = (likeliest.cumsum(-1) - likeliest) / likeliest.sum(-1, keepdim=True)
+    return torch.zeros_like(weights).scatter(-1, tokens, likeliest * (mass_before < decoding.top_p))

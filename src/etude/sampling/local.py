@@ -1,0 +1,19 @@
+"""Builds the in-process sampler for a policy."""
+
+import functools
+
+from etude.core.protocols import Sampler
+from etude.models.causal.network import CausalNetwork
+from etude.models.policy import Policy, Snapshot
+from etude.sampling.autoregressive import AutoregressiveEngine
+from etude.sampling.batcher import Batcher
+from etude.sampling.model_cache import check_model_cache
+
+
+def local_sampler(policy: Policy, batch_size: int) -> Sampler:
+    snapshot = Snapshot(policy)
+    network = snapshot.network
+    assert isinstance(network, CausalNetwork)
+    if not network.shares_prompts:
+        check_model_cache(network)
+    return Batcher(snapshot, functools.partial(AutoregressiveEngine, network, policy.codec, batch_size))
