@@ -1,0 +1,97 @@
+"""Scores the views that an objective asks for, and steps the optimiser. It knows no objective."""
+
+import math
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from etude.core.views import Parameters, View
+from etude.learner.micro_batches import cut
+from etude.learner.optimizer import Optimizer, OptimizerSettings
+from etude.models.policy import Policy
+from etude.models.readout import Scores
+from etude.objectives.terms import Loss, Term, Update
+
+
+class Learner:
+    def __init__(
+        self,
+        policy: Policy,
+        settings: OptimizerSettings,
+        micro_batch_tokens: int,
+        reference: Sequence[Tensor] | None = None,
+    ) -> None:
+        """`reference` holds the trained weights as they were at step 0, if any view will ask for them."""
+        self.optimizer = Optimizer(policy.trained, settings)
+        self._policy = policy
+        self._budget = micro_batch_tokens
+        self._reference = reference
+
+    def learn(self, updates: Sequence[Update], rate: float) -> dict[str, float]:
+        """Makes the updates in order, and returns their metrics."""
+        fixed = self._score_fixed(updates)
+        observed: dict[str, list[Tensor]] = defaultdict(list)
+        losses, norms = [], []
+        for number, update in enumerate(updates):
+            parts = self._accumulate(update, fixed, still_old=number == 0)
+            total, count = _sum(part.total for part in parts), _sum(part.count for part in parts)
+            norms.append(self.optimizer.step(rate, count))
+            losses.append(total / count if count else 0.0)
+            for part in parts:
+                for name, values in part.metrics.items():
+                    observed[name].append(values.flatten())
+        return {
+            "loss": _finite_mean(losses),
+            "grad_norm": _finite_mean(norms),
+            "empty_updates": sum(norm == 0 for norm in norms),
+            "nonfinite_updates": sum(not math.isfinite(norm) for norm in norms),
+            **{name: torch.cat(values).float().mean().item() for name, values in observed.items()},
+        }
+
+    @torch.no_grad()
+    def _score_fixed(self, updates: Sequence[Update]) -> dict[View, Scores]:
+        """Scores every old and reference view, except those that the first update's own pass will give."""
+        free = {view.under(Parameters.OLD) for term in updates[0] for view in _current(term)}
+        views = dict.fromkeys(view for update in updates for term in update for view in term.views if view not in free)
+        scores: dict[View, Scores] = {}
+        for parameters, weights in ((Parameters.OLD, None), (Parameters.REFERENCE, self._reference)):
+            wanted = [view for view in views if view.parameters is parameters]
+            assert not wanted or weights or parameters is Parameters.OLD, "the learner was given no reference"
+            with self._policy.holding(weights) if weights else nullcontext():
+                for batch in cut(wanted, lambda view: [view], self._budget, self._policy.network.shares_prompts):
+                    scores |= zip(batch, self._policy.score(batch), strict=True)
+        return scores
+
+    def _accumulate(self, update: Update, fixed: dict[View, Scores], still_old: bool) -> list[Loss]:
+        """Adds up the gradient of the terms' totals, and returns their losses without it."""
+        parts: list[Loss] = []
+        for terms in cut(filter(_current, update), _current, self._budget, self._policy.network.shares_prompts):
+            views = list(dict.fromkeys(view for term in terms for view in _current(term)))
+            scores = dict(zip(views, self._policy.score(views), strict=True))
+            if still_old:
+                fixed |= {view.under(Parameters.OLD): score.detach() for view, score in scores.items()}
+            losses = [term.loss(ChainMap(scores, fixed)) for term in terms]
+            torch.stack([torch.as_tensor(loss.total) for loss in losses]).sum().backward()
+            parts += map(_detached, losses)
+        return parts + [term.loss(fixed) for term in update if not _current(term)]
+
+
+def _current(term: Term) -> list[View]:
+    return [view for view in term.views if view.parameters is Parameters.CURRENT]
+
+
+def _detached(loss: Loss) -> Loss:
+    metrics: Mapping[str, Tensor] = {name: values.detach() for name, values in loss.metrics.items()}
+    return Loss(torch.as_tensor(loss.total).detach(), loss.count, metrics)
+
+
+def _sum(values: Iterable[Tensor | float]) -> float:
+    return float(sum(values))
+
+
+def _finite_mean(values: Sequence[float]) -> float:
+    finite = [value for value in values if math.isfinite(value)]
+    return sum(finite) / len(finite) if finite else 0.0

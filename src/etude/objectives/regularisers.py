@@ -1,0 +1,45 @@
+"""What keeps the policy near its reference, and its answers short."""
+
+from typing import Literal
+
+from pydantic import Field
+from torch import Tensor
+
+from etude.core.records import Rollout
+from etude.core.settings import Settings
+from etude.objectives.surrogates import LARGEST_LOG_RATIO, bounded_exp
+
+
+class Kl(Settings):
+    """A penalty on each token's divergence from the policy of step 0."""
+
+    beta: float = Field(0.04, gt=0)
+    form: Literal["k3", "k2"] = "k3"
+    """With d = log(current / reference): exp(-d) + d - 1, or d² / 2."""
+    sampled_from: Literal["current", "old", "sampler"] | None = None
+    """Weight by current / this policy, so that the gradient includes the change in which tokens are sampled."""
+
+    def divergence(self, current: Tensor, reference: Tensor) -> Tensor:
+        gap = (current - reference).clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)
+        return gap.square() / 2 if self.form == "k2" else (-gap).expm1() + gap
+
+    def weights(self, current: Tensor, old: Tensor, sampler: Tensor) -> Tensor | float:
+        if self.sampled_from is None:
+            return self.beta
+        source = {"current": current.detach(), "old": old, "sampler": sampler}[self.sampled_from]
+        return self.beta * bounded_exp(current - source)
+
+
+class LengthPenalty(Settings):
+    """Taken from the reward before advantages. Pass rates do not see it."""
+
+    weight: float = Field(1.0, ge=0)
+    """The penalty at `sampling.max_tokens`. It rises linearly from 0."""
+    free: float = Field(0.0, ge=0, lt=1)
+    """The share of `sampling.max_tokens` that costs nothing."""
+    truncated: float = Field(0.0, ge=0)
+    """A further penalty for being cut off."""
+
+    def of(self, rollout: Rollout, max_tokens: int) -> float:
+        excess = max(0.0, sum(rollout.sampled) / max_tokens - self.free) / (1 - self.free)
+        return self.weight * min(excess, 1.0) + self.truncated * rollout.finish.truncated

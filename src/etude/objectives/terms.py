@@ -1,0 +1,35 @@
+"""The form in which an objective hands its loss to the learner."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from etude.core.views import View
+from etude.models.readout import Scores
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """An update's loss is the sum of its terms' totals over the sum of their counts.
+
+    The division comes after the last backward pass. So no way of cutting an update into micro-batches can change its
+    gradient, and a count may depend on log-probs without a pass of its own.
+    """
+
+    total: Tensor | float = 0.0
+    count: Tensor | float = 0.0
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)
+    """Each is reported as the mean of its elements over the step."""
+
+
+@dataclass(frozen=True, slots=True)
+class Term:
+    """A share of the loss that cannot be cut further: its views go through one backward pass."""
+
+    views: Sequence[View]
+    loss: Callable[[Mapping[View, Scores]], Loss]
+
+
+Update = Sequence[Term]
+"""The terms of one optimiser step."""
