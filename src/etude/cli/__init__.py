@@ -1,1 +1,48 @@
-"""The command line."""
+"""The command line. Each command imports what it needs when it runs, so that `--help` does not wait for torch."""
+
+import functools
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from etude.cli import export, generate, listing, score, train
+from etude.core.errors import EtudeError
+
+USER_ERROR = 2
+
+
+def _reporting(command: Callable[..., None]) -> Callable[..., None]:
+    """Turns what the user can mend into one message and an exit status."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except BrokenPipeError:
+            raise  # typer ends quietly, as `| head` expects
+        except (EtudeError, OSError) as error:
+            from etude.report.terminal import printable
+
+            print(f"error: {printable(str(error))}", file=sys.stderr)
+            raise typer.Exit(USER_ERROR) from None
+        except KeyboardInterrupt as interrupt:
+            raise typer.Exit(getattr(interrupt, "exit_status", 128 + signal.SIGINT)) from None
+
+    return run
+
+
+app = typer.Typer(
+    help="Reinforcement learning with verifiable rewards.", no_args_is_help=True, pretty_exceptions_enable=False
+)
+app.command()(_reporting(train.train))
+app.command()(_reporting(generate.generate))
+app.command()(_reporting(score.score))
+app.command()(_reporting(export.export))
+app.command("list")(_reporting(listing.list_names))
+
+
+def main() -> None:
+    app(prog_name="etude")

@@ -1,0 +1,31 @@
+"""`etude generate`."""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from etude.cli.options import Checkpoint, Model, Overrides
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Option(help="The user's message.", show_default=False)],
+    overrides: Overrides = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help='Print {"ids", "text", "passes"}.')] = False,
+    checkpoint: Checkpoint = None,
+) -> None:
+    """Print one completion, greedy unless sampling.temperature is set."""
+    from etude.core.recipes import parse_overrides
+    from etude.report.terminal import printable
+    from etude.workflows import generation
+
+    completion = generation.generate(model, prompt, parse_overrides(overrides or []), raw=raw, checkpoint=checkpoint)
+    if as_json:
+        print(json.dumps({"ids": completion.ids, "text": completion.text, "passes": completion.passes}))
+        return
+    print(printable(completion.text))
+    if completion.finish.truncated:
+        print(f"Cut off after {len(completion.ids)} tokens ({completion.finish}).", file=sys.stderr)

@@ -1,0 +1,22 @@
+"""`etude list`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+
+def list_names(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
+    """Name the shipped recipes and components."""
+    from etude.core.recipes import shipped_recipes
+    from etude.core.settings import modules_in
+
+    names = {
+        "recipes": shipped_recipes(),
+        "tasks": modules_in("etude.tasks.named"),
+        "objectives": modules_in("etude.objectives.named"),
+        "blocks": [],
+        "curricula": modules_in("etude.curricula.named"),
+    }
+    lines = (f"{kind + ':':<12}{', '.join(members)}" for kind, members in names.items() if members)
+    print(json.dumps(names) if as_json else "\n".join(lines))

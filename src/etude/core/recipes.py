@@ -1,0 +1,103 @@
+"""Reads recipe files and `key=value` overrides into one table."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from etude.core.errors import EtudeError, nearest
+from etude.core.paths import RecipeText
+from etude.core.settings import flatten
+from etude.core.text import read_text
+
+SHIPPED = Path(str(resources.files("etude") / "recipes"))
+LARGEST_FILE = 2**22
+DEEPEST_NESTING = 32
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.toml"))
+
+
+def read_recipe(recipe: str | Path) -> dict[str, Any]:
+    """The table in a TOML file, or in the shipped recipe of that name."""
+    path = Path(recipe).expanduser()
+    if not path.is_file():
+        if str(recipe) not in shipped_recipes():
+            match = nearest(str(recipe), [*shipped_recipes(), *map(str, path.parent.glob("*.toml"))])
+            hint = f"Did you mean '{match}'?" if match else "`etude list` names the shipped ones."
+            raise EtudeError(f"The recipe '{recipe}' is neither a file nor a shipped recipe. {hint}")
+        path = SHIPPED / f"{recipe}.toml"
+    if path.stat().st_size > LARGEST_FILE:
+        raise EtudeError(f"{path} is too large for a recipe (over {LARGEST_FILE >> 20} MB). Is it a data file?")
+    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        table: dict[str, Any] = _anchor(tomllib.loads(text), path.absolute().parent)
+    except RecursionError:
+        raise EtudeError(f"{path} nests tables or lists more than {DEEPEST_NESTING} deep.") from None
+    except ValueError as error:
+        raise EtudeError(f"{path} is not valid TOML: {error}.{_faulty_line(text, str(error))}") from error
+    return table
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """`key=value` arguments as a table with dotted keys. A value that is not TOML is text, so it needs no quotes."""
+    overrides = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key, re.ASCII) or key.count(".") > DEEPEST_NESTING:
+            raise EtudeError(f"'{argument}' is not a setting. Write key=value with no spaces, such as steps=100.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except (ValueError, RecursionError):
+            value = text
+        is_setting = isinstance(value, bool | int | float | str | list | dict)  # TOML also reads dates
+        overrides[key] = {"True": True, "False": False}.get(text, value if is_setting else text)
+    return overrides
+
+
+def override(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`table` with the overrides, dotted or nested, laid over it.
+
+    Naming another component selects its defaults: the settings that `table` gave the one before are dropped.
+    """
+    changes = flatten(overrides)
+    result = dict(table)
+    for key in sorted(changes, key=lambda key: (key.count("."), not key.endswith(".name"))):
+        result = _set(result, key.split("."), changes[key], is_component=False)
+    return result
+
+
+def _set(table: Any, keys: list[str], value: Any, is_component: bool) -> dict[str, Any]:
+    key, *deeper = keys
+    if not isinstance(table, Mapping):
+        table = {"name": table} if isinstance(table, str | Path) else {}
+    if key == "name" and is_component and table.get("name", value) != value:
+        table = {}
+    if not deeper and isinstance(value, str | Path) and isinstance(table.get(key), Mapping):
+        deeper = ["name"]
+    return {**table, key: _set(table.get(key), deeper, value, is_component=key != "model") if deeper else value}
+
+
+def _anchor(value: Any, folder: Path, depth: int = 0) -> Any:
+    if depth > DEEPEST_NESTING:
+        raise RecursionError
+    match value:
+        case str():
+            return RecipeText(value, folder)
+        case dict():
+            return {key: _anchor(item, folder, depth + 1) for key, item in value.items()}
+        case list():
+            return [_anchor(item, folder, depth + 1) for item in value]
+    return value
+
+
+def _faulty_line(text: str, message: str) -> str:
+    if not (place := re.search(r"at line (\d+)", message)):
+        return ""
+    line = text.split("\n")[int(place[1]) - 1][:200]
+    if odd := re.search(r"[\u2018\u2019\u201c\u201d\u00a0\u200b]", line):
+        return f"\n  {line}\nIt holds the character {odd[0]!a}, as word processors write. Use plain quotes and spaces."
+    return f"\n  {line}"

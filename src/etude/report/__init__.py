@@ -1,0 +1,1 @@
+"""Says what a run is doing, from the records in its folder."""

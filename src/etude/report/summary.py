@@ -1,0 +1,67 @@
+"""What a run changed, in a few lines."""
+
+import textwrap
+from collections.abc import Sequence
+
+from etude.report.diagnosis import WINDOW, diagnose
+from etude.report.measures import mean
+from etude.report.terminal import percent, printable
+from etude.runs.logs import Record
+from etude.runs.run import RunFolder
+
+EXAMPLES = 3
+
+
+def summarise(run: RunFolder) -> str:
+    steps, evals = list(run.metrics), list(run.evals)
+    lines = [f"Trained {len(steps)} steps in {sum(step['seconds'] for step in steps):.0f} s: {run.path}"]
+    if steps:
+        key = "loss" if steps[0]["pass_rate"] is None else "reward"
+        span = max(1, min(WINDOW, len(steps) // 2))
+        first, last = (mean(step[key] or 0.0 for step in part) for part in (steps[:span], steps[-span:]))
+        lines.append(f"Training {key}: {first:.3f} -> {last:.3f}")
+    if evals:
+        before, after = ([record for record in evals if record["step"] == evals[end]["step"]] for end in (0, -1))
+        lines += map(_change, before, after)
+        lines += _examples(run, before[0]["step"], after[0]["step"])
+    if kept := run.checkpoints.steps():
+        best = run.checkpoints.state(kept[-1])["progress"]["best_step"]
+        lines += ["", f"Latest checkpoint: step {kept[-1]}" + ("" if best is None else f"; best: step {best}")]
+    if steps:
+        lines += [f"warning: {warning}" for _, warning in diagnose(steps[-WINDOW:])]
+    return printable("\n".join(lines))
+
+
+def _change(before: Record, after: Record) -> str:
+    low, high = after["interval"] or (None, None)
+    return (
+        f"Held-out {after['task']}: {percent(before['pass@1'])} -> {percent(after['pass@1'])} at step {after['step']} "
+        f"({after['problems']} problems; 95% interval {percent(low)} to {percent(high)})"
+    )
+
+
+def _examples(run: RunFolder, first_step: int, last_step: int) -> list[str]:
+    """One problem of each kind (gained, lost, still wrong, still right), so that the choice does not flatter."""
+    earlier = {attempt["problem"]: attempt for attempt in run.eval_attempts(first_step)}
+    kinds: dict[tuple[bool, bool], tuple[Record, Record]] = {}
+    for after in run.eval_attempts(last_step):
+        if (before := earlier.get(after["problem"])) and "completion" in after:
+            kinds.setdefault((before["correct"], after["correct"]), (before, after))
+    order = [(False, True), (True, False), (False, False), (True, True)]
+    lines = []
+    for before, after in [kinds[kind] for kind in order if kind in kinds][:EXAMPLES]:
+        lines += ["", f"  {_one_line(_question(after['prompt']))}"]
+        for label, attempt in (("before", before), ("after ", after)):
+            lines.append(
+                f"    {label} {'right' if attempt['correct'] else 'wrong'}: {_one_line(attempt['completion'])}"
+            )
+    return lines
+
+
+def _question(prompt: str | Sequence[Record]) -> str:
+    return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+
+
+def _one_line(text: str) -> str:
+    line = textwrap.shorten(text, len(text) + 8)
+    return line if len(line) <= 200 else f"{line[:110]} [...] {line[-80:]}"

@@ -1,0 +1,110 @@
+"""Progress on standard error: a live display in a terminal, and plain lines anywhere else."""
+
+import re
+from collections import deque
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from etude.report.diagnosis import WINDOW, diagnose
+from etude.runs.logs import Record
+
+_FIGURES = (
+    ("reward", "reward", "{:.3f}"),
+    ("pass_rate", "pass rate", "{:.0%}"),
+    ("no_signal", "no signal", "{:.0%}"),
+    ("truncated", "truncated", "{:.0%}"),
+    ("loss", "loss", "{:.3f}"),
+    ("tokens_per_second", "tokens/s", "{:,.0f}"),
+)
+
+
+def printable(text: str) -> str:
+    """Text from a model or a data set, with nothing left in it that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+class Display:
+    """A bar over a count of work, with messages above it."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
+        self._is_live = self._console.is_terminal or self._console.is_jupyter
+        # Redrawn only on news: a refresh thread would take the interpreter from the sampler.
+        self._live = Live(console=self._console, transient=True, auto_refresh=False)
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_live:
+            self._live.stop()
+
+    def note(self, message: str, style: str = "") -> None:
+        self._console.print(Text(printable(message), style=style), soft_wrap=True)
+
+    def warn(self, message: str) -> None:
+        self.note(f"warning: {message}", style="yellow")
+
+    def advance(self, label: str, done: int, total: int, pace: float | None, figures: dict[str, str]) -> None:
+        """`pace` is in seconds per unit of work."""
+        count = f"{label} {done}/{total}"
+        left = "" if pace is None else f"{timedelta(seconds=round(pace * (total - done)))} left"
+        if self._is_live:
+            self._live.update(_panel(count, ProgressBar(total, done, width=32), left, figures), refresh=True)
+        elif pace is not None:
+            self.note("  ".join([count, *(f"{name} {value}" for name, value in figures.items()), left]))
+
+
+class TrainingDisplay(Display):
+    def __init__(self, steps: int, quiet: bool = False) -> None:
+        super().__init__(quiet)
+        self._steps = steps
+        self._recent: deque[Record] = deque(maxlen=WINDOW)
+        self._warned: set[str] = set()
+
+    def start(self, step: int) -> None:
+        self.advance("step", step, self._steps, None, {})
+
+    def step(self, metrics: Record) -> None:
+        self._recent.append(metrics)
+        figures = {label: form.format(metrics[key]) for key, label, form in _FIGURES if metrics[key] is not None}
+        if metrics["empty_updates"]:
+            figures["skipped updates"] = str(metrics["empty_updates"])
+        pace = sum(step["seconds"] for step in self._recent) / len(self._recent)
+        self.advance("step", metrics["step"], self._steps, pace, figures)
+        if len(self._recent) == WINDOW or metrics["step"] == self._steps:
+            for fault, warning in diagnose(self._recent):
+                if fault not in self._warned:
+                    self._warned.add(fault)
+                    self.warn(warning)
+
+    def evaluation(self, record: Record) -> None:
+        self.note(
+            f"held-out {record['task']} at step {record['step']}: {percent(record['pass@1'])} of "
+            f"{record['problems']} problems, {record['truncated']:.0%} truncated",
+            style="bold",
+        )
+        for key, what in (("verifier_errors", "broke the verifier"), ("long_prompts", "filled the model's context")):
+            if record[key]:
+                self.warn(f"{record[key]} held-out attempts {what}.")
+
+
+def _panel(count: str, bar: ProgressBar, left: str, figures: dict[str, str]) -> RenderableType:
+    heading = Table.grid(padding=(0, 2))
+    heading.add_row(Text(count, style="bold"), bar, Text(left))
+    table = Table.grid(padding=(0, 3))
+    table.add_row(*(Text(name, style="dim") for name in figures))
+    table.add_row(*map(Text, figures.values()))
+    return Group(heading, table)

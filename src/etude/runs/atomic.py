@@ -1,0 +1,58 @@
+"""Writes that a crash leaves either whole or absent."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+UNFINISHED = ".unfinished-"
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A path at which to build a file or a folder. On success it is flushed to disk and takes `target`'s name."""
+    draft = target.with_name(UNFINISHED + target.name)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _delete(draft)
+    try:
+        yield draft
+        for path in (*draft.rglob("*"), draft):
+            flush(path)
+        draft.replace(target)
+        flush(target.parent)
+    finally:
+        _delete(draft)
+
+
+def write_text(target: Path, text: str) -> None:
+    with replacing(target) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def remove(target: Path) -> None:
+    """Renames first, so that a half-deleted folder is never taken for a whole one."""
+    doomed = target.with_name(UNFINISHED + target.name)
+    _delete(doomed)
+    _delete(target.replace(doomed))
+
+
+def sweep(folder: Path) -> None:
+    """Deletes what interrupted writes and removals left in `folder`."""
+    for leftover in folder.glob(f"{UNFINISHED}*"):
+        _delete(leftover)
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

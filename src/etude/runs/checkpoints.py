@@ -1,0 +1,68 @@
+"""A run's checkpoints. Each is a model folder, with the optimiser's and the loop's state beside the weights."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.core.errors import EtudeError
+from etude.runs import atomic
+
+STATE = "state.json"
+OPTIMIZER = "optimizer.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
+    def state(self, step: int) -> dict[str, Any]:
+        try:
+            state: dict[str, Any] = json.loads((self.path(step) / STATE).read_bytes())
+        except (OSError, ValueError) as error:
+            raise self.damaged(step, error) from error
+        return state
+
+    def choose(self, choice: str | int) -> int:
+        """The step that `latest`, `best` or a number stands for."""
+        steps = self.steps()
+        if not steps:
+            raise EtudeError(f"The run {self.folder.parent} has no checkpoint yet.")
+        if choice == "latest":
+            return steps[-1]
+        if choice == "best":
+            if (best := self.state(steps[-1])["progress"]["best_step"]) is None:
+                raise EtudeError(f"The run {self.folder.parent} was never evaluated, so it has no best checkpoint.")
+            choice = best
+        if not str(choice).isdecimal() or int(choice) not in steps:
+            kept = ", ".join(map(str, steps))
+            raise EtudeError(f"The run {self.folder.parent} has no checkpoint '{choice}'. Use latest, best, or {kept}.")
+        return int(choice)
+
+    def save(self, step: int, state: dict[str, Any], write_tensors: Callable[[Path], None]) -> None:
+        if self.path(step).exists():  # its weights are these, but an evaluation or a draw has happened since
+            atomic.write_text(self.path(step) / STATE, json.dumps(state))
+            return
+        with atomic.replacing(self.path(step)) as draft:
+            draft.mkdir()
+            write_tensors(draft)
+            (draft / STATE).write_text(json.dumps(state))
+
+    def prune(self, newest: int, also: Iterable[int | None]) -> None:
+        for step in set(self.steps()[:-newest]).difference(also):
+            atomic.remove(self.path(step))
+
+    def damaged(self, step: int, cause: Exception) -> EtudeError:
+        return EtudeError(
+            f"The checkpoint {self.path(step)} is damaged ({cause}). Restore it, or move it out of the run to go on "
+            "from an earlier one."
+        )

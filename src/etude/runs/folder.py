@@ -1,0 +1,124 @@
+"""A folder of results that one process at a time may write, and that goes on only with the settings it began with."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from etude.core.errors import EtudeError
+from etude.core.settings import flatten
+from etude.core.text import read_text
+from etude.runs import atomic
+
+FORMAT = 1
+LOCK = ".lock"
+
+
+class Folder:
+    kind: ClassVar[str]
+    """Names the file that marks such a folder, and the folder itself in messages."""
+    may_rise: ClassVar[tuple[str, ...]] = ()
+    """The settings that can be raised after the start."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._marker = self.path / f"{self.kind}.json"
+        self._config = self.path / "config.toml"
+
+    @property
+    def exists(self) -> bool:
+        return self._marker.is_file()
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether its settings are fixed. A start that fails before then can be tried again with others."""
+        return self._config.exists()
+
+    def config(self) -> dict[str, Any]:
+        """The resolved settings, as plain data."""
+        self._read_marker()
+        try:
+            return tomllib.loads(read_text(self._config))
+        except tomllib.TOMLDecodeError as error:
+            raise EtudeError(f"{self._config} is damaged: {error}") from error
+
+    def check(self, settings: Mapping[str, Any]) -> None:
+        """Refuses a folder that holds anything but a beginning made with these settings. Writes nothing."""
+        if not self.exists:
+            if self.path.exists() and not (self.path.is_dir() and all(map(_is_litter, self.path.iterdir()))):
+                raise EtudeError(f"{self.path} exists and is not an etude {self.kind}. Choose another --out.")
+            return
+        self._read_marker()
+        if not self.has_begun:
+            return
+        before, now = flatten(self.config()), flatten(settings)
+        changes = [
+            f"  {key}: {before.get(key, 'unset')!r} -> {now.get(key, 'unset')!r}"
+            for key in before | now
+            if before.get(key) != now.get(key) and not (key in self.may_rise and now[key] > before[key])
+        ]
+        if changes:
+            raise EtudeError("\n".join([f"{self.path} was begun with other settings:", *changes, self._remedy()]))
+
+    @contextmanager
+    def claim(self, settings: Mapping[str, Any]) -> Iterator[None]:
+        """Holds the folder for this process. The system lets go of the lock when a process dies."""
+        self.check(settings)
+        lock = FileLock(self.path / LOCK, blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise EtudeError(f"{self.path} is in use by another process. Stop it, or choose another --out.") from None
+        except OSError as error:
+            raise EtudeError(f"{self.path} cannot be written: {error.strerror}. Choose another --out.") from error
+        try:
+            self.check(settings)
+            yield
+        finally:
+            lock.release()
+            if not self.exists:
+                with suppress(OSError):
+                    (self.path / LOCK).unlink(missing_ok=True)
+                    self.path.rmdir()
+
+    def check_data(self, fingerprints: Mapping[str, str]) -> None:
+        if self.has_begun:
+            stored = self._read_marker()["data"]
+            if changed := [name for name in fingerprints if stored.get(name) != fingerprints[name]]:
+                raise EtudeError(
+                    f"The {' and '.join(changed)} rows have changed since {self.path} was begun. {self._remedy()}"
+                )
+
+    def begin(self, settings: Mapping[str, Any], fingerprints: Mapping[str, str]) -> None:
+        atomic.sweep(self.path)
+        self.mark(fingerprints)
+        atomic.write_text(self._config, tomli_w.dumps(settings))
+
+    def mark(self, fingerprints: Mapping[str, str]) -> None:
+        atomic.write_text(self._marker, json.dumps({"format": FORMAT, "data": fingerprints}, indent=2) + "\n")
+
+    def _remedy(self) -> str:
+        return "Choose another --out."
+
+    def _read_marker(self) -> dict[str, Any]:
+        try:
+            marker: dict[str, Any] = json.loads(self._marker.read_bytes())
+            version = int(marker["format"])
+        except (OSError, ValueError, LookupError, TypeError):
+            raise EtudeError(
+                f"{self.path} is not an etude {self.kind}: it has no readable {self._marker.name}."
+            ) from None
+        if version > FORMAT:
+            raise EtudeError(f"{self.path} has format {version}, and this etude reads up to {FORMAT}. Upgrade etude.")
+        return marker
+
+
+def _is_litter(path: Path) -> bool:
+    return path.name in (LOCK, ".DS_Store") or path.name.startswith(atomic.UNFINISHED)

@@ -1,0 +1,69 @@
+"""A training run's folder."""
+
+import os
+import re
+from pathlib import Path
+from typing import ClassVar
+
+from etude.core.errors import EtudeError
+from etude.runs import atomic, lineage
+from etude.runs.checkpoints import Checkpoints
+from etude.runs.folder import Folder
+from etude.runs.logs import Log
+
+
+class RunFolder(Folder):
+    kind: ClassVar[str] = "run"
+    may_rise: ClassVar[tuple[str, ...]] = ("steps",)
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        self.metrics = Log(self.path / "metrics.jsonl")
+        self.evals = Log(self.path / "evals.jsonl")
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.start = self.path / "start"
+        """The model of step 0, if it came from another run."""
+
+    def rollouts(self, step: int) -> Log:
+        return Log(self.path / "rollouts" / f"train-{step:06d}.jsonl")
+
+    def eval_attempts(self, step: int) -> Log:
+        return Log(self.path / "rollouts" / f"eval-{step:06d}.jsonl")
+
+    def adopt_start(self, model: str) -> str:
+        """The model of step 0. If it is another run's, a new run copies it in, and so never depends on that run."""
+        if not self.has_begun:
+            if self.start.exists():
+                atomic.remove(self.start)
+            if lineage.is_checkpoint(located := locate_model(model)):
+                self.mark({})
+                with atomic.replacing(self.start) as draft:
+                    lineage.copy_model(Path(located), draft)
+        return str(self.start) if self.start.exists() else model
+
+    def rewind(self, step: int, evaluated_step: int) -> None:
+        """Forgets what was logged after a checkpoint, since it is about to happen again."""
+        atomic.sweep(self.checkpoints.folder)
+        self.metrics.keep(lambda record: record["step"] <= step)
+        self.evals.keep(lambda record: record["step"] <= evaluated_step)
+        for file in self.path.glob("rollouts/*.jsonl"):
+            name = re.fullmatch(r"(train|eval)-(\d+)", file.stem)
+            if name and int(name[2]) > (step if name[1] == "train" else evaluated_step):
+                file.unlink()
+
+    def _remedy(self) -> str:
+        return (
+            "A run can only be given more steps. To start afresh, choose another --out; "
+            f"to go on from its weights, also set model.name={self.path}"
+        )
+
+
+def locate_model(name: str, checkpoint: str | int | None = None) -> str:
+    """A run stands for one of its checkpoints, by default the latest. Any other model stands for itself."""
+    run = RunFolder(name)
+    if not run.exists:
+        if checkpoint is not None:
+            raise EtudeError(f"{name} is not a run, so it has no checkpoint '{checkpoint}'.")
+        return name
+    run.config()  # refuses a newer format
+    return str(run.checkpoints.path(run.checkpoints.choose("latest" if checkpoint is None else checkpoint)))

@@ -1,0 +1,70 @@
+"""Small word problems, made here, that a very small model can learn in minutes."""
+
+import re
+from collections.abc import Iterator
+from typing import ClassVar
+
+from pydantic import Field
+
+from etude.core.randomness import derive_seed, stream
+from etude.core.records import Row, Split, Verdict
+from etude.tasks.dataset import DatasetTask
+
+_NAMES = ("Ada", "Ben", "Chloe", "Dev", "Elena", "Femi", "Gus", "Hana", "Ivan", "Jade", "Kofi", "Lena")
+_THINGS = ("apples", "books", "coins", "pencils", "shells", "stamps", "marbles", "cards", "plums", "buttons")
+_STORIES = {
+    "+": (
+        "{name} has {a} {things} and gets {b} more. How many {things} does {name} have now?",
+        "There are {a} {things} in a box. {name} puts in {b} more. How many {things} are in the box now?",
+        "{name} has {a} {things} and {other} has {b}. How many {things} do they have together?",
+    ),
+    "-": (
+        "{name} has {a} {things} and gives {b} to {other}. How many {things} does {name} have left?",
+        "There are {a} {things} in a box. {name} takes out {b}. How many {things} are left in the box?",
+        "{name} had {a} {things} and lost {b}. How many {things} does {name} have left?",
+    ),
+}
+_NUMBER = re.compile(r"(?:(?<![\w ])-|(?<=\s)-)?\d+(?:[.,/]\d+)*")
+HELD_OUT_ONE_IN = 5
+
+
+class Arithmetic(DatasetTask):
+    """One addition or subtraction. No held-out problem shares its pair of numbers with a training problem.
+
+    The answer is the last number in the completion, so a model needs no format before it can start to learn.
+    """
+
+    columns: ClassVar[tuple[str, ...]] = ("question", "answer")
+
+    name: str = "arithmetic"
+    largest: int = Field(20, ge=8, le=10**9)
+    """The largest number in a question."""
+    train_size: int = Field(4096, ge=1, le=10**7)
+    test_size: int = Field(256, ge=1, le=10**7)
+
+    def default_source(self, split: Split) -> Iterator[Row]:
+        random = stream(0, "arithmetic", split)
+        for _ in range(self.train_size if split == "train" else self.test_size):
+            while True:
+                b, a = sorted(random.integers(2, self.largest, size=2, endpoint=True).tolist())
+                if a != b and (derive_seed(0, "arithmetic", a, b) % HELD_OUT_ONE_IN == 0) == (split == "test"):
+                    break
+            sign = str(random.choice(list(_STORIES)))
+            if sign == "+" and random.random() < 0.5:
+                a, b = b, a
+            name, other = random.choice(_NAMES, 2, replace=False)
+            story = str(random.choice(_STORIES[sign]))
+            yield {
+                "question": story.format(name=name, other=other, things=random.choice(_THINGS), a=a, b=b),
+                "expression": f"{a} {sign} {b}",
+                "answer": str(a + b if sign == "+" else a - b),
+            }
+
+    def question(self, row: Row) -> str:
+        return str(row["question"])
+
+    def solution(self, row: Row) -> str:
+        return f"{row['expression']} = {row['answer']}" if row.get("expression") else str(row["answer"])
+
+    def grade(self, completion: str, row: Row) -> Verdict:
+        return Verdict.of(_NUMBER.findall(completion)[-1:] == [str(row["answer"]).strip()])

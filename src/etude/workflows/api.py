@@ -1,0 +1,103 @@
+"""The functions and classes that `import etude` offers."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from etude.core.recipes import override, read_recipe
+from etude.core.records import Prompt, Row
+from etude.report.summary import summarise
+from etude.runs.run import RunFolder
+from etude.workflows import exporting, generation, training
+from etude.workflows.recipe import Recipe
+
+RUNS = Path("runs")
+
+
+class Run:
+    """A run's folder, finished or still going. Opening it runs none of its code."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = RunFolder(path)
+        self.path = self._folder.path
+        self.config = self._folder.config()
+        """The resolved recipe."""
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """One record per step."""
+        return list(self._folder.metrics)
+
+    @property
+    def evals(self) -> list[dict[str, Any]]:
+        """One record per evaluation and task."""
+        return list(self._folder.evals)
+
+    def summary(self) -> str:
+        """Held-out accuracy before and after, with example answers."""
+        return summarise(self._folder)
+
+    def generate(self, prompt: Prompt, **options: Any) -> str:
+        """See `etude.generate`."""
+        return generate(self.path, prompt, **options)
+
+    def export(
+        self, out: str | Path, *, checkpoint: str | int | None = None, dtype: str = "float32", adapter: bool = False
+    ) -> Path:
+        """Writes a model that transformers loads, or with `adapter` one that peft loads. Returns its folder."""
+        exporting.export(self.path, Path(out), checkpoint=checkpoint, dtype=dtype, adapter=adapter)
+        return Path(out)
+
+
+def train(
+    recipe: str | Path | None = None,
+    *,
+    rows: Iterable[Row] | str | Path | None = None,
+    test_rows: Iterable[Row] | str | Path | None = None,
+    reward: Callable[..., Any] | str | None = None,
+    out: str | Path | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Trains a model, or resumes the run in `out`.
+
+    Args:
+        recipe: A TOML file or a shipped recipe's name.
+        rows: Training rows with a `prompt` column, or a file of them.
+        test_rows: Held-out rows. By default a share of `rows` is held out.
+        reward: A function of `(completion, row)`, one written for TRL, or a built-in verifier's name.
+        out: The run's folder. By default a new one under `runs/`.
+        quiet: Show no progress.
+        settings: Any of a recipe's keys, such as `model="…"`, `steps=20` or `sampling={"max_tokens": 64}`.
+    """
+    table = override(read_recipe(recipe) if recipe else {}, settings)
+    given = {"task.train": rows, "task.test": test_rows, "task.verifier": reward}
+    if task := {key: value for key, value in given.items() if value is not None}:
+        is_custom = reward is not None or "task" not in table
+        table = override({"task": {}, **table}, {"task.name": "custom"} | task if is_custom else task)
+    resolved = Recipe.resolve(table)
+    if out is None:
+        RUNS.mkdir(exist_ok=True)
+        out = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=RUNS)
+    training.train(resolved, RunFolder(out), quiet)
+    return Run(out)
+
+
+def generate(
+    model: str | Path, prompt: Prompt, *, raw: bool = False, checkpoint: str | int | None = None, **settings: Any
+) -> str:
+    """One completion, greedy unless `sampling={"temperature": …}` says otherwise.
+
+    Args:
+        model: A hub id, a folder or a run.
+        prompt: Text or chat messages.
+        raw: Use no chat template.
+        checkpoint: Of a run: `latest`, `best` or a step.
+    """
+    return generation.generate(model, prompt, settings, raw=raw, checkpoint=checkpoint).text

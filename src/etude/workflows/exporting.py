@@ -1,0 +1,37 @@
+"""Writes a run's model in the layout that it came in."""
+
+from pathlib import Path
+
+import torch
+
+from etude.core.errors import EtudeError, suggest
+from etude.models.loading import load_policy
+from etude.models.settings import ModelSettings
+from etude.runs import atomic, lineage
+from etude.workflows.opening import model_table
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def export(run: str | Path, out: Path, *, checkpoint: str | int | None, dtype: str, adapter: bool) -> Path:
+    """Returns the checkpoint that was exported. In bfloat16, updates smaller than a weight's rounding are lost."""
+    source = Path(model_table(run, checkpoint)["model"]["name"])
+    if not lineage.is_checkpoint(str(source)):
+        raise EtudeError(f"{run} is neither a run nor one of a run's checkpoints.")
+    if dtype not in DTYPES:
+        raise EtudeError(f"There is no dtype '{dtype}'. {suggest(dtype, DTYPES)}")
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise EtudeError(f"{out} already exists. Choose another --out, or remove it.")
+    if adapter and lineage.base_of(source) is None:
+        raise EtudeError(f"{run} trained every weight, so it has no adapter. Leave out --adapter.")
+    if adapter and dtype != "float32":
+        raise EtudeError("An adapter is exported as it was trained, in float32. Leave out --dtype.")
+    with atomic.replacing(out.resolve()) as draft:
+        if adapter:
+            lineage.copy_model(source, draft)
+        else:
+            # Loading for full fine-tuning merges every adapter, in float32.
+            policy = load_policy(ModelSettings(name=str(source), device="cpu", lora=None, share_prompts=False))
+            policy.network.module.to(DTYPES[dtype])
+            policy.save(draft)
+    return source

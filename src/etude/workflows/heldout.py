@@ -1,0 +1,48 @@
+"""Attempts at held-out problems, for evaluation during training and on its own."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+
+from etude.core.decoding import Decoding
+from etude.core.errors import EtudeError
+from etude.core.randomness import derive_seed, stream
+from etude.core.records import Problem
+from etude.episodes.single_turn import Episodes
+from etude.runs.attempts import attempt_record
+from etude.runs.logs import Record
+
+
+def choose(problems: Sequence[Problem], per_domain: int | None) -> Sequence[Problem]:
+    """At most this many problems of each domain: a random choice that is the same for every seed and run."""
+    if per_domain is None or len(problems) <= per_domain:
+        return problems
+    taken: Counter[str] = Counter()
+    chosen = {}
+    for index in stream(0, "held-out").permutation(len(problems)).tolist():
+        problem = problems[index]
+        taken[problem.domain] += 1
+        if taken[problem.domain] <= per_domain:
+            chosen[index] = problem
+    return [chosen[index] for index in sorted(chosen)]
+
+
+async def attempt_all(
+    episodes: Episodes, problems: Sequence[Problem], decoding: Decoding, samples: int, seed: int, wave: int
+) -> AsyncIterator[list[Record]]:
+    """The attempts, about `wave` at a time. Fixed waves bound memory, and keep the batches the same in every run."""
+    size = max(1, wave // samples)
+    for first in range(0, len(problems), size):
+        batch = [problems[index] for index in range(first, min(first + size, len(problems)))]
+        seeds = [[derive_seed(seed, "eval", problem.id, sample) for sample in range(samples)] for problem in batch]
+        groups = await asyncio.gather(*map(episodes.attempt, batch, [decoding] * len(batch), seeds))
+        yield [
+            attempt_record(problem, sample, rollout)
+            for problem, rollouts in zip(batch, groups, strict=True)
+            for sample, rollout in enumerate(rollouts)
+        ]
+
+
+def refuse_if_all_broken(attempts: Sequence[Record]) -> None:
+    if all(attempt["error"] is not None for attempt in attempts):
+        raise EtudeError(f"The verifier broke on all {len(attempts)} completions. The first: {attempts[0]['error']}")

@@ -1,0 +1,78 @@
+"""Stopping on Ctrl-C or SIGTERM at a point where the run can be saved."""
+
+import asyncio
+import os
+import signal
+import threading
+from collections.abc import Awaitable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the job, and what it had done is saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal.Signals(signal_number).name)
+        self.exit_status = 128 + signal_number
+
+
+class AbandonedError(Exception):
+    """The work under `Interruption.unless_stopped` was given up."""
+
+
+class Interruption:
+    """The first signal abandons any rollouts under way but lets an update finish. A second one stops at once."""
+
+    def __init__(self) -> None:
+        self._signal: int | None = None
+        self._work: asyncio.Future[Any] | None = None
+
+    def run(self, job: Coroutine[Any, Any, Result]) -> Result:
+        """Runs `job` to its end with the signals watched. Raises `Interrupted` if it gave up on one."""
+        watched = SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._notice) for number in watched}
+        try:
+            return run_blocking(job)
+        except AbandonedError:
+            raise Interrupted(self._signal or signal.SIGINT) from None
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    async def unless_stopped(self, work: Awaitable[Result]) -> Result:
+        self._work = asyncio.ensure_future(work)
+        if self._signal:
+            self._work.cancel()
+        try:
+            result: Result = await self._work
+        except asyncio.CancelledError:
+            if self._signal:
+                raise AbandonedError from None
+            raise
+        finally:
+            self._work = None
+        if self._signal:  # the terminal sent it to the verifiers' processes too, so their last verdicts are suspect
+            raise AbandonedError
+        return result
+
+    def _notice(self, number: int, frame: FrameType | None) -> None:
+        if self._signal and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal = number
+        os.write(2, b"\nStopping at the next safe point. Ctrl-C again stops at once.\n")  # unbuffered, so reentrant
+        if work := self._work:
+            work.get_loop().call_soon_threadsafe(work.cancel)
+
+
+def run_blocking(job: Coroutine[Any, Any, Result]) -> Result:
+    """`asyncio.run`, also in a notebook, whose own event loop holds the main thread."""
+    if asyncio._get_running_loop() is None:
+        return asyncio.run(job)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, job).result()

@@ -1,0 +1,148 @@
+"""The training loop: draw problems, roll out, assign credit, update, record."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from etude.core.errors import DivergedError, EtudeError
+from etude.core.randomness import derive_seed, stream
+from etude.core.records import Draw, Group, Problem
+from etude.curricula.coordinator import Coordinator
+from etude.episodes.single_turn import Episodes
+from etude.learner.learner import Learner
+from etude.report.accuracy import accuracy_by_domain
+from etude.report.measures import mean, step_measures
+from etude.report.terminal import TrainingDisplay
+from etude.runs.attempts import attempt_record
+from etude.runs.logs import Record
+from etude.runs.run import RunFolder
+from etude.workflows import heldout
+from etude.workflows.interruption import AbandonedError, Interruption
+from etude.workflows.recipe import Recipe
+from etude.workflows.saving import Saver
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    evaluated_step: int = -1
+    best_step: int | None = None
+    best_pass_rate: float = -1.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+
+
+@dataclass
+class Loop:
+    recipe: Recipe
+    problems: Sequence[Problem]
+    held_out: Sequence[Problem]
+    progress: Progress
+    coordinator: Coordinator
+    episodes: Episodes
+    learner: Learner
+    run: RunFolder
+    saver: Saver
+    display: TrainingDisplay
+    interruption: Interruption = field(default_factory=Interruption)
+
+    async def train(self) -> None:
+        recipe, progress = self.recipe, self.progress
+        while True:
+            self.episodes.sampler.refresh(progress.step)
+            is_last = progress.step == recipe.steps
+            if self._evaluation_is_due(is_last):
+                with self._saving_if_stopped():
+                    await self._evaluate()
+            is_periodic = progress.step > 0 and progress.step % recipe.checkpoint_every == 0
+            if is_last or is_periodic or progress.step == progress.best_step:
+                self.saver.save(progress.step, progress.best_step)
+            if is_last:
+                return
+            await self._step()
+
+    async def _step(self) -> None:
+        recipe, step, started = self.recipe, self.progress.step + 1, time.perf_counter()
+        draws = self.coordinator.draw(recipe.prompts_per_step, self.progress.step)
+        with self._saving_if_stopped():
+            groups = await self.interruption.unless_stopped(asyncio.gather(*map(self._roll_out, draws)))
+            groups = recipe.objective.credit(groups, recipe.sampling)
+            attempts = _records(groups)
+            heldout.refuse_if_all_broken(attempts)
+        self.coordinator.observe(self.progress.step, groups)
+        rolled_out = time.perf_counter()
+
+        rate = recipe.optimizer.rate(step, recipe.steps)
+        updates = recipe.objective.updates(groups, recipe.sampling, stream(recipe.seed, "updates", step))
+        learnt = self.learner.learn(updates, rate)
+        self.progress.step = step
+
+        seconds = time.perf_counter() - started
+        metrics = {"step": step, **step_measures(groups, recipe.objective.supervised), **learnt, "lr": rate}
+        metrics |= {"seconds": seconds, "rollout_seconds": rolled_out - started}
+        metrics["tokens_per_second"] = metrics["tokens"] / seconds
+        self.run.rollouts(step).append(attempts)
+        self.run.metrics.append([metrics])
+        self.display.step(metrics)
+
+    async def _roll_out(self, draw: Draw) -> Group:
+        recipe, problem = self.recipe, self.problems[draw.index]
+        if recipe.objective.supervised:
+            return Group(draw, problem, [self.episodes.demonstrate(problem)])
+        seeds = [derive_seed(recipe.seed, "rollout", draw.id, sample) for sample in range(recipe.group_size)]
+        return Group(draw, problem, await self.episodes.attempt(problem, recipe.sampling, seeds))
+
+    def _evaluation_is_due(self, is_last: bool) -> bool:
+        if not self.recipe.eval or not self.held_out or self.progress.evaluated_step == self.progress.step:
+            return False
+        return is_last or self.progress.step % self.recipe.eval.every == 0
+
+    async def _evaluate(self) -> None:
+        recipe, progress = self.recipe, self.progress
+        assert recipe.eval
+        decoding = recipe.eval.decoding(recipe.sampling)
+        waves = heldout.attempt_all(
+            self.episodes, self.held_out, decoding, recipe.eval.samples, recipe.seed, 4 * recipe.sampler_batch
+        )
+        attempts = []
+        while wave := await self.interruption.unless_stopped(anext(waves, None)):
+            attempts += wave
+        heldout.refuse_if_all_broken(attempts)
+
+        records = [
+            {"step": progress.step, **figures, **decoding.to_table()} for figures in accuracy_by_domain(attempts)
+        ]
+        self.run.eval_attempts(progress.step).append(attempts)
+        self.run.evals.append(records)
+        progress.evaluated_step = progress.step
+        pass_rate = mean(record["pass@1"] for record in records if record["pass@1"] is not None) or 0.0
+        if pass_rate > progress.best_pass_rate:
+            progress.best_step, progress.best_pass_rate = progress.step, pass_rate
+        for record in records:
+            self.display.evaluation(record)
+
+    @contextmanager
+    def _saving_if_stopped(self) -> Iterator[None]:
+        """For work that leaves the weights and the optimiser alone, so that the last step can still be saved."""
+        try:
+            yield
+        except (AbandonedError, EtudeError) as stop:
+            if self.progress.step and not isinstance(stop, DivergedError):
+                self.saver.save(self.progress.step, self.progress.best_step)
+                self.display.note(f"Saved step {self.progress.step}. The same command resumes from it.")
+            raise
+
+
+def _records(groups: Sequence[Group]) -> list[Record]:
+    return [
+        {"draw": group.draw.id, "advantage": advantage, **attempt_record(group.problem, sample, rollout)}
+        for group in groups
+        for sample, (rollout, advantage) in enumerate(zip(group.rollouts, group.advantages, strict=True))
+    ]

@@ -1,0 +1,98 @@
+"""Every setting of a training run."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from etude.core.decoding import Decoding
+from etude.core.settings import Settings
+from etude.curricula.curriculum import Curriculum
+from etude.curricula.named.shuffle import Shuffle
+from etude.learner.optimizer import OptimizerSettings
+from etude.models.settings import ModelSettings
+from etude.objectives.named.grpo import Grpo
+from etude.objectives.objective import Objective
+from etude.tasks.task import Task
+
+FULL_FINE_TUNING_LR = 1e-6
+
+
+class Evaluation(Settings):
+    """Held-out evaluation during training: before the first step, periodically, and after the last."""
+
+    every: int = Field(50, ge=1)
+    """Steps between evaluations."""
+    problems: int | None = Field(256, ge=1)
+    """The most problems per domain, the same ones each time. `false` is all."""
+    samples: int = Field(1, ge=1)
+    """Attempts at each problem."""
+    temperature: float = Field(0.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    max_tokens: int | None = Field(None, ge=1)
+    """By default, `sampling.max_tokens`."""
+
+    @model_validator(mode="after")
+    def _refuse_idle_settings(self) -> Self:
+        if self.temperature == 0 and (self.samples > 1 or self.top_p < 1):
+            raise ValueError("samples and top_p do nothing under greedy decoding. Raise eval.temperature.")
+        return self
+
+    def decoding(self, training: Decoding) -> Decoding:
+        changes = {"temperature": self.temperature, "top_p": self.top_p}
+        return training.model_copy(update={**changes, "max_tokens": self.max_tokens or training.max_tokens})
+
+
+class Recipe(Settings):
+    steps: int = Field(100, ge=1)
+    """Batches of rollouts to train on."""
+    seed: int = 0
+    prompts_per_step: int = Field(8, ge=1, le=2**20)
+    group_size: int = Field(8, ge=1, le=2**16)
+    """Rollouts of each prompt. A step has `prompts_per_step` times this many."""
+    micro_batch_tokens: int = Field(2048, ge=1)
+    """The most tokens in a training pass. It sets memory and speed, not the gradient."""
+    sampler_batch: int = Field(128, ge=1)
+    """The most completions decoded at once."""
+    checkpoint_every: int = Field(25, ge=1)
+    keep_checkpoints: int = Field(1, ge=1)
+    """How many of the newest to keep. The best is kept too."""
+    model: ModelSettings
+    task: Task
+    objective: Objective = Grpo()
+    curriculum: Curriculum = Shuffle()
+    sampling: Decoding = Decoding()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    eval: Evaluation | None = Evaluation()
+
+    @classmethod
+    def resolve(cls, table: Mapping[str, Any]) -> Self:
+        """`parse`, with the defaults that follow from other settings."""
+        recipe = cls.parse(table)
+        changes: dict[str, Any] = {}
+        if recipe.objective.supervised:
+            changes["group_size"] = 1
+        if recipe.model.lora is None and "lr" not in recipe.optimizer.model_fields_set:
+            changes["optimizer"] = recipe.optimizer.model_copy(update={"lr": FULL_FINE_TUNING_LR})
+        return recipe.model_copy(update=changes)
+
+    @model_validator(mode="after")
+    def _refuse_clashes(self) -> Self:
+        objective, sampling = self.objective, self.sampling
+        if sampling.top_p < 1 or sampling.top_k:
+            raise ValueError(
+                "sampling.top_p and sampling.top_k would sample from another policy than the one trained. "
+                "Remove them; evaluation has eval.top_p."
+            )
+        if objective.minibatches > self.prompts_per_step:
+            raise ValueError("objective.minibatches cannot exceed prompts_per_step, since groups stay whole.")
+        if objective.supervised:
+            if "group_size" in self.model_fields_set and self.group_size > 1:
+                raise ValueError(f"{objective.name} has one solution per prompt. Set group_size=1.")
+            if sampling.temperature != 1:
+                raise ValueError(f"{objective.name} samples nothing, so sampling.temperature would do nothing.")
+        elif sampling.temperature == 0:
+            raise ValueError("sampling.temperature is 0, so every rollout of a group would be the same. Raise it.")
+        elif self.group_size == 1 and objective.advantage.baseline != "none":
+            raise ValueError(f"{objective.name} compares the rollouts of a prompt, so group_size must be at least 2.")
+        return self
