@@ -8,9 +8,11 @@ from etude.tasks.verifiers.notation import plain
 
 _STATEMENT = re.compile(r"\b(?:answer|choice|option)(?:[* ]*+:|\s++(?:is|would be|must be)\b[* ]*+:?)", re.IGNORECASE)
 _LABEL = re.compile(
-    r"(?i:(?:option|choice|letter) )?(?P<open>[(\[{\"'] ?)*+(?P<label>\w{1,2})\b(?P<close> ?[)\]}\"'.:])*+"
+    r"(?i:(?:option|choice|letter) )?(?P<open>[(\[{\"'] ?)*+(?P<label>\w{1,2})\b"
+    r"(?!['\u2019]\w)(?P<close> ?[)\]}\"'.:])*+"
 )
 _HEDGE = re.compile(r"\W*(?:or|maybe|perhaps|possibly|is (?:not|wrong|incorrect))\b", re.IGNORECASE)
+_RIVAL = re.compile(r"\b[A-Z\d]\W{1,9}or\W{1,9}(?:(?:maybe|perhaps|the) ){0,2}(?:answer|boxed)\b")
 _REASON = re.compile(r"(?:because|since|is (?:the )?(?:correct|right|best))\b", re.IGNORECASE)
 
 
@@ -18,6 +20,8 @@ def find_choice(completion: str, options: Mapping[str, str]) -> str | None:
     """The one label of `options` that the completion settles on."""
     block = answer_block(completion)
     text = conclusion(completion) if block is None else block
+    if _RIVAL.search(text[-MAX_ANSWER:]):
+        return None
     statements = list(_STATEMENT.finditer(text))
     last = statements[-1].end() if statements else 0
     if last_box(text[last:]) is not None or (not statements and block is not None):

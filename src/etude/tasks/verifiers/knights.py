@@ -7,6 +7,7 @@ from etude.core.records import Verdict
 from etude.tasks.verifiers.answers import find_answer
 from etude.tasks.verifiers.notation import plain
 
+_ASIDE = re.compile(r"knights (?:and|&) knaves|(?<=knight)[ ,(]+not a knave|(?<=knave)[ ,(]+not a knight")
 _DOUBT = r"or|either|if|unless|maybe|perhaps|possibly|might|could|may|neither|nor|not|never|\w+n['\u2019]t"
 
 
@@ -24,22 +25,21 @@ def _roles(answer: str, names: Sequence[str]) -> dict[str, set[bool | None]]:
     A role belongs to the names before it ("Ann and Bo are knights") or, in a list under a heading, to those after it.
     """
     people = "|".join(re.escape(name.casefold()) for name in sorted(names, key=len, reverse=True))
-    text = re.sub(r"[*_]", " ", answer.casefold())
-    text = re.sub(r"knights (?:and|&) knaves", "", text)
-    words = re.findall(rf"(?<!\w)(?:({people})|(knight|knave)s?|({_DOUBT}))(?!\w)", text)
-    if re.match(rf"(?:(?!{people}).)*?\b(?:knight|knave)s?(?: ?\(s\))? *(?::|-|are\b|is\b)", text):
-        words.reverse()
+    text = _ASIDE.sub(" ", answer.casefold().replace("*", " ").replace("_", " "))
+    words = re.findall(rf"(?<!\w)(?:({people})|(knight|knave)s?|({_DOUBT}))(?!\w)|(,|&|\band\b)", text)
+    has_headings = re.match(rf"(?:(?!{people}).)*?\b(?:knight|knave)s?(?: ?\(s\))? *(?::|-|are\b|is\b)", text)
     roles: dict[str, set[bool | None]] = {name.casefold(): set() for name in names}
     subjects: list[str] = []
-    has_role = in_doubt = False
-    for name, role, doubt in words:
+    has_role = in_doubt = is_joined = False
+    for name, role, doubt, joint in reversed(words) if has_headings else words:
         if name:
-            subjects, has_role = [name] if has_role else [*subjects, name], False
+            subjects = [*subjects, name] if not has_role and (is_joined or has_headings) else [name]
+            has_role = False
         elif role:
             for subject in subjects:
                 roles[subject].add(None if in_doubt else role == "knight")
             has_role, in_doubt = True, False
-        in_doubt |= bool(doubt)
+        in_doubt, is_joined = in_doubt or bool(doubt), bool(joint)
     if in_doubt:
         for subject in subjects:
             roles[subject].add(None)

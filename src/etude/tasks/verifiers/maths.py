@@ -106,9 +106,10 @@ class _Comparison:
         return len(gold) == len(answer) and all(map(self.same, gold, answer))
 
     def _same_unordered(self, gold: Sequence[Form], answer: Sequence[Form]) -> bool:
-        if len(gold) != len(answer):
+        # A repeat says nothing new, unless the gold counts its roots with multiplicity.
+        unmatched = list(dict.fromkeys(answer) if len(set(gold)) == len(gold) else answer)
+        if len(gold) != len(unmatched):
             return False
-        unmatched = list(answer)
         for item in gold:
             match = item if item in unmatched else next((other for other in unmatched if self.same(item, other)), None)
             if match is None:
@@ -135,8 +136,7 @@ class _Comparison:
         expected, found = _numbers(gold), _numbers(answer, percent_is_unit=asks_percentage(self.question))
         if expected and found:
             return bool(found & (_numbers(gold, percent_is_unit=False) if "%" in answer and "%" in gold else expected))
-        # Subscripts on numbers are lost in parsing, so none may get that far.
-        return gold == answer or (not re.search(r"\d_", answer) and _holds("equal", gold, answer))
+        return gold == answer or _holds("equal", gold, answer)
 
     def _same_in_base(self, gold: str, answer: str) -> bool:
         (digits, base), (other_digits, other_base) = _digits_and_base(gold), _digits_and_base(answer)

@@ -28,7 +28,7 @@ _REWRITES = [
         (r"```[a-z]{1,9}\n|`", ""),
         (r"(?<=\d)(?:,\\! ?|\{,\}|\\,|[\u2009\u202f])(?=\d{3}(?!\d))", ""),  # LaTeX's thousands separators
         # A matrix's row break is matched first, so that its second backslash begins no command.
-        (r"(\\\\)|\\[,;:! ]|\\q?quad\b|\\[()\[\]]|\\?\$|[€£¥₹]", r"\1 "),
+        (r"(\\\\)(?:\[[\d.]{1,5}[a-z]{2}\])?|\\[,;:! ]|\\q?quad\b|\\[()\[\]]|\\?\$|[€£¥₹]", r"\1 "),
         (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|rm|bf)(?![a-zA-Z])", ""),
         (r"\\[dtc](frac|binom)", r"\\\1"),
         (r"\\(?:times|cdot|ast)(?![a-zA-Z])", "*"),

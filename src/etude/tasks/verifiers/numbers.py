@@ -19,7 +19,7 @@ _NUMBER = re.compile(
 _WORDS_BEFORE = re.compile(r"(?:[^\W\d]|[ ,.:='\u2019*(\[]|(?<=\w)-(?=[^\W\d]))*+")
 _WORDS_AFTER = re.compile(r"(?:[^\W\d](?: ?\^\{?[23]\}?)?|[ ,.'\u2019*()\[\]%°]|[-/](?= ?[^\W\d])|(?<=[a-z])!)*+")
 _WHOLE_HOUR = re.compile(r"(?<=\d):00(?= ?[ap]\.?m\b)", re.IGNORECASE)
-_VARIABLE = re.compile(r" ?(?:[abeijknxyz]|pi|π)(?![\w.])(?! [a-z]{2})")
+_VARIABLE = re.compile(r"[ */(-]*+[abeijknxyzπ](?![\w.])(?! [a-z]{2})")
 
 SCALES = {
     "percent": Fraction(1, 100),
@@ -34,7 +34,8 @@ _SCALE = re.compile(rf" ?(%|(?:{'|'.join(SCALES)})(?=s?\b))s?", re.IGNORECASE)
 _ASKS_PERCENTAGE = re.compile(r"(?<![\d\\])(?<!\d )\\?(?:percent|%)|probability|chance|likel", re.IGNORECASE)
 
 QUALIFIER = re.compile(
-    r"\b(?:or|not|never|cannot|except|than|least|most|between|maybe|perhaps|possibly|plus|minus|negative|squared|cubed"
+    r"\b(?:sqrt|sin|cos|tan|log|ln|exp|pi|wrong|incorrect"
+    r"|or|not|never|cannot|except|than|least|most|between|maybe|perhaps|possibly|plus|minus|negative|squared|cubed"
     r"|factorial|root|twice|half|halves|thirds?|fourths?|tenths?|hundredths?|two|three|four|five|six|seven|eight|nine"
     rf"|ten|eleven|twelve|\w+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|(?:{'|'.join(SCALES)})s?)\b|n't\b|%",
     re.IGNORECASE,

@@ -61,7 +61,8 @@ def read_prediction(gold: Any) -> tuple[str, Any]:
     table = read_gold(f"{{{gold}}}" if is_unbraced else gold, Mapping)
     if list(table) not in (["input"], ["output"]):
         raise EtudeError(f"The gold answer {str(gold)[:80]!r} must give either an input or an output.")
-    return next(iter(table.items()))
+    ((key, value),) = table.items()
+    return key, value
 
 
 def same_prediction(completion: str, gold: Any) -> bool:

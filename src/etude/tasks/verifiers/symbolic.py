@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-import sympy
-from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
+import sympy  # type: ignore[import-untyped]
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy  # type: ignore[import-untyped]
 
 Check = Literal["readable", "equal", "multiple", "positive multiple"]
 
@@ -29,11 +29,12 @@ _REWRITES = [
         (r"(?<![\d.^_])(\d+) ?\\frac\{(\d+)\}\{(\d+)\}(?! ?\^)", r"(\1+\\frac{\2}{\3})"),  # a mixed number
         (r"(?<![\d.^_])(\d+(?:\.\d+)?)[eE]([-+]?\d+)$", r"\1*10^{\2}"),
         (r"(?<![\\a-zA-Z])([a-z]{0,2}d) ?(?=[a-zA-Z]|\\(?:pi|sqrt))", r"\1*"),  # a product, not a differential
+        (r"([_^])(\d) ", r"\1{\2} "),
         (r"%", r"*\\frac{1}{100}"),
     )
 ]
 _RECURRING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar) ?\{?(\d+)\}?")
-_MISREAD = re.compile(r"\d +\d|\d{301}|'|\^ ?\{?T|\\approx|\\variable")
+_MISREAD = re.compile(r"\d +\d|\d{301}|\d_|!!|'|\^ ?\{?T|\\approx|\\variable")
 
 
 class _Parser(_Latex2Sympy):  # type: ignore[misc]
@@ -76,7 +77,12 @@ def _read(text: str) -> Any:
     expression = _Parser(config=ConversionConfig(lowercase_symbols=False)).parse(text)
     if not isinstance(expression, sympy.Expr):
         raise ValueError("not one value")
-    return expression.xreplace({sympy.Symbol("i"): sympy.I})
+    real_roots = {
+        root: -sympy.Pow(-root.base, root.exp, evaluate=False)
+        for root in expression.atoms(sympy.Pow)
+        if root.base.is_Rational and root.base < 0 and root.exp.is_Rational and root.exp.p * root.exp.q % 2
+    }
+    return expression.xreplace({sympy.Symbol("i"): sympy.I, **real_roots})
 
 
 def _recurring_as_fraction(match: re.Match[str]) -> str:
