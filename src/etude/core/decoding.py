@@ -1,18 +1,83 @@
 """The `sampling` table of a recipe."""
 
-from pydantic import Field
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
 
 from etude.core.settings import Settings
+
+_COMMON = ("max_tokens", "temperature", "top_p", "top_k")
+_ONLY_FOR = {
+    "order_temperature": "dream",
+    "edit_threshold": "llada2.1",
+    "edit_passes": "llada2.1",
+    "least_reveals": "llada2.1",
+}
+_LLADA2_THRESHOLD = 0.95
 
 
 class Decoding(Settings):
     """How tokens are drawn. Nothing else shapes sampling: a checkpoint's own generation defaults are ignored."""
 
     max_tokens: int = Field(256, ge=1)
-    """The longest completion, its stop token included."""
+    """The longest completion, its stop token included. For a diffusion model, the length of the canvas."""
     temperature: float = Field(1.0, ge=0)
     """0 is greedy."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Draw from the likeliest tokens that hold this much probability."""
     top_k: int = Field(0, ge=0)
     """Draw from this many of the likeliest tokens; 0 is all."""
+
+    steps: int | None = Field(None, ge=1)
+    """Denoising steps, shared equally among the blocks. By default, half of `max_tokens`."""
+    sampler: Literal["reference", "dream", "sdar", "llada2", "llada2.1"] = "reference"
+    """The denoising procedure: LLaDA's, which serves every family, or another vendor's."""
+    remasking: Literal["low_confidence", "margin", "entropy", "random", "sequential"] = "low_confidence"
+    """Which of a block's masks are revealed first."""
+    guidance: float = Field(0.0, ge=0)
+    """The strength of classifier-free guidance, which doubles the work."""
+    suppress_stop: Literal["postpone", "forbid"] | None = None
+    """Reveal stop tokens last in their block, or never draw them."""
+    cache: Literal["prefix", "dual"] | None = None
+    """Approximate: within a block, a bidirectional model reuses what comes before it (`dual`: and after it)."""
+    threshold: float | None = Field(None, gt=0, lt=1)
+    """Reveal at once every token likelier than this. LLaDA2's samplers default to 0.95."""
+    order_temperature: float = Field(0.0, ge=0)
+    """Dream's sampler: draw the positions to reveal at this temperature, rather than take the most confident."""
+    edit_threshold: float = Field(0.9, ge=0, lt=1)
+    """LLaDA2.1's sampler: replace a revealed token by a rival likelier than this."""
+    edit_passes: int = Field(16, ge=0)
+    """LLaDA2.1's sampler: the most passes that a block gets after its last mask is gone."""
+    least_reveals: int = Field(1, ge=1)
+    """LLaDA2.1's sampler: the fewest masks that a pass reveals."""
+
+    def diffusion_keys(self) -> list[str]:
+        """The settings in use that mean nothing to an autoregressive model."""
+        fields = type(self).model_fields
+        return [key for key, value in self if key not in _COMMON and value != fields[key].default]
+
+    @property
+    def reveal_threshold(self) -> float | None:
+        return self.threshold or (_LLADA2_THRESHOLD if self.sampler.startswith("llada2") else None)
+
+    @property
+    def step_budget(self) -> int | None:
+        """None where confidence alone sets the pace."""
+        if self.sampler == "llada2.1" or (self.sampler == "reference" and self.threshold):
+            return None
+        return self.steps or max(1, self.max_tokens // 2)
+
+    @model_validator(mode="after")
+    def _refuse_idle_settings(self) -> Self:
+        for key in self.diffusion_keys():
+            if _ONLY_FOR.get(key, self.sampler) != self.sampler:
+                raise ValueError(f"{key} does nothing unless sampler is '{_ONLY_FOR[key]}'. Remove it.")
+        if self.steps and self.step_budget is None:
+            raise ValueError("steps does nothing here, since the threshold alone sets the pace. Set steps=false.")
+        if self.threshold and self.sampler == "dream":
+            raise ValueError("Dream's sampler has no threshold. Remove it, or use the reference sampler.")
+        if self.reveal_threshold and self.remasking != "low_confidence":
+            raise ValueError(f"a threshold reveals by probability, so remasking cannot be '{self.remasking}'.")
+        if self.order_temperature and self.remasking in ("random", "sequential"):
+            raise ValueError(f"order_temperature does nothing when remasking is '{self.remasking}'. Remove it.")
+        return self

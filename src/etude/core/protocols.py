@@ -1,9 +1,10 @@
 """The seams between packages that may not import each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from etude.core.blocks import BlockPlan
 from etude.core.decoding import Decoding
 from etude.core.records import Finish, Group, Prompt, Tokens
 
@@ -48,6 +49,12 @@ class Request:
     decoding: Decoding
     seed: int
     """Of this request's own random stream."""
+    plan: BlockPlan | None = None
+    """A diffusion model's blocks. By default they have the model's own size; Dream's sampler uses a single block."""
+    whole_canvas: bool = False
+    """Whether a diffusion model goes on past a stop token until no mask is left."""
+    watch: Callable[[Tokens], None] | None = None
+    """Is shown the canvas after each denoising pass, with `MASK` where nothing is revealed yet."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,9 @@ from enum import StrEnum
 
 from etude.core.records import Tokens
 
+MASK = -1
+"""Stands for a masked position in a view or on a canvas. A diffusion model reads it as its own mask token."""
+
 
 class Parameters(StrEnum):
     CURRENT = "current"
@@ -31,6 +34,10 @@ class View:
     parameters: Parameters = Parameters.CURRENT
     entropy: bool = False
     """Whether to read the entropy at each position too."""
+    clean: Tokens = ()
+    """The completion without noise, which a block-causal model shows to later blocks. If empty, they see `tokens`."""
+    block_size: int | None = None
+    """A block-causal model's attention block. By default, the model's own."""
 
     def under(self, parameters: Parameters) -> "View":
         return replace(self, parameters=parameters)
