@@ -1,0 +1,1 @@
+"""Masked-diffusion language models: one decoder for every family."""

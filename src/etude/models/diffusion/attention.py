@@ -1,0 +1,103 @@
+"""Who sees whom in a diffusion model, and the kernel that computes it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from etude.models.causal.attention import EXPLICIT_SCORES
+
+Integers = NDArray[np.int64]
+Item = TypeVar("Item")
+Position = TypeVar("Position", int, Integers)
+
+PADDING = 1 / 8
+"""The share of padding that a row may take on to join longer ones in a rectangle."""
+
+
+class Grid(NamedTuple):
+    """Attention blocks: single tokens up to `origin`, then `size` at a time. A token sees up to its block's end."""
+
+    origin: Any
+    size: Any
+    """Both are integers or, after `stack`, columns of them."""
+
+    @classmethod
+    def stack(cls, grids: Iterable["Grid"]) -> "Grid":
+        """The grids of several rows as one, for positions of [rows, tokens]."""
+        return cls(*np.array(list(grids)).T[..., None])
+
+    def start(self, position: Position) -> Position:
+        start: Position = position - (position >= self.origin) * ((position - self.origin) % self.size)
+        return start
+
+    def end(self, position: Position) -> Position:
+        end: Position = self.start(position) + 1 + (position >= self.origin) * (self.size - 1)
+        return end
+
+
+ONE_BLOCK = Grid(0, 2**40)
+"""Bidirectional attention."""
+
+
+class Layout(Protocol):
+    """The tokens of one forward pass, laid end to end, and which of them see which."""
+
+    tokens: Integers
+    positions: Integers
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """[tokens, heads, dim] -> [tokens, heads * dim]"""
+
+
+def by_length(items: Iterable[Item], length: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Groups of similar length, each in its given order."""
+    items = list(items)
+    lengths = list(map(length, items))
+    longest = max(lengths, default=0)
+    while longest:
+        shortest = longest - math.ceil(longest * PADDING) + 1
+        yield [item for item, size in zip(items, lengths, strict=True) if shortest <= size <= longest]
+        longest = max((size for size in lengths if size < shortest), default=0)
+
+
+def padded(rows: Sequence[Sequence[int]]) -> tuple[Integers, NDArray[np.bool_]]:
+    """A rectangle filled up with zeros, and which of its places are real."""
+    lengths = np.array([len(row) for row in rows])
+    is_real = np.arange(lengths.max()) < lengths[:, None]
+    rectangle = np.zeros(is_real.shape, np.int64)
+    rectangle[is_real] = [item for row in rows for item in row]
+    return rectangle, is_real
+
+
+def bias_of(visible: NDArray[np.bool_], device: torch.device) -> Tensor | None:
+    """What to add to the scores, from [rows, queries or 1, keys]. Finite, so that padding gives no NaN."""
+    return None if visible.all() else torch.where(torch.from_numpy(visible).to(device), 0.0, -1e30).unsqueeze(1)
+
+
+def as_rows(flat: Tensor, rows: int) -> Tensor:
+    """[rows * tokens, heads, dim] -> [rows, heads, tokens, dim]"""
+    return flat.unflatten(0, (rows, -1)).transpose(1, 2)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    """[rows, heads, queries, dim] and [rows, key heads, keys, dim] -> [rows * queries, heads * dim]"""
+    rows, heads, queries, dim = query.shape
+    key_heads, keys = key.shape[1:3]
+    if query.is_cpu and query.dtype is torch.bfloat16 and rows * heads * queries * keys <= EXPLICIT_SCORES:
+        scores = (query * dim**-0.5).reshape(rows, key_heads, -1, dim) @ key.mT
+        if bias is not None:
+            scores = (scores.view(rows, heads, queries, keys) + bias.to(scores.dtype)).view_as(scores)
+        output = (scores.softmax(-1) @ value).view(rows, heads, queries, dim)
+    elif bias is None:
+        output = F.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+    else:
+        if heads > key_heads:  # not every fused kernel takes a bias together with grouped heads
+            key, value = (part.repeat_interleave(heads // key_heads, dim=1) for part in (key, value))
+        output = F.scaled_dot_product_attention(query, key, value, bias.to(query.dtype))
+    return output.transpose(1, 2).reshape(rows * queries, heads * dim)

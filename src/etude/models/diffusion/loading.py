@@ -1,0 +1,136 @@
+"""Opens a diffusion model from the hub or a folder, without running any of its own code."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, Qwen2Tokenizer
+from transformers.utils.hub import cached_file
+
+from etude.core.errors import EtudeError
+from etude.models.diffusion import weights
+from etude.models.diffusion.families import ADAPTED, Config, family_of, is_diffusion
+from etude.models.diffusion.network import DiffusionNetwork
+from etude.models.diffusion.quantised import four_bit
+from etude.models.diffusion.scratch import Size, byte_tokenizer, from_scratch
+
+__all__ = [
+    "Size",
+    "byte_tokenizer",
+    "from_autoregressive",
+    "from_scratch",
+    "is_diffusion",
+    "load_config",
+    "load_network",
+    "load_tokenizer",
+]
+
+
+def load_config(name: str) -> Config:
+    with _reading(name):
+        if config := _json(name, "config.json"):
+            return config
+        raise EtudeError("it has no config.json.")
+
+
+def load_network(name: str, device: torch.device, dtype: torch.dtype, *, quantise: bool = False) -> DiffusionNetwork:
+    """With `quantise`, the projections are held in 4 bits, frozen, as a base for LoRA."""
+    config = load_config(name)
+    mask = config.get("mask_token_id")
+    return _load(name, config, load_tokenizer(name).mask_token_id if mask is None else mask, device, dtype, quantise)
+
+
+def from_autoregressive(
+    name: str, block_size: int, device: torch.device, dtype: torch.dtype, *, quantise: bool = False
+) -> DiffusionNetwork:
+    """A Llama or Qwen checkpoint as a block-diffusion model, which it becomes by supervised training."""
+    config = {**load_config(name), ADAPTED: True, "block_size": block_size}
+    with _reading(name):
+        vocabulary = family_of(config).architecture(config).vocabulary
+    mask = config["mask_token_id"] = _unused_token(load_tokenizer(name), vocabulary)
+    return _load(name, config, mask, device, dtype, quantise)
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    with _reading(name):
+        tokenizer: Any
+        if _json(name, "tokenizer_config.json").get("tokenizer_class") == "DreamTokenizer":
+            tokenizer = Qwen2Tokenizer.from_pretrained(name)  # what Dream's own class is a copy of
+        else:
+            # A blank configuration keeps transformers from looking for the model's own class.
+            config = PreTrainedConfig() if is_diffusion(_json(name, "config.json")) else None
+            tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+        if not isinstance(tokenizer, PreTrainedTokenizerBase) or not tokenizer.encode("1 a", add_special_tokens=False):
+            raise EtudeError("it has no tokenizer files. Save its tokenizer beside it.")
+        return tokenizer
+
+
+def _load(
+    name: str, config: Config, mask: Any, device: torch.device, dtype: torch.dtype, quantise: bool
+) -> DiffusionNetwork:
+    with _reading(name):
+        network = DiffusionNetwork(config, mask, _json(name, "generation_config.json"))
+        if mask not in range(network.vocabulary):
+            raise EtudeError("it has no mask token in its vocabulary. Set mask_token_id in its config.json.")
+        module = network.module
+        quantised = set(network.projections() if quantise else ())
+        for key, tensor in weights.read(module, network.family, _weight_files(name)):
+            path, _, attribute = key.rpartition(".")
+            layer = module.get_submodule(path)
+            if path in quantised and attribute == "weight":
+                assert isinstance(layer, nn.Linear)
+                module.set_submodule(path, four_bit(layer, tensor, device, dtype))
+            elif isinstance(getattr(layer, attribute), nn.Parameter):
+                # The copy frees the model from its file, which may be replaced while it runs.
+                setattr(layer, attribute, nn.Parameter(tensor.to(device, dtype, copy=True)))
+            else:
+                setattr(layer, attribute, tensor.to(device, torch.float32, copy=True))
+        return network
+
+
+def _unused_token(tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> int | None:
+    """A spare row of the embedding, or else the last control token that has no role in prompts."""
+    if len(tokenizer) < vocabulary:
+        return vocabulary - 1
+    roles = (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id)
+    template = str(tokenizer.chat_template)
+    control = {token: added.content for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+    return max((token for token, text in control.items() if token not in roles and text not in template), default=None)
+
+
+def _weight_files(name: str) -> list[str]:
+    files = sorted(set(_json(name, weights.INDEX_FILE).get("weight_map", {}).values())) or [weights.SINGLE_FILE]
+    paths = {file: _find(name, file) for file in files}
+    if missing := [file for file, path in paths.items() if path is None]:
+        raise EtudeError(f"its weights file {missing[0]} is missing. Only safetensors are read.")
+    return [path for path in paths.values() if path]
+
+
+def _find(name: str, file: str) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def _json(name: str, file: str) -> dict[str, Any]:
+    """Empty if the model has no such file."""
+    if (path := _find(name, file)) is None:
+        return {}
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise EtudeError(f"its {file} is not valid JSON ({error}).") from None
+    if not isinstance(content, dict):
+        raise EtudeError(f"its {file} is not a JSON object.")
+    return content
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (EtudeError, OSError, ValueError, SafetensorError) as error:
+        raise EtudeError(f"The model '{name}' cannot be loaded: {str(error).strip().splitlines()[0]}") from error

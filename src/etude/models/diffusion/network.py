@@ -1,0 +1,105 @@
+"""A masked-diffusion model as a `Network`."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from etude.core.views import MASK, View
+from etude.models.diffusion import weights
+from etude.models.diffusion.attention import ONE_BLOCK, Grid, Layout
+from etude.models.diffusion.decoder import Decoder
+from etude.models.diffusion.families import Config, family_of
+from etude.models.diffusion.pack import Pack, Run
+from etude.models.network import Network
+
+
+class DiffusionNetwork(Network):
+    """Starts on the meta device, without weights."""
+
+    module: Decoder
+
+    def __init__(self, config: Config, mask_token: int, generation_config: Config | None = None) -> None:
+        self.config = config
+        self.family = family_of(config)
+        self.architecture = shape = self.family.architecture(config)
+        with torch.device("meta"):
+            self.module = Decoder(shape).eval()
+        self.mask_token = mask_token
+        self.vocabulary, self.context, self.block_size = shape.vocabulary, shape.context, shape.block_size
+        self.block_causal = self.shares_prompts = shape.attention != "bidirectional"
+        self._generation_config = generation_config or {}
+        self.stop_tokens: list[int] = []
+        """Those that the configuration declares. The tokenizer and its chat template may know more."""
+        for declared in (self._generation_config.get("eos_token_id"), config.get("eos_token_id")):
+            self.stop_tokens += [declared] if isinstance(declared, int) else declared or []
+
+    @property
+    def device(self) -> torch.device:
+        return self.module.model.norm.weight.device
+
+    def grid(self, prompt_length: int, block_size: int | None) -> Grid:
+        """The attention blocks of a row."""
+        if not self.block_causal:
+            return ONE_BLOCK
+        origin = prompt_length if self.architecture.attention == "answer_blocks" else 0
+        return Grid(origin, block_size or self.block_size)
+
+    def run(self, layout: Layout, wanted: Sequence[int]) -> Tensor:
+        """One forward pass. Returns the states at the `wanted` places of the layout."""
+        inputs = (np.where(layout.tokens == MASK, self.mask_token, layout.tokens), layout.positions, np.array(wanted))
+        tokens, positions, places = (torch.from_numpy(part).to(self.device, torch.long) for part in inputs)
+        states: Tensor = self.module.model(tokens, positions, layout, places)
+        return states
+
+    def read(self, views: Sequence[View]) -> Tensor:
+        runs = [self._lay_out(view) for view in views]
+        pack = Pack(runs, self.device)
+        shift = self.architecture.shift
+        wanted = []
+        for view, run in zip(views, runs, strict=True):
+            own, past = pack.places([run]), pack.places(run.past)
+            for position in view.positions:
+                position += len(view.prompt)
+                # A shift leads from a block's first position into the block before, which is clean when decoding.
+                is_first = shift and past and run.grid.start(position) == position
+                wanted.append(past[position - 1] if is_first else own[max(position - shift - run.start, 0)])
+        return self.run(pack, wanted)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.module.head(states)
+
+    def layers(self) -> Iterable[nn.Module]:
+        return self.module.model.layers
+
+    def projections(self) -> list[str]:
+        inside = self.module.model.layers.named_modules(prefix="model.layers")
+        return [name for name, child in inside if isinstance(child, nn.Linear)]
+
+    def save(self, folder: Path, shard_bytes: int = weights.SHARD_BYTES) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        weights.write(self.module, self.family, folder, shard_bytes)
+        dtype = str(self.module.model.norm.weight.dtype).removeprefix("torch.")
+        config = {**self.config, "dtype" if "dtype" in self.config else "torch_dtype": dtype}
+        for name, content in (("config.json", config), ("generation_config.json", self._generation_config)):
+            if content:
+                (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+
+    def _lay_out(self, view: View) -> Run:
+        """A view's noised blocks, after the clean ones that they see: the two copies of block-diffusion training."""
+        noised = view.prompt + view.tokens
+        grid = self.grid(len(view.prompt), view.block_size)
+        if not self.block_causal:
+            return Run(noised, 0, grid)
+        positions = view.positions or (0,)
+        first, last = (len(view.prompt) + position for position in (positions[0], positions[-1]))
+        clean = view.prompt + (view.clean or view.tokens)
+        shared = grid.start(len(view.prompt))
+        past: tuple[Run, ...] = ()
+        for start, end in ((0, shared), (shared, grid.start(last))):
+            if start < end:
+                past += (Run(clean[start:end], start, grid, past),)
+        return Run(noised[grid.start(first) : grid.end(last)], grid.start(first), grid, past, is_noised=True)

@@ -1,0 +1,91 @@
+"""Whole rows in one forward pass, with what they have in common computed once."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.core.records import Tokens
+from etude.models.diffusion.attention import Grid, as_rows, attend, bias_of, by_length, padded
+
+
+class Run(NamedTuple):
+    """Consecutive tokens. Each sees its own block in the run, and the earlier blocks of its `past`."""
+
+    tokens: Tokens
+    start: int
+    """The first token's position, at the start of a block."""
+    grid: Grid
+    past: tuple["Run", ...] = ()
+    """Runs without noise, end to end from position 0."""
+    is_noised: bool = False
+    """Whether the run's blocks are hidden from each other."""
+
+
+class _Rectangle(NamedTuple):
+    rows: int
+    size: int
+    past: Tensor | None
+    """[rows * longest past], places in the pack."""
+    bias: Tensor | None
+
+
+class Pack:
+    """A `Layout` in which runs of similar length attend together, so that costs follow the real lengths."""
+
+    def __init__(self, runs: Iterable[Run], device: torch.device) -> None:
+        distinct = dict.fromkeys(each for run in runs for each in (*run.past, run))
+        groups = [
+            group
+            for has_past in (False, True)
+            for group in by_length((run for run in distinct if bool(run.past) is has_past), lambda run: len(run.tokens))
+        ]
+        self._offsets: dict[Run, int] = {}
+        self._rectangles: list[_Rectangle] = []
+        rectangles = [padded([run.tokens for run in group]) for group in groups]
+        offset = 0
+        for group, (tokens, _) in zip(groups, rectangles, strict=True):
+            self._offsets |= zip(group, range(offset, offset + tokens.size, tokens.shape[1]), strict=True)
+            offset += tokens.size
+        self.tokens = np.concatenate([tokens.ravel() for tokens, _ in rectangles])
+        every_position = []
+        for group, (tokens, is_real) in zip(groups, rectangles, strict=True):
+            positions = np.array([run.start for run in group])[:, None] + np.arange(tokens.shape[1])
+            every_position.append(positions.ravel())
+            grid = Grid.stack(run.grid for run in group)
+            starts, ends = grid.start(positions)[..., None], grid.end(positions)[..., None]
+            is_noised = np.array([run.is_noised for run in group])[:, None, None]
+            visible = is_real[:, None]
+            if (starts != starts[:, :1]).any():
+                visible = visible & (positions[:, None] < ends) & (positions[:, None] >= starts * is_noised)
+            past = None
+            if group[0].past:
+                places, is_past = padded([self.places(run.past) for run in group])
+                past = torch.from_numpy(places.ravel()).to(device)
+                earlier = is_past[:, None] & (np.arange(places.shape[1]) < starts)
+                own = np.broadcast_to(visible, (*positions.shape, positions.shape[1]))
+                visible = np.concatenate([earlier, own], axis=-1)
+            self._rectangles.append(_Rectangle(len(group), tokens.size, past, bias_of(visible, device)))
+        self.positions = np.concatenate(every_position)
+
+    def places(self, runs: Sequence[Run]) -> list[int]:
+        """Where in the pack the tokens of these runs lie."""
+        places: list[int] = []
+        for run in runs:
+            offset = self._offsets[run]
+            places += range(offset, offset + len(run.tokens))
+        return places
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        sizes = [rectangle.size for rectangle in self._rectangles]
+        parts = zip(*(part.split(sizes) if sizes[1:] else (part,) for part in (query, key, value)), strict=True)
+        outputs = []
+        for (rows, _, past, bias), own in zip(self._rectangles, parts, strict=True):
+            queries, keys, values = (as_rows(part, rows) for part in own)
+            if past is not None:
+                keys = torch.cat([as_rows(key.index_select(0, past), rows), keys], dim=2)
+                values = torch.cat([as_rows(value.index_select(0, past), rows), values], dim=2)
+            outputs.append(attend(queries, keys, values, bias))
+        return torch.cat(outputs) if outputs[1:] else outputs[0]

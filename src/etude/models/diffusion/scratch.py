@@ -1,0 +1,114 @@
+"""A diffusion model of any size that needs no download: its configuration, weights and tokenizer."""
+
+from typing import Any, Self
+
+import torch
+from pydantic import Field, model_validator
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import nn
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from etude.core.settings import Settings
+from etude.models.diffusion.network import DiffusionNetwork
+
+_STOP, _TURN, _MASK = "<|endoftext|>", "<|turn|>", "<|mask|>"
+_TOKENS = [*sorted(pre_tokenizers.ByteLevel.alphabet()), _STOP, _TURN, _MASK]
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.content }}"
+    f"{{{{ '{_STOP}' if message.role == 'assistant' else '{_TURN}' }}}}"
+    "{% endfor %}"
+)
+
+
+class Size(Settings):
+    """A model that starts from random weights."""
+
+    width: int = Field(128, ge=2)
+    """Of the hidden states. The MLP is three times as wide."""
+    layers: int = Field(3, ge=1)
+    """How many transformer layers it has."""
+    heads: int = Field(4, ge=1)
+    """How many attention heads share the width."""
+    block_size: int | None = Field(None, ge=1)
+    """Makes it block-causal, in SDAR's layout. Otherwise it is bidirectional, in LLaDA's."""
+    context: int = Field(4096, ge=2)
+    """The most tokens in a prompt and its completion together."""
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError(f"width must be a multiple of twice the number of heads, which is {2 * self.heads}.")
+        return self
+
+
+def byte_tokenizer() -> PreTrainedTokenizerBase:
+    """One token per byte, and a chat template that spends one token per message."""
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(_TOKENS)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([_STOP, _TURN, _MASK])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=_TEMPLATE, eos_token=_STOP, pad_token=_STOP, mask_token=_MASK
+    )
+
+
+def from_scratch(size: Size, seed: int, device: torch.device, dtype: torch.dtype) -> DiffusionNetwork:
+    """A model with random weights, for `byte_tokenizer`."""
+    return randomise(DiffusionNetwork(configuration(size), _TOKENS.index(_MASK)), seed, device, dtype)
+
+
+def randomise(network: DiffusionNetwork, seed: int, device: torch.device, dtype: torch.dtype) -> DiffusionNetwork:
+    """Gives a dense model its first weights, the same on every device."""
+    generator = torch.Generator().manual_seed(seed)
+    for layer in network.module.to_empty(device="cpu").modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.normal_(layer.weight, std=(3 * layer.in_features) ** -0.5, generator=generator)
+        elif isinstance(layer, nn.Embedding):
+            nn.init.normal_(layer.weight, std=layer.embedding_dim**-0.5, generator=generator)
+        elif isinstance(layer, nn.RMSNorm):
+            layer.reset_parameters()
+    network.module.to(device, dtype)
+    return network
+
+
+def configuration(size: Size) -> dict[str, Any]:
+    stop = _TOKENS.index(_STOP)
+    common = {"eos_token_id": stop, "pad_token_id": stop, "mask_token_id": _TOKENS.index(_MASK)}
+    common |= {"vocab_size": len(_TOKENS), "rope_theta": 10_000}
+    if size.block_size:
+        return {
+            "architectures": ["SDARForCausalLM"],
+            "model_type": "sdar",
+            "hidden_size": size.width,
+            "intermediate_size": 3 * size.width,
+            "num_hidden_layers": size.layers,
+            "num_attention_heads": size.heads,
+            "num_key_value_heads": size.heads,
+            "head_dim": size.width // size.heads,
+            "max_position_embeddings": size.context,
+            "block_size": size.block_size,
+            "rms_norm_eps": 1e-6,
+            "tie_word_embeddings": False,
+            **common,
+        }
+    return {
+        "architectures": ["LLaDAModelLM"],
+        "model_type": "llada",
+        "d_model": size.width,
+        "mlp_hidden_size": 3 * size.width,
+        "n_layers": size.layers,
+        "n_heads": size.heads,
+        "n_kv_heads": size.heads,
+        "max_sequence_length": size.context,
+        "embedding_size": None,
+        "rms_norm_eps": 1e-5,
+        # The vendor's class has other defaults for these.
+        "block_type": "llama",
+        "layer_norm_type": "rms",
+        "activation_type": "silu",
+        "rope": True,
+        "rope_full_precision": False,
+        "include_bias": False,
+        "weight_tying": False,
+        **common,
+    }
