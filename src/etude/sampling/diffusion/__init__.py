@@ -1,0 +1,1 @@
+"""Decoding by unmasking, for every diffusion family and sampler."""

@@ -1,0 +1,45 @@
+"""From logits to a candidate token for each position, and the confidence by which positions are ranked."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from etude.core.decoding import Decoding
+from etude.core.errors import DivergedError
+from etude.sampling.draw import _truncate, draw
+
+
+class Proposal(NamedTuple):
+    token: int
+    logprob: float
+    confidence: float
+
+
+def propose(logits: Tensor, uniforms: Tensor, decoding: Decoding, mask: int, stops: Sequence[int]) -> list[Proposal]:
+    """Takes [positions, vocabulary] logits in float32, which it overwrites, and a number in [0, 1) a position."""
+    if decoding.suppress_stop == "forbid":
+        logits[:, stops] = -torch.inf
+    belief = _belief(logits, decoding)
+    logits[:, mask] = -torch.inf
+    tokens, logprobs = draw(logits, uniforms, decoding)
+    if logprobs.isnan().any():
+        raise DivergedError("The model's logits are not finite. If training led here, lower optimizer.lr.")
+    if decoding.remasking == "margin":
+        best, second = belief.topk(2).values.unbind(-1)
+        confidences = best - second
+    elif decoding.remasking == "entropy":
+        confidences = torch.xlogy(belief, belief).sum(-1)
+    else:
+        confidences = belief.gather(-1, tokens[:, None]).squeeze(-1)
+    return list(map(Proposal, tokens.tolist(), logprobs.tolist(), confidences.tolist()))
+
+
+def _belief(logits: Tensor, decoding: Decoding) -> Tensor:
+    """The reference sampler judges by the model's own distribution, the vendors' by the one that they draw from."""
+    is_greedy = decoding.temperature == 0 or decoding.top_k == 1  # which would make every confidence 1
+    if decoding.sampler == "reference" or is_greedy:
+        return logits.softmax(-1)
+    weights = _truncate((logits / decoding.temperature).softmax(-1), decoding)
+    return weights / weights.sum(-1, keepdim=True)
