@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from etude.core.errors import EtudeError
     from etude.core.records import Verdict
     from etude.workflows.api import Run, generate, train
+    from etude.workflows.evaluation import evaluate
 
-__all__ = ["EtudeError", "Run", "Verdict", "generate", "train"]
+__all__ = ["EtudeError", "Run", "Verdict", "evaluate", "generate", "train"]
 
-_HOMES = {"EtudeError": "etude.core.errors", "Verdict": "etude.core.records"}
+_HOMES = {"EtudeError": "etude.core.errors", "Verdict": "etude.core.records", "evaluate": "etude.workflows.evaluation"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from etude.cli import export, generate, listing, score, train
+from etude.cli import evaluate, export, generate, listing, score, train
 from etude.core.errors import EtudeError
 
 USER_ERROR = 2
@@ -38,6 +38,7 @@ app = typer.Typer(
     help="Reinforcement learning with verifiable rewards.", no_args_is_help=True, pretty_exceptions_enable=False
 )
 app.command()(_reporting(train.train))
+app.command("eval")(_reporting(evaluate.evaluate))
 app.command()(_reporting(generate.generate))
 app.command()(_reporting(score.score))
 app.command()(_reporting(export.export))

@@ -1,0 +1,66 @@
+"""An evaluation's results as text."""
+
+from collections.abc import Sequence
+
+from etude.core.decoding import Decoding
+from etude.core.settings import flatten
+from etude.report.terminal import percent, printable
+from etude.runs.logs import Record
+
+_BENCHMARK_METRICS = {"per_cell": "per cell", "per_person": "per person"}
+
+
+def describe(settings: Record, rows: Sequence[Record], skipped: Sequence[str]) -> str:
+    """The model and how its decoding departs from the defaults, a line for each row, and notes on the figures."""
+    model, sampling, usual = settings["model"], flatten(settings["sampling"]), flatten(Decoding().to_table())
+    decoding = {key: value for key, value in sampling.items() if key == "temperature" or value != usual.get(key)}
+    decoding |= {key: settings[key] for key in ("samples", "seed")}
+    lines = [
+        f"model: {model['name']} ({model['dtype']})",
+        f"decoding: {' '.join(f'{key}={value}' for key, value in decoding.items())}",
+        "",
+        *_aligned([_columns(row) for row in rows]),
+        "",
+        *(note for row in rows for note in _notes(row)),
+        *(f"{task} was left out: it has no held-out rows." for task in skipped),
+    ]
+    tokens, passes = (sum(row[key] for row in rows) for key in ("total_tokens", "total_passes"))
+    return printable("\n".join([*lines, f"{tokens:,} tokens and {passes:,} passes in all."]))
+
+
+def _columns(row: Record) -> dict[str, str]:
+    samples, metrics = row["samples"], row["metrics"]
+    return {
+        "task": row["task"],
+        "step": "" if row["step"] is None else str(row["step"]),
+        "max tokens": str(row["max_tokens"]),
+        "problems": str(row["problems"]),
+        "pass@1": ("~" if metrics.get("approximate") else "") + percent(row["pass@1"]),
+        "95% interval": "-".join(map(percent, row["interval"] or [None])),
+        **{key: percent(row[key]) for key in (f"pass@{samples}", f"pass^{samples}") if samples > 1},
+        **{title: percent(metrics[key]) if key in metrics else "" for key, title in _BENCHMARK_METRICS.items()},
+        "tokens": f"{row['length']:.1f}",
+        "passes": f"{row['passes']:.1f}",
+        "truncated": percent(row["truncated"]),
+        "errors": str(row["verifier_errors"]),
+    }
+
+
+def _aligned(rows: Sequence[dict[str, str]]) -> list[str]:
+    """Leaves out empty columns. Nothing is wrapped or cut to a terminal's width, so that scripts can read it."""
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    table = [titles, *([row[title] or "-" for title in titles] for row in rows)]
+    first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
+    return ["  ".join([line[0].ljust(first), *map(str.rjust, line[1:], others)]) for line in table]
+
+
+def _notes(row: Record) -> list[str]:
+    step = "" if row["step"] is None else f" at step {row['step']}"
+    of_all = f"of {row['problems']} problems"
+    notes = (
+        (row["metrics"].get("approximate"), "{:.0%} of the verdicts are approximate (~): right answers can be missed."),
+        (row["overlap"], f"{{}} {of_all} are also in the run's training rows."),
+        (row["long_prompts"], f"{{}} {of_all} fill the model's context, and count as wrong."),
+        (row["verifier_errors"], "the verifier broke on {} attempts, which are left out. --retry redoes them."),
+    )
+    return [f"{row['task']}{step}, {row['max_tokens']} tokens: {note.format(value)}" for value, note in notes if value]

@@ -1,0 +1,164 @@
+"""Every setting of an evaluation, and the checkpoints that it covers."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
+
+from etude.core.decoding import Decoding
+from etude.core.errors import EtudeError
+from etude.core.paths import LocalPath, anchor_path, anchor_source
+from etude.core.recipes import override, read_recipe
+from etude.core.settings import Settings, flatten
+from etude.models.settings import InferenceSettings
+from etude.runs.lineage import is_checkpoint
+from etude.runs.run import RunFolder, locate_model
+from etude.tasks.problems import domain_of
+from etude.tasks.task import Task
+from etude.workflows import suite
+from etude.workflows.opening import model_table
+from etude.workflows.own_task import own_task
+
+
+def _several(value: Any) -> Any:
+    """A list may be written with commas alone, which needs no quotes in a shell."""
+    return value if isinstance(value, list | tuple) else re.split(r"\s*,\s*", str(value).strip("[], "))
+
+
+class EvaluationSettings(Settings):
+    model: InferenceSettings
+    checkpoint: Annotated[tuple[str, ...], BeforeValidator(_several)] = ()
+    """Of a run: steps, `best`, `latest` or `all`. Step 0 is the model that it started from."""
+    task: Task | None = None
+    """One task. By default, a run's own."""
+    tasks: dict[str, Task] = Field(default_factory=dict)
+    """Several tasks: their names, or a table from label to settings. `suite` is the benchmark; `false` drops one."""
+    data: LocalPath | None = None
+    """A folder with a subfolder of rows per task. With no task named, every task that it holds is evaluated."""
+    problems: PositiveInt | None = None
+    """The most problems per domain, the same ones each time."""
+    samples: int = Field(1, ge=1, le=2**16)
+    """Attempts at each problem."""
+    sampling: Decoding = Decoding(temperature=0)
+    """Greedy for one sample, and at temperature 1 for more."""
+    lengths: Annotated[tuple[PositiveInt, ...], BeforeValidator(_several)] = ()
+    """Several values of `sampling.max_tokens`, each evaluated by itself."""
+    seed: int = 0
+    sampler_batch: int = Field(128, ge=1)
+    """The most completions decoded at once."""
+
+    def decodings(self) -> list[Decoding]:
+        given = self.sampling.model_dump(exclude_unset=True)
+        lengths = dict.fromkeys(self.lengths or [self.sampling.max_tokens])
+        return [Decoding.parse(given | {"max_tokens": length}, "sampling.") for length in lengths]
+
+    def labelled_tasks(self) -> dict[str, Task]:
+        tasks = {domain_of(self.task.name): self.task} if self.task else self.tasks
+        return suite.with_local_copies(tasks, self.data) if self.data else tasks
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _expand(cls, tasks: Mapping[str, Any]) -> dict[str, Any]:
+        members = dict.fromkeys(suite.SUITE, True) if tasks.get("suite", False) is not False else {}
+        if tasks.get("suite", True) not in (True, False, {}):
+            raise ValueError("the suite has no settings of its own. Give them per task, as in tasks.gsm8k.shots=3.")
+        expanded = {}
+        for label, task in {**members, **tasks, "suite": False}.items():
+            if not re.fullmatch(r"[\w-]{1,100}", label):
+                raise ValueError(f"'{label}' is neither a task nor a label of letters, digits, _ and -.")
+            if task is not False:
+                expanded[label] = label if task is True else {"name": label, **task} if isinstance(task, dict) else task
+        return expanded
+
+    @model_validator(mode="after")
+    def _refuse_clashes(self) -> Self:
+        if bool(self.task) == bool(self.tasks):
+            raise ValueError("Give either one task (task.name=gsm8k) or several (tasks=gsm8k,math or tasks=suite).")
+        sampling = self.sampling
+        if sampling.temperature == 0 and (self.samples > 1 or sampling.top_p < 1 or sampling.top_k):
+            raise ValueError("samples, top_p and top_k do nothing under greedy decoding. Raise sampling.temperature.")
+        return self
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is evaluated."""
+
+    run: RunFolder | None
+    models: Mapping[int | None, str]
+    """Each checkpoint's step and folder. A model that is no run's has no step."""
+
+
+def resolve(
+    model: str | Path, config: str | Path | None, changes: Mapping[str, Any]
+) -> tuple[EvaluationSettings, Subject]:
+    """Lays the changes over the file's settings, and both over what a run says of its own model and task."""
+    table = _merged(read_recipe(config) if config else {}, changes)
+    given = flatten(table)
+    if "model.name" in given or "model" in given:
+        raise EtudeError("The model is the first argument, so model.name would do nothing. Remove it.")
+    if "lengths" in given and "sampling.max_tokens" in given:
+        raise EtudeError("lengths and sampling.max_tokens both set the length. Keep one.")
+
+    name, defaults = str(anchor_source(model)), model_table(model)
+    folder = RunFolder(Path(name).parent.parent if is_checkpoint(name) else name)
+    run = folder if folder.exists else None
+    defaults["model"]["name"] = str(run.path) if run else name
+    if given.get("samples", 1) != 1:
+        defaults["sampling"]["temperature"] = 1.0
+    task, tasks = table.get("task", {}), table.get("tasks", {})
+    if "task" not in table and isinstance(table.get("data"), str | Path) and all(t is False for t in tasks.values()):
+        table["tasks"] = _tasks_in(anchor_path(table["data"])) | tasks
+    elif run and not tasks and isinstance(task, Mapping):
+        table["task"] = own_task(run, task)
+    # Task tables stay whole, since `override` would split a key with a dot in it.
+    whole = {key: table.pop(key) for key in ("task", "tasks") if key in table}
+    settings = EvaluationSettings.parse(override(defaults, table) | whole)
+    return settings, Subject(run, _models(name, run, settings.checkpoint))
+
+
+def _merged(table: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A new choice of tasks replaces the file's, and keeps the file's settings for those that remain."""
+    changes, before = dict(changes), _by_label(table.get("tasks", {}))
+    if "tasks" in changes:
+        chosen = _by_label(changes.pop("tasks"))
+        before = {label: before.get(label) or task if task == {} else task for label, task in chosen.items()}
+    return override({**table, "tasks": before}, changes)
+
+
+def _by_label(tasks: Any) -> dict[str, Any]:
+    """Names with commas, or a list of names and tables, as a table from each task's label to its settings."""
+    if isinstance(tasks, Mapping):
+        return dict(tasks)
+    labelled: dict[str, Any] = {}
+    for task in _several(tasks):
+        label = domain_of(str(task.get("name") if isinstance(task, Mapping) else getattr(task, "name", task)))
+        if label in labelled:
+            raise EtudeError(f"tasks names {label} twice. Label each, as in tasks.easy.name={label}.")
+        labelled[label] = {} if task == label else {"name": task} if isinstance(task, str) else task
+    return labelled
+
+
+def _tasks_in(data: Path) -> dict[str, Any]:
+    names = dict.fromkeys([*suite.SUITE, *Task.names()])
+    if not (found := {name: True for name in names if (data / name).is_dir()}):
+        raise EtudeError(f"data: {data} has no subfolder named after a task, such as {data / 'gsm8k'}.")
+    return found
+
+
+def _models(name: str, run: RunFolder | None, choices: tuple[str, ...]) -> dict[int | None, str]:
+    if run is None:
+        return {None: locate_model(name, choices[0] if choices else None)}
+    kept = {step: str(run.checkpoints.path(step)) for step in run.checkpoints.steps()}
+    if is_checkpoint(name):
+        if choices:
+            raise EtudeError(f"{name} is one checkpoint already. To choose among them, give the run, {run.path}.")
+        return {step: path for step, path in kept.items() if Path(path).samefile(name)}
+    steps: set[int] = set()
+    for choice in choices or ["latest"]:
+        steps.update(kept if choice == "all" else [0 if choice == "0" else run.checkpoints.choose(choice)])
+    start = str(run.start) if run.start.exists() else run.config()["model"]["name"]
+    return {step: kept.get(step, start) for step in sorted(steps)}

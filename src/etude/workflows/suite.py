@@ -1,0 +1,100 @@
+"""Chooses an evaluation's tasks and loads their held-out problems, all before any model."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from etude.core.errors import EtudeError
+from etude.core.records import Problem
+from etude.core.settings import flatten
+from etude.report.terminal import Display
+from etude.tasks.bases.generated import PuzzleTask
+from etude.tasks.dataset import DatasetTask
+from etude.tasks.overlap import fingerprint
+from etude.tasks.problems import digest, domain_of
+from etude.tasks.task import Task
+from etude.workflows import heldout
+
+SUITE = (
+    *("gsm8k", "math", "countdown", "sudoku", "mbpp", "humaneval", "kodcode", "knights_and_knaves"),
+    *("hellaswag", "mmlu", "arc_e", "arc_c", "mmlu_pro", "gpqa", "guru"),
+)
+"""The data sets of the Block-R1 benchmark."""
+
+
+@dataclass(frozen=True)
+class Exam:
+    task: Task
+    split: Sequence[Problem]
+    """All its held-out problems."""
+    problems: Sequence[Problem]
+    """Those to attempt."""
+
+    def fingerprints(self, label: str) -> dict[str, str]:
+        code = digest([file.read_bytes() for file in _code_files(self.task)])
+        return {f"the rows of {label}": fingerprint(self.split), f"the code of {label}": f"{code:016x}"}
+
+
+def with_local_copies(tasks: Mapping[str, Task], data: Path) -> dict[str, Task]:
+    """Points each task that was given no held-out rows at its subfolder, where it has one."""
+    located = {
+        label: _pointed_at(task, folder)
+        for label, task in tasks.items()
+        if isinstance(task, DatasetTask) and task.test is None and not _is_told_to_generate(task)
+        for folder in (data / domain_of(task.name), data / label)
+        if folder.is_dir()
+    }
+    if not located:
+        raise EtudeError(f"data would do nothing: {data} has no subfolder for a task that still needs rows.")
+    return {**tasks, **located}
+
+
+def load(tasks: Mapping[str, Task], limit: int | None, several: bool, display: Display) -> dict[str, Exam]:
+    """The tasks that have held-out rows. One error names every task that cannot load."""
+    exams, faults = {}, {}
+    for label, task in tasks.items():
+        try:
+            task.check()
+            split = task.problems("test")
+        except EtudeError as error:
+            if not several:
+                raise
+            faults[label] = re.sub(r"(?<!\S)task\.(?=\w)", f"tasks.{label}.", str(error))
+            continue
+        if split:
+            exams[label] = Exam(task, split, heldout.choose(split, limit))
+            display.note(f"{label}: {len(exams[label].problems)} of {len(split)} held-out problems")
+    if faults:
+        lines = [f"{label}: {fault}" for label, fault in faults.items()]
+        remedy = f"To go on without, add: {' '.join(f'tasks.{label}=false' for label in faults)}"
+        raise EtudeError("\n".join([f"{len(faults)} of {len(tasks)} tasks cannot be evaluated.", *lines, remedy]))
+    if not exams:
+        setting = f"tasks.{next(iter(tasks))}.test" if several else "task.test"
+        raise EtudeError(f"There are no held-out rows in {', '.join(tasks)}. Give some with {setting}.")
+    return exams
+
+
+def _is_told_to_generate(task: Task) -> bool:
+    return isinstance(task, PuzzleTask) and task.generate != type(task).model_fields["generate"].default
+
+
+def _pointed_at(task: DatasetTask, folder: Path) -> Task:
+    """Training rows too if the folder has them: examples come from those, and some tasks cut one file in two."""
+    given = {key: value for key, value in task if key in task.model_fields_set} | {"test": folder}
+    try:
+        both = type(task).parse({"train": folder} | given)
+        both.check()
+    except EtudeError:
+        return type(task).parse(given)
+    return both
+
+
+def _code_files(task: Task) -> Iterator[Path]:
+    """The files of the user's own classes and verifiers, which `Task.check` has imported."""
+    for key, value in flatten(task.to_table()).items():
+        if key.rpartition(".")[2] in ("name", "verifier") and (where := str(value).rpartition(":")[0]):
+            file = where if where.endswith(".py") else getattr(sys.modules.get(where), "__file__", None)
+            if file:
+                yield Path(file)
