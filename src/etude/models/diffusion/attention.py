@@ -82,13 +82,14 @@ def bias_of(visible: NDArray[np.bool_], device: torch.device) -> Tensor | None:
 
 def as_rows(flat: Tensor, rows: int) -> Tensor:
     """[rows * tokens, heads, dim] -> [rows, heads, tokens, dim]"""
-    return flat.unflatten(0, (rows, -1)).transpose(1, 2)
+    return flat.view(rows, -1, *flat.shape[1:]).transpose(1, 2)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
     """[rows, heads, queries, dim] and [rows, key heads, keys, dim] -> [rows * queries, heads * dim]"""
     rows, heads, queries, dim = query.shape
     key_heads, keys = key.shape[1:3]
+    output: Tensor
     if query.is_cpu and query.dtype is torch.bfloat16 and rows * heads * queries * keys <= EXPLICIT_SCORES:
         scores = (query * dim**-0.5).reshape(rows, key_heads, -1, dim) @ key.mT
         if bias is not None:

@@ -102,10 +102,12 @@ class Body(nn.Module):
 
 
 class Decoder(nn.Module):
+    prepare_inputs_for_generation = None  # peft looks it up on whatever it adapts as a language model
+
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.model = Body(shape)
         self.lm_head = None if shape.tied else nn.Linear(shape.width, shape.vocabulary, bias=False)
 
     def head(self, states: Tensor) -> Tensor:
-        return F.linear(states, (self.lm_head or self.model.embed_tokens).weight)
+        return self.lm_head(states) if self.lm_head else F.linear(states, self.model.embed_tokens.weight)

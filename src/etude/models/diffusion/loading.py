@@ -86,7 +86,7 @@ def _load(
                 assert isinstance(layer, nn.Linear)
                 module.set_submodule(path, four_bit(layer, tensor, device, dtype))
             elif isinstance(getattr(layer, attribute), nn.Parameter):
-                # The copy frees the model from its file, which may be replaced while it runs.
+                # Stacked weights would share their storage without the copy.
                 setattr(layer, attribute, nn.Parameter(tensor.to(device, dtype, copy=True)))
             else:
                 setattr(layer, attribute, tensor.to(device, torch.float32, copy=True))

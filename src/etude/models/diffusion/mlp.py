@@ -50,7 +50,7 @@ class Router(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         bias = self.expert_bias  # follows the module to a device, but to no lower precision
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self.expert_bias = bias.to(self.expert_bias.device)
         return self
 

@@ -23,11 +23,14 @@ _DERIVED = ("lm_head.weight", "rotary_emb.inv_freq")
 
 
 def read(module: nn.Module, family: Family, files: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-    """Each weight under the decoder's name, one at a time, once every name and shape has been checked."""
+    """Each weight under the decoder's name, one at a time, once every name and shape has been checked.
+
+    Files are read rather than mapped, so that their pages do not stay in the process beside the model.
+    """
     expected = _by_vendor_name(module, family)
     found: dict[str, list[int]] = {}
     for file in files:
-        with safe_open(file, "pt") as shard:
+        with safe_open(file, "pt", backend="pread") as shard:
             found |= {name: shard.get_slice(name).get_shape() for name in shard.offset_keys()}
     for name, parts in expected.items():
         shape = [sum(map(len, parts.values())), *next(iter(parts.values())).shape[1:]]
@@ -39,7 +42,7 @@ def read(module: nn.Module, family: Family, files: Sequence[str]) -> Iterator[tu
         if name not in expected and not name.endswith(_DERIVED):
             raise EtudeError(f"the weight {name} has no place in the model that config.json describes.")
     for file in files:
-        with safe_open(file, "pt") as shard:
+        with safe_open(file, "pt", backend="pread") as shard:
             for name in filter(expected.__contains__, shard.offset_keys()):
                 parts = expected[name]
                 yield from zip(parts, shard.get_tensor(name).split(list(map(len, parts.values()))), strict=True)

@@ -18,6 +18,13 @@ from etude.sampling.diffusion.proposals import Proposal
 class Canvas:
     """Positions count from the prompt's end."""
 
+    block: range
+    wanted: list[int]
+    """The positions that the next pass predicts: the block's masks or, with editing, all of it."""
+    is_block_fresh: bool
+    """Whether the next pass is the block's first."""
+    _edit_passes_left: int
+
     def __init__(self, request: Request, network: DiffusionNetwork, context: int, stops: Set[int]) -> None:
         self.request = request
         self.decoding = decoding = request.decoding
