@@ -2,14 +2,14 @@
 
 import math
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from etude.core.views import Parameters, View
-from etude.learner.micro_batches import cut
+from etude.learner.micro_batches import Item, cut, default_budget
 from etude.learner.optimizer import Optimizer, OptimizerSettings
 from etude.models.policy import Policy
 from etude.models.readout import Scores
@@ -21,13 +21,13 @@ class Learner:
         self,
         policy: Policy,
         settings: OptimizerSettings,
-        micro_batch_tokens: int,
+        micro_batch_tokens: int | None,
         reference: Sequence[Tensor] | None = None,
     ) -> None:
         """`reference` holds the trained weights as they were at step 0, if any view will ask for them."""
         self.optimizer = Optimizer(policy.trained, settings)
         self._policy = policy
-        self._budget = micro_batch_tokens
+        self._micro_batch_tokens = micro_batch_tokens
         self._reference = reference
 
     def learn(self, updates: Sequence[Update], rate: float) -> dict[str, float]:
@@ -61,14 +61,14 @@ class Learner:
             wanted = [view for view in views if view.parameters is parameters]
             assert not wanted or weights or parameters is Parameters.OLD, "the learner was given no reference"
             with self._policy.holding(weights) if weights else nullcontext():
-                for batch in cut(wanted, lambda view: [view], self._budget, self._policy.network.shares_prompts):
+                for batch in self._cut(wanted, lambda view: [view]):
                     scores |= zip(batch, self._policy.score(batch), strict=True)
         return scores
 
     def _accumulate(self, update: Update, fixed: dict[View, Scores], still_old: bool) -> list[Loss]:
         """Adds up the gradient of the terms' totals, and returns their losses without it."""
         parts: list[Loss] = []
-        for terms in cut(filter(_current, update), _current, self._budget, self._policy.network.shares_prompts):
+        for terms in self._cut(list(filter(_current, update)), _current):
             views = list(dict.fromkeys(view for term in terms for view in _current(term)))
             scores = dict(zip(views, self._policy.score(views), strict=True))
             if still_old:
@@ -77,6 +77,11 @@ class Learner:
             torch.stack([torch.as_tensor(loss.total) for loss in losses]).sum().backward()
             parts += map(_detached, losses)
         return parts + [term.loss(fixed) for term in update if not _current(term)]
+
+    def _cut(self, items: Sequence[Item], views_of: Callable[[Item], Sequence[View]]) -> Iterator[list[Item]]:
+        views = (view for item in items for view in views_of(item))
+        budget = self._micro_batch_tokens or default_budget(views, self._policy.device.type)
+        return cut(items, views_of, budget, self._policy.network.shares_prompts)
 
 
 def _current(term: Term) -> list[View]:

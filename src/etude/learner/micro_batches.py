@@ -34,6 +34,12 @@ class _Load:
         return trial.packed if self.shares_prompts else trial.rows * trial.longest
 
 
+def default_budget(views: Iterable[View], device_type: str) -> int:
+    """Enough to keep the device busy, and to leave even the longest prompt room for completions that share it."""
+    longest_prompt = max((len(view.prompt) for view in views), default=0)
+    return max(1024 if device_type == "cpu" else 8192, 2 * longest_prompt)
+
+
 def cut(
     items: Iterable[Item], views_of: Callable[[Item], Sequence[View]], budget: int, shares_prompts: bool
 ) -> Iterator[list[Item]]:

@@ -1,5 +1,6 @@
 """LoRA, through peft."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners import lora
-from torch import Tensor
+from torch import Tensor, nn
 
 from etude.core.errors import EtudeError, suggest
 from etude.models.network import Network
@@ -17,12 +18,19 @@ from etude.models.settings import Lora
 class _AccumulatingLinear(lora.Linear):
     """peft's layer, with the adapter's product added straight into the base's output and no float32 activations."""
 
+    @functools.cached_property
+    def _parts(self) -> tuple[nn.Module, Tensor, Tensor, float]:
+        """Looked up once: at one token a row, going through `nn.Module` costs as much as the products."""
+        down, up = (matrix.get_parameter("default.weight") for matrix in (self.lora_A, self.lora_B))
+        return self.base_layer, down, up, self.scaling["default"]
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        base, down, up, scaling = self._parts
         rows = x.flatten(0, -2)
-        output: Tensor = self.base_layer(rows)
-        down, up = (matrix.get_parameter("default.weight").to(output.dtype) for matrix in (self.lora_A, self.lora_B))
-        output.addmm_(F.linear(rows.to(output.dtype), down), up.T, alpha=self.scaling["default"])
-        return output.view(*x.shape[:-1], -1)
+        output: Tensor = base(rows)
+        if down.dtype is not rows.dtype:
+            down, up = down.to(rows.dtype), up.to(rows.dtype)
+        return output.addmm_(F.linear(rows, down), up.T, alpha=scaling).view(*x.shape[:-1], -1)
 
 
 def attach(network: Network, settings: Lora, seed: int) -> PeftModel:

@@ -19,6 +19,7 @@ from etude.core.errors import EtudeError
 from etude.models import adapters
 from etude.models.causal.network import CausalNetwork
 from etude.models.codec import TokenizerCodec
+from etude.models.cpu import keep_freed_memory
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.policy import Policy
 from etude.models.settings import InferenceSettings, ModelSettings
@@ -41,6 +42,8 @@ def load_policy(settings: InferenceSettings, seed: int = 0) -> Policy:
     """
     device = choose_device(settings.device)
     dtype = choose_dtype(settings.dtype, device)
+    if device.type == "cpu":
+        keep_freed_memory()
     training = settings if isinstance(settings, ModelSettings) else None
     trains_base = training is not None and training.lora is None
     with _reading(settings.name):

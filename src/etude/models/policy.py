@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from etude.core.views import View
 from etude.models.codec import TokenizerCodec
+from etude.models.cpu import pack_for_decoding
 from etude.models.network import Network
 from etude.models.readout import Scores, read_out
 
@@ -32,7 +33,7 @@ class Policy:
         # An adapter casts its own weights, and its base is held in `dtype` already.
         casts_weights = self.adapter is None and self.dtype is not torch.float32
         with torch.autocast(self.device.type, torch.bfloat16, enabled=casts_weights):
-            return read_out(self.network, self.network.read(views), views)
+            return read_out(self.network, self.network.read(views), views, frozen_head=self.adapter is not None)
 
     def checkpoint_activations(self) -> None:
         # transformers' own switch acts only in training mode, which would turn dropout on.
@@ -76,6 +77,9 @@ class Snapshot:
         kept = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
         copied = dict(zip(map(id, self._sources), self._copies, strict=True))
         self.network = copy.deepcopy(policy.network, kept | copied)
+        linear = (layer for layer in self.network.module.modules() if type(layer) is nn.Linear)
+        frozen = {id(weight) for weight in module.parameters() if not weight.requires_grad}
+        pack_for_decoding([layer for layer in linear if id(layer.weight) in frozen])
 
     @torch.no_grad()
     def refresh(self) -> None:

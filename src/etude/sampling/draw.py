@@ -16,7 +16,8 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, 
     if decoding.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
         return tokens.squeeze(-1), logits.log_softmax(-1).gather(-1, tokens).squeeze(-1)
-    weights = _truncate((logits / decoding.temperature).softmax(-1), decoding)
+    tempered = logits if decoding.temperature == 1 else logits / decoding.temperature
+    weights = _truncate(tempered.softmax(-1), decoding)
     cumulative = weights.cumsum(-1)
     total = cumulative[:, -1:]
     # A point in (0, total] never lands on a token of weight 0.

@@ -50,8 +50,8 @@ class Recipe(Settings):
     prompts_per_step: int = Field(8, ge=1, le=2**20)
     group_size: int = Field(8, ge=1, le=2**16)
     """Rollouts of each prompt. A step has `prompts_per_step` times this many."""
-    micro_batch_tokens: int = Field(2048, ge=1)
-    """The most tokens in a training pass. It sets memory and speed, not the gradient."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """The most tokens in a training pass. It sets memory and speed, not the gradient. By default, by device."""
     sampler_batch: int = Field(128, ge=1)
     """The most completions decoded at once."""
     checkpoint_every: int = Field(25, ge=1)
