@@ -23,3 +23,24 @@ def model(tmp_path_factory):
     from tests import tiny
 
     return functools.cache(lambda kind="llama": tiny.save_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture
+def recipe(model, tmp_path):
+    """A recipe beside its rows and its reward, which a tiny model learns in a few steps: write more a's."""
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"prompt": "say {number}"}}\n' for number in range(6)))
+    (tmp_path / "test.jsonl").write_text("".join(f'{{"prompt": "tell {number}"}}\n' for number in range(7)))
+    (tmp_path / "reward.py").write_text("def vowels(completion, row):\n    return completion.count('a') / 2\n")
+    (tmp_path / "recipe.toml").write_text(f"""
+        steps = 6
+        prompts_per_step = 2
+        group_size = 8
+        checkpoint_every = 1
+        sampler_batch = 4
+        model = {{ name = {model()!r}, device = "cpu", dtype = "float32" }}
+        task = {{ name = "custom", train = "rows.jsonl", test = "test.jsonl", verifier = "reward.py:vowels" }}
+        sampling = {{ max_tokens = 8, temperature = 0.8 }}
+        optimizer.lr = 0.01
+        eval.every = 3
+    """)
+    return tmp_path / "recipe.toml"

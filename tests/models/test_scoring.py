@@ -121,7 +121,9 @@ def test_logits_exist_only_for_scored_positions_a_chunk_at_a_time(tmp_path):
 
     states = policy.network.read(views).detach().requires_grad_()
     scores = []
-    kept = saved_for_backward(lambda: scores.extend(read_out(policy.network, states, views, 8 * vocabulary)))
+    kept = saved_for_backward(
+        lambda: scores.extend(read_out(policy.network, states, views, chunk_logits=8 * vocabulary))
+    )
     chunked = torch.autograd.grad(scores[0].logprobs.sum() + scores[0].entropy.sum(), [states, head.weight])
     assert rows[:4] == [8, 8, 8, 6]
     assert max(rows) == 8

@@ -18,7 +18,8 @@ def diagnose(steps: Sequence[Record]) -> Iterator[tuple[str, str]]:
     def total(key: str) -> int:
         return sum(step[key] for step in steps)
 
-    if average("truncated") > 0.95:
+    # A model that starts out wordy may still learn from the few answers that fit.
+    if average("truncated") == 1 or (average("truncated") > 0.5 and not average("grad_norm")):
         yield (
             "truncation",
             (

@@ -1,0 +1,74 @@
+import codecs
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from etude.core.errors import EtudeError
+from etude.core.recipes import override, parse_overrides, read_recipe
+from etude.workflows.recipe import Recipe
+
+MINIMAL = {"model": "some/model", "task": "arithmetic"}
+
+
+def test_values_need_no_quotes():
+    arguments = ["a=1e-5", "b.c=org/model", "d=[1, 2]", "e=False", "f=007", "g=2026-01-01", "h=x=y", 'i="12"', "j="]
+    expected = [1e-5, "org/model", [1, 2], False, "007", "2026-01-01", "x=y", "12", ""]
+    assert list(parse_overrides(arguments).values()) == expected
+
+
+@given(st.lists(st.text("ab.=[]{}\"' \n1", max_size=12), max_size=4))
+def test_any_override_is_applied_or_refused_with_a_message(arguments):
+    try:
+        Recipe.resolve(override(MINIMAL, parse_overrides(arguments)))
+    except EtudeError:
+        assert arguments
+    else:
+        assert not arguments
+
+
+@pytest.mark.parametrize("naming", ["objective.name", "objective"])
+def test_naming_another_component_selects_its_defaults(naming):
+    table = {**MINIMAL, "objective": {"name": "grpo", "epochs": 4}}
+    other = Recipe.resolve(override(table, {"objective.surrogate.low": 0.1, naming: "dapo"})).objective
+    assert (other.name, other.epochs, other.surrogate.low, other.surrogate.high) == ("dapo", 1, 0.1, 0.28)
+    assert Recipe.resolve(override(table, {naming: "grpo"})).objective.epochs == 4
+
+
+def test_another_model_keeps_the_recipes_model_settings():
+    table = override({**MINIMAL, "model": {"name": "some/model", "lora": False}}, {"model.name": "other/model"})
+    recipe = Recipe.resolve(table)
+    assert (recipe.model.name, recipe.model.lora, recipe.optimizer.lr) == ("other/model", None, 1e-6)
+
+
+def test_paths_start_where_they_were_written(recipe, tmp_path, monkeypatch):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/test.jsonl").touch()
+    monkeypatch.chdir(tmp_path / "work")
+    task = Recipe.resolve(override(read_recipe("../recipe.toml"), {"task.test": "test.jsonl"})).task
+    assert (task.train, task.test) == (str(tmp_path / "rows.jsonl"), str(tmp_path / "work/test.jsonl"))
+    assert task.verifier == f"{tmp_path / 'reward.py'}:vowels"
+
+
+@pytest.mark.parametrize("encode", [lambda text: codecs.BOM_UTF8 + text.encode(), lambda text: text.encode("utf-16")])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_recipe_saved_on_another_system_reads_the_same(recipe, encode, newline):
+    clean = read_recipe(recipe)
+    recipe.write_bytes(encode(recipe.read_text().replace("\n", newline)))
+    assert read_recipe(recipe) == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("steps = 1\nmodel.name = \u201cx\u201d", "line 2.*\n.*\n.*plain quotes"),
+        ("steps = 1\nsteps = 2\n", "line 2"),
+        ("a = " + "[" * 5000 + "]" * 5000, "more than 32 deep"),
+        ("#" * 5_000_000, "too large"),
+    ],
+    ids=["quotes", "twice", "deep", "large"],
+)
+def test_a_faulty_file_is_named_with_its_fault(tmp_path, text, message):
+    (tmp_path / "bad.toml").write_text(text)
+    with pytest.raises(EtudeError, match=message):
+        read_recipe(tmp_path / "bad.toml")

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+import torch
+
+from etude.core.decoding import Decoding
+from etude.core.errors import EtudeError
+from etude.core.records import Finish
+from etude.core.views import Parameters
+from etude.models.readout import Scores
+from etude.objectives.objective import Objective
+from etude.report.measures import step_measures
+from tests import tiny
+
+DECODING = Decoding(max_tokens=10, temperature=0.6)
+
+
+def terms_of(objective, rollouts):
+    [group] = objective.credit([tiny.group(rollouts)], DECODING)
+    return objective.terms(group, DECODING, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("name", ["grpo", "gspo", "cispo", "mlperf"])
+@pytest.mark.parametrize("form", ["k2", "k3"])
+def test_huge_log_ratios_give_finite_gradients(name, form):
+    objective = Objective.parse({"name": name, "kl": {"form": form, "sampled_from": "sampler"}, "correction": True})
+    current = torch.tensor([-200.0, 0.0, -200.0], requires_grad=True)
+    far = torch.tensor([0.0, -200.0, -400.0])
+    rollouts = [tiny.rollout(reward, (5, 6, 7), logprobs=[0.0, -200.0, -np.inf]) for reward in (0, 1)]
+    for term in terms_of(objective, rollouts):
+        loss = term.loss(
+            {view: Scores(current if view.parameters is Parameters.CURRENT else far) for view in term.views}
+        )
+        assert loss.total.isfinite()
+        assert torch.autograd.grad(loss.total, current)[0].isfinite().all()
+
+
+def test_every_view_is_read_at_the_sampling_temperature():
+    views = terms_of(Objective.parse({"name": "grpo", "kl": True}), [0, 1])[0].views
+    assert {(view.parameters, view.temperature) for view in views} == {(kind, 0.6) for kind in Parameters}
+
+
+def test_a_length_penalty_is_not_success_and_the_outcome_filter_ignores_it():
+    def all_wrong(**advantage):
+        objective = Objective.parse({"name": "grpo", "length_penalty": {"weight": 0.1}, "advantage": advantage})
+        return objective.credit([tiny.group([tiny.rollout(0, (5,) * size) for size in (2, 4, 6)])], DECODING)
+
+    assert all_wrong()[0].advantages[0] > 0
+    assert not all_wrong(outcome_filter=True)[0].has_signal
+    measures = step_measures(all_wrong(outcome_filter=True), supervised=False)
+    assert (measures["pass_rate"], measures["reward"], measures["no_signal"]) == (0, pytest.approx(-0.04), 1)
+
+
+def test_dapos_penalty_starts_near_the_limit():
+    objective = Objective.parse({"name": "dapo", "length_penalty": {"truncated": 0.25}})
+    rollouts = [tiny.rollout(1, (5,) * size) for size in (8, 9, 10)] + [
+        tiny.rollout(1, (5,) * 10, finish=Finish.MAX_TOKENS)
+    ]
+    objective.credit([tiny.group(rollouts)], DECODING)
+    assert [rollout.reward for rollout in rollouts] == pytest.approx([1, 0.5, 0, -0.25])
+
+
+def test_rloo_weights_the_whole_completion_by_its_lead_over_the_others():
+    current = torch.tensor([-1.0, -2.0], requires_grad=True)
+    terms = terms_of(Objective.parse("rloo"), [1, 0, 0.5])
+    loss = terms[0].loss(dict.fromkeys(terms[0].views, Scores(current)))
+    assert (loss.total.item(), loss.count) == (0.75 * 3, 1)
+
+
+def test_each_epoch_covers_every_group_once():
+    objective = Objective.parse({"name": "grpo", "epochs": 2, "minibatches": 2})
+    groups = [tiny.group([tiny.rollout(reward, prompt=(draw,)) for reward in (0, 1)], draw) for draw in range(5)]
+    updates = objective.updates(objective.credit(groups, DECODING), DECODING, np.random.default_rng(0))
+    prompts = [[term.views[0].prompt[0] for term in update] for update in updates]
+    assert list(map(len, prompts)) == [6, 4, 6, 4]
+    assert sorted(prompts[0] + prompts[1]) == sorted(prompts[2] + prompts[3]) == sorted([*range(5)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"name": "mlperf", "epochs": 2}, "on_policy holds for one update"),
+        ({"name": "sft", "correction": True}, "correction would do nothing"),
+        ({"name": "grpo", "correction": {"low": 1.5}}, "low <= 1 <= high"),
+        ({"name": "rloo", "surrogate": {"high": 0.3}}, "Unknown setting 'surrogate.high'"),
+        ({"name": "grpo", "surrogate": "clipp"}, "Did you mean 'clip'"),
+    ],
+)
+def test_clashing_parts_are_refused(settings, message):
+    with pytest.raises(EtudeError, match=message):
+        Objective.parse(settings)

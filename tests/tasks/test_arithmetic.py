@@ -1,0 +1,43 @@
+import re
+
+import pytest
+
+from etude.tasks.task import Task
+
+
+@pytest.mark.parametrize("largest", [8, 20, 1000])
+def test_held_out_problems_share_no_pair_of_numbers_with_training(largest):
+    task = Task.parse({"name": "arithmetic", "largest": largest, "train_size": 600})
+    train, test = (
+        {frozenset(re.findall(r"\d+", problem.prompt)) for problem in task.problems(split)}
+        for split in ("train", "test")
+    )
+    assert train
+    assert test
+    assert not train & test
+
+
+def test_every_worked_solution_is_true_and_passes():
+    task = Task.parse("arithmetic")
+    for problem in task.problems("test"):
+        a, sign, b, _, result = problem.solution.split()
+        assert int(result) == (int(a) + int(b) if sign == "+" else int(a) - int(b))
+        assert sorted(re.findall(r"\d+", problem.prompt)) == sorted([a, b])
+        assert task.verify(problem, problem.solution).correct
+
+
+@pytest.mark.parametrize(
+    ("completion", "correct"),
+    [
+        ("Ada has 10 - 3 = 7 plums.", True),
+        ("10-3=7", True),
+        ("7.", True),
+        ("7, or perhaps 8", False),
+        ("3 - 10 = -7", False),
+        ("1.7", False),
+        ("17", False),
+        ("", False),
+    ],
+)
+def test_the_last_number_is_the_answer(completion, correct):
+    assert Task.parse("arithmetic").grade(completion, {"answer": "7"}).correct is correct
