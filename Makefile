@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: quickstart test benchmark-tools
+
+quickstart: .venv/.installed
+	$(BIN)/etude train quickstart
+
+test: .venv/.installed
+	scripts/install-sandbox
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+benchmark-tools: .venv/.installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[benchmarks]"
+
+# An existing .venv is kept, so that a CUDA or ROCm build of torch can be put there first.
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "etude needs Python 3.11 or newer: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
