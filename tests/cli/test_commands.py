@@ -130,7 +130,7 @@ def test_a_terminal_gets_the_live_display(recipe):
     with subprocess.Popen(command, stderr=terminal, stdout=subprocess.DEVNULL, env={**os.environ, "TERM": "xterm"}):
         os.close(terminal)
         shown = b""
-        with open(screen, "rb", buffering=0) as reader:
+        with os.fdopen(screen, "rb", buffering=0) as reader:
             try:
                 while chunk := reader.read(4096):
                     shown += chunk

@@ -89,7 +89,7 @@ def test_a_faulty_model_is_refused_by_its_fault(tmp_path, damage, message):
 
 
 def test_settings_that_do_not_fit_the_model_are_refused(model):
-    with pytest.raises(EtudeError, match="no linear layer 'q_prj'. Did you mean 'q_proj'"):
+    with pytest.raises(EtudeError, match=r"no linear layer 'q_prj'. Did you mean 'q_proj'"):
         tiny.policy(model(), lora={"targets": ["v_proj", "q_prj"]})
     with pytest.raises(EtudeError, match="holds 256 tokens"):
         tiny.policy(model(), context=1000)

@@ -202,7 +202,7 @@ def test_a_run_that_cannot_learn_says_why(recipe, capsys, reward, settings, warn
 
 def test_a_verifier_that_breaks_on_everything_stops_the_run_with_its_cause_and_loses_nothing(recipe):
     divisors = iter(range(1, 17))  # one step's worth
-    with pytest.raises(EtudeError, match="broke on all 16 completions.*division by zero"):
+    with pytest.raises(EtudeError, match=r"broke on all 16 completions.*division by zero"):
         train(recipe, reward=lambda completion, row: 1 / next(divisors, 0), eval=False, checkpoint_every=50)
     assert RunFolder(recipe.parent / "run").checkpoints.steps() == [1]
 

@@ -19,10 +19,13 @@ def generate(
 ) -> None:
     """Print one completion, greedy unless sampling.temperature is set."""
     from etude.core.recipes import parse_overrides
-    from etude.report.terminal import printable
+    from etude.report.terminal import Display, printable
     from etude.workflows import generation
 
-    completion = generation.generate(model, prompt, parse_overrides(overrides or []), raw=raw, checkpoint=checkpoint)
+    settings = parse_overrides(overrides or [])
+    with Display() as display:
+        watch = display.show if display.is_live else None
+        completion = generation.generate(model, prompt, settings, raw=raw, checkpoint=checkpoint, watch=watch)
     if as_json:
         print(json.dumps({"ids": completion.ids, "text": completion.text, "passes": completion.passes}))
         return

@@ -15,8 +15,8 @@ def list_names(as_json: Annotated[bool, typer.Option("--json", help="Print one J
         "recipes": shipped_recipes(),
         "tasks": modules_in("etude.tasks.named"),
         "objectives": modules_in("etude.objectives.named"),
-        "blocks": [],
+        "blocks": modules_in("etude.blocks.named"),
         "curricula": modules_in("etude.curricula.named"),
     }
-    lines = (f"{kind + ':':<12}{', '.join(members)}" for kind, members in names.items() if members)
+    lines = (f"{kind + ':':<12}{', '.join(members)}" for kind, members in names.items())
     print(json.dumps(names) if as_json else "\n".join(lines))

@@ -29,8 +29,9 @@ def train(
     resolved = Recipe.resolve(table)
     run = RunFolder(out or Path("runs", Path(recipe).stem))
     if dry_run:
+        resolved = training.plan(resolved, run, download=False)
         print(
-            f"# {training.check(resolved, run)}\n# Run folder: {run.path}\n\n{tomli_w.dumps(resolved.to_table())}",
+            f"# {training.describe(resolved)}\n# Run folder: {run.path}\n\n{tomli_w.dumps(resolved.to_table())}",
             end="",
         )
     else:

@@ -28,3 +28,9 @@ class Denoising:
     """The budget of passes, after rounding to whole steps per block. None if confidence alone sets the pace."""
     approximations: tuple[str, ...] = ()
     """Those of `prefix_cache`, `dual_cache`, `threshold` and `editing` that were in use."""
+
+    @classmethod
+    def given(cls, canvas: Tokens, block_size: int) -> "Denoising":
+        """Of a worked solution, which no pass revealed."""
+        ends = (*range(block_size, len(canvas), block_size), len(canvas))
+        return cls(canvas, (None,) * len(canvas), ends, block_size, steps=None)

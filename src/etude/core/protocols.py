@@ -35,6 +35,9 @@ class Codec(Protocol):
     def encode_answer(self, answer: str) -> Tokens:
         """The ids that the model would sample to give `answer` and stop."""
 
+    def pad(self, tokens: Tokens, length: int) -> Tokens:
+        """An answer as it stands on a diffusion model's finished canvas."""
+
     def decode(self, tokens: Tokens) -> str: ...
 
     @property

@@ -33,6 +33,7 @@ class TokenizerCodec:
         stops = [token for token in (self._end_of_turn(), tokenizer.eos_token_id, *declared_stops) if token is not None]
         self.stop_tokens = frozenset(stops)
         self._closing = tuple(stops[:1])
+        self._padding = (tokenizer.eos_token_id,) if tokenizer.eos_token_id is not None else self._closing
 
     def encode_prompt(self, prompt: Prompt, *, raw: bool = False) -> Tokens:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -48,6 +49,9 @@ class TokenizerCodec:
 
     def encode_answer(self, answer: str) -> Tokens:
         return self._encode(answer, add_special_tokens=False) + self._closing
+
+    def pad(self, tokens: Tokens, length: int) -> Tokens:
+        return tokens + self._padding * (length - len(tokens))
 
     def decode(self, tokens: Tokens) -> str:
         text_tokens = [token for token in tokens if token not in self.stop_tokens]

@@ -30,7 +30,7 @@ def _has_bfloat16(device: torch.device) -> bool:
     """In hardware: emulated bfloat16 is slower than float32."""
     match device.type:
         case "cuda":  # ROCm too
-            return torch.cuda.is_bf16_supported(including_emulation=False)
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
         case "mps":
             return bool(torch.backends.mps.is_macos_or_newer(14, 0))
         case "cpu":

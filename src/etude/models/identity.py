@@ -6,15 +6,15 @@ from pathlib import Path
 
 from transformers.utils.hub import cached_file
 
-from etude.models.loading import _reading, _unstack
+from etude.models.source import reading, unstack
 
 _PARTS = ("*.safetensors", "*config.json", "tokenizer*", "vocab.*", "merges.txt", "*.jinja")
 
 
 def model_fingerprint(name: str) -> str:
     """Covers the weights and tokenizer of a model and of any adapters on it. A hub id counts by its revision."""
-    with _reading(name):
-        base, stack = _unstack(name)
+    with reading(name):
+        base, stack = unstack(name)
         layers = [(base, "config.json"), *((adapter.name, "adapter_config.json") for adapter in stack)]
         parts = [_contents(Path(layer)) if Path(layer).is_dir() else _revision(layer, file) for layer, file in layers]
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()

@@ -1,43 +1,40 @@
-"""Opens a model from the hub or a folder. Only safetensors are read, and none of the model's own code is run."""
+"""Makes a policy of a model's name: its network of either kind, its tokenizer and its adapters."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from huggingface_hub import hf_hub_download
-from peft import PeftConfig, PeftModel, set_peft_model_state_dict
-from safetensors import SafetensorError
+from peft import PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
-from transformers.utils.peft_utils import find_adapter_config_file
 
 from etude.core.errors import EtudeError
 from etude.models import adapters
-from etude.models.causal.network import CausalNetwork
+from etude.models.causal import loading as causal
 from etude.models.codec import TokenizerCodec
 from etude.models.cpu import keep_freed_memory
+from etude.models.diffusion import loading as diffusion
+from etude.models.diffusion.families import is_diffusion
+from etude.models.diffusion.scratch import byte_tokenizer, from_scratch
 from etude.models.hardware import choose_device, choose_dtype
+from etude.models.network import Network
 from etude.models.policy import Policy
-from etude.models.settings import InferenceSettings, ModelSettings
+from etude.models.settings import InferenceSettings, Lora, ModelSettings
+from etude.models.source import SavedAdapter, load_config, reading, unstack
+from etude.models.tokenizers import load_tokenizer
 
-MOST_STACKED_ADAPTERS = 64
 
-
-@dataclass(frozen=True)
-class _SavedAdapter:
-    name: str
-    config: PeftConfig
-    weights: str
+def denoises(settings: InferenceSettings) -> bool:
+    """Whether the settings give a diffusion model. It reads no weights but an adapter's."""
+    if isinstance(settings, ModelSettings) and (settings.scratch or settings.adapt_block_size):
+        return True
+    base, stack = unstack(settings.name)
+    return is_diffusion(load_config(base)) or any(saved.block_size for saved in stack)
 
 
 def load_policy(settings: InferenceSettings, seed: int = 0) -> Policy:
-    """The policy that `settings.name` holds.
+    """A saved adapter stays an adapter if it has the form of `settings.lora`, and is merged into its base otherwise.
 
-    A saved adapter stays an adapter if it has the form of `settings.lora`, and is merged into its base otherwise.
     Without the settings for training, a policy keeps whatever form it was saved in.
     """
     device = choose_device(settings.device)
@@ -45,91 +42,69 @@ def load_policy(settings: InferenceSettings, seed: int = 0) -> Policy:
     if device.type == "cpu":
         keep_freed_memory()
     training = settings if isinstance(settings, ModelSettings) else None
-    trains_base = training is not None and training.lora is None
-    with _reading(settings.name):
-        base, stack = _unstack(settings.name)
-        network = _load_network(base, settings, device, torch.float32 if trains_base else dtype)
-        codec = _load_codec([base, *(saved.name for saved in stack)], network, settings)
-        lora = training.lora if training else adapters.form_of(stack[-1].config) if stack else None
-        continued = stack.pop() if stack and lora and adapters.continues(network, lora, stack[-1].config) else None
-        for saved in stack:
-            PeftModel.from_pretrained(network.module, saved.name).merge_and_unload()
-            vars(network.module).pop("peft_config", None)
-        network.module.requires_grad_(trains_base)
-        adapter = adapters.attach(network, lora, seed) if lora and (training or continued) else None
-        if adapter:
-            adapter.active_peft_config.base_model_name_or_path = stack[-1].name if stack else base
-        if adapter and continued:
-            _fill(adapter, continued)
-    policy = Policy(network, codec, adapter, dtype)
+    if training and training.scratch:
+        network: Network = from_scratch(training.scratch, seed, device, torch.float32)
+        policy = Policy(network, TokenizerCodec(byte_tokenizer(), settings, (), network.context), None, dtype)
+    else:
+        policy = _load_saved(settings, training, seed, device, dtype)
     if training and training.activation_checkpointing:
         policy.checkpoint_activations()
     return policy
 
 
-def _unstack(name: str) -> tuple[str, list[_SavedAdapter]]:
-    """The base model under `name`, and the adapters on it from the bottom up."""
-    stack: list[_SavedAdapter] = []
-    while True:
-        is_folder = Path(name).is_dir()
-        if Path(name).is_absolute() and not is_folder:
-            raise EtudeError(f"The model '{name}' is not a folder. Give a model's folder, a run or a hub id.")
-        if not find_adapter_config_file(name):
-            return name, stack
-        if len(stack) == MOST_STACKED_ADAPTERS:
-            raise EtudeError(f"The adapter '{name}' rests on itself, or on over {MOST_STACKED_ADAPTERS} others.")
-        file = "adapter_model.safetensors"
-        weights = str(Path(name, file).resolve(strict=True)) if is_folder else hf_hub_download(name, file)
-        config = PeftConfig.from_pretrained(name)
-        stack.insert(0, _SavedAdapter(name, config, weights))
-        base = str(config.base_model_name_or_path)
-        # A run that started from another run keeps that model inside itself, and names it relatively.
-        name = str(Path(name, base).resolve()) if base.startswith(".") and Path(name, base).is_dir() else base
+def _load_saved(
+    settings: InferenceSettings, training: ModelSettings | None, seed: int, device: torch.device, dtype: torch.dtype
+) -> Policy:
+    base, stack = unstack(settings.name)
+    adapted_size = next((saved.block_size for saved in stack if saved.block_size), None)
+    if training and training.adapt_block_size:
+        if adapted_size or is_diffusion(load_config(base)):
+            raise EtudeError(f"model.adapt_block_size would do nothing: {settings.name} is a diffusion model already.")
+        adapted_size = training.adapt_block_size
+    trains_base = training is not None and training.lora is None
+    network = _load_network(base, settings, adapted_size, device, torch.float32 if trains_base else dtype)
+
+    with_tokenizer = (saved.name for saved in reversed(stack) if Path(saved.name, "tokenizer_config.json").is_file())
+    tokenizer = load_tokenizer(next(with_tokenizer, base))
+    codec = TokenizerCodec(tokenizer, settings, network.stop_tokens, network.context)
+
+    lora = training.lora if training else adapters.form_of(stack[-1].config) if stack else None
+    continued = stack.pop() if stack and lora and adapters.continues(network, lora, stack[-1].config) else None
+    _merge(network, stack, settings.quantise)
+    network.module.requires_grad_(trains_base)
+    adapter = None
+    if lora and (training or continued):
+        adapter = _attach(network, lora, seed, stack[-1].name if stack else base, continued)
+    return Policy(network, codec, adapter, dtype, adapted_size)
 
 
-def _load_network(name: str, settings: InferenceSettings, device: torch.device, dtype: torch.dtype) -> CausalNetwork:
-    if Path(name).is_dir() and not Path(name, "config.json").is_file():
-        raise EtudeError(f"The folder {name} holds no model: it has no config.json, and it is not a run.")
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        name,
-        dtype=dtype,
-        device_map=device,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # refused below, by name
-    )
-    module, report = loaded
-    if faulty := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
-        raise EtudeError(f"The model '{name}' has {len(faulty)} missing or misshapen weights, such as {faulty[0]}.")
-    return CausalNetwork(module, settings.share_prompts)
+def _load_network(
+    name: str, settings: InferenceSettings, adapted_size: int | None, device: torch.device, dtype: torch.dtype
+) -> Network:
+    if is_diffusion(load_config(name)):
+        return diffusion.load_network(name, device, dtype, quantise=settings.quantise)
+    if adapted_size:
+        return diffusion.from_autoregressive(name, adapted_size, device, dtype, quantise=settings.quantise)
+    if settings.quantise:
+        raise EtudeError(f"model.quantise is for diffusion models, and {name} is autoregressive. Remove it.")
+    return causal.load_network(name, device, dtype, settings.share_prompts)
 
 
-def _load_codec(names: list[str], network: CausalNetwork, settings: InferenceSettings) -> TokenizerCodec:
-    """The tokenizer of the topmost adapter that brings one, or else the base's."""
-    name = next((name for name in reversed(names) if Path(name, "tokenizer_config.json").is_file()), names[0])
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if not isinstance(tokenizer, PreTrainedTokenizerBase) or not tokenizer.encode("1 a", add_special_tokens=False):
-        raise EtudeError(f"The model '{name}' has no tokenizer files. Save its tokenizer beside it.")
-    stops: list[int] = []
-    for config in (network.module.generation_config, network.config):
-        declared = getattr(config, "eos_token_id", None)
-        stops += [declared] if isinstance(declared, int) else declared or []
-    return TokenizerCodec(tokenizer, settings, stops, getattr(network.config, "max_position_embeddings", None))
+def _merge(network: Network, stack: Sequence[SavedAdapter], is_quantised: bool) -> None:
+    for saved in stack:
+        if is_quantised:
+            raise EtudeError(f"The adapter {saved.name} cannot be merged into 4-bit weights. Export it first.")
+        with reading(saved.name):
+            PeftModel.from_pretrained(network.module, saved.name).merge_and_unload()
+        vars(network.module).pop("peft_config", None)
 
 
-def _fill(adapter: PeftModel, saved: _SavedAdapter) -> None:
-    report: Any = set_peft_model_state_dict(adapter, load_file(saved.weights))
-    if faulty := [*report.unexpected_keys, *(key for key in report.missing_keys if ".lora_" in key)]:
-        raise EtudeError(f"The adapter '{saved.name}' does not fit its base model, at {faulty[0]}.")
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    transformers.logging.set_verbosity_error()
-    # Its bars for reading and writing weights would tear the display. The hub's download bars stay.
-    transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        raise EtudeError(f"The model '{name}' cannot be loaded: {str(error).strip().splitlines()[0]}") from error
+def _attach(network: Network, lora: Lora, seed: int, base: str, continued: SavedAdapter | None) -> PeftModel:
+    adapter = adapters.attach(network, lora, seed)
+    adapter.active_peft_config.base_model_name_or_path = base
+    if continued:
+        with reading(continued.name):
+            report: Any = set_peft_model_state_dict(adapter, load_file(continued.weights))
+            if faulty := [*report.unexpected_keys, *(key for key in report.missing_keys if ".lora_" in key)]:
+                raise EtudeError(f"it does not fit its base model, at {faulty[0]}.")
+    return adapter

@@ -9,12 +9,20 @@ from torch import Tensor, nn
 from etude.core.views import View
 
 
+def declared_stops(*declarations: int | list[int] | None) -> list[int]:
+    """The tokens in several `eos_token_id` settings."""
+    return [token for each in declarations for token in ([each] if isinstance(each, int) else each or [])]
+
+
 class Network(ABC):
     """A model with its body and its head apart, so that the head runs only where a token is drawn or scored."""
 
     module: nn.Module
     """Holds every weight. It stays in evaluation mode, so no dropout ever acts."""
     vocabulary: int
+    context: int | None
+    stop_tokens: list[int]
+    """Those that the configuration declares. The tokenizer and its chat template may know more."""
     shares_prompts: bool
     """Whether `read` passes a prompt through once for all its views."""
 

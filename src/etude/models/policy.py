@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,15 +17,24 @@ from etude.models.codec import TokenizerCodec
 from etude.models.cpu import pack_for_decoding
 from etude.models.network import Network
 from etude.models.readout import Scores, read_out
+from etude.models.source import ADAPTATION_FILE
 
 
 class Policy:
-    def __init__(self, network: Network, codec: TokenizerCodec, adapter: PeftModel | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        network: Network,
+        codec: TokenizerCodec,
+        adapter: PeftModel | None,
+        dtype: torch.dtype,
+        adapted_block_size: int | None = None,
+    ) -> None:
         self.network = network
         self.codec = codec
         self.adapter = adapter
         self.dtype = dtype
         """Of matrix work. Trained weights are float32 whatever it is."""
+        self._adapted_block_size = adapted_block_size
         self.device = next(network.module.parameters()).device
         self.trained = {name: weight for name, weight in network.module.named_parameters() if weight.requires_grad}
 
@@ -61,6 +71,8 @@ class Policy:
         else:
             self.adapter.save_pretrained(str(folder), save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)  # an empty model card
+            if self._adapted_block_size:
+                (folder / ADAPTATION_FILE).write_text(json.dumps({"block_size": self._adapted_block_size}))
 
     def _hold(self, weights: Sequence[Tensor]) -> None:
         for weight, data in zip(self.trained.values(), weights, strict=True):

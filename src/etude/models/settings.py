@@ -1,11 +1,12 @@
 """The `model` table of a recipe."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from etude.core.paths import Source
 from etude.core.settings import Settings
+from etude.models.diffusion.scratch import Size
 
 
 class Lora(Settings):
@@ -27,6 +28,8 @@ class InferenceSettings(Settings):
     """The precision of matrix work. `auto` is bfloat16 where the hardware has it. Trained weights stay float32."""
     share_prompts: bool = True
     """Compute a prompt once for all its completions, if that is exact for the architecture."""
+    quantise: bool = False
+    """Hold a diffusion model's frozen projections in 4 bits. It needs the `4bit` extra."""
     context: int | None = Field(None, ge=2)
     """The most tokens in a prompt and its completion together. By default, the model's own limit."""
     chat: bool = True
@@ -38,7 +41,38 @@ class InferenceSettings(Settings):
 class ModelSettings(InferenceSettings):
     """What it takes to train one."""
 
+    name: Source = ""
+    """A hub id, a model's or an adapter's folder, a run, or one of a run's checkpoints."""
+    scratch: Size | None = None
+    """In place of a name: a diffusion model of this size with random weights, and a tokenizer of bytes."""
+    adapt_block_size: int | None = Field(None, ge=1)
+    """Open an autoregressive Llama or Qwen as a diffusion model with blocks of this size, to be adapted by SFT."""
     lora: Lora | None = Lora()
     """`false` trains every weight."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, trading time for memory."""
+
+    def reopened(self, name: str) -> Self:
+        """These settings for a checkpoint of the model, or of another that is to take its place."""
+        return (
+            self
+            if name == self.name
+            else self.model_copy(update={"name": name, "scratch": None, "adapt_block_size": None})
+        )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _train_random_weights_whole(cls, table: Any) -> Any:
+        return (
+            {"lora": None, **table} if isinstance(table, dict) and table.get("scratch") not in (None, False) else table
+        )
+
+    @model_validator(mode="after")
+    def _refuse_clashes(self) -> Self:
+        if bool(self.name) == bool(self.scratch):
+            raise ValueError("has both a name and scratch. Set model.scratch=false." if self.name else "needs a name.")
+        if self.scratch and (self.lora or self.adapt_block_size):
+            raise ValueError("scratch has no pretrained weights for lora or adapt_block_size to build on.")
+        if self.quantise and not self.lora:
+            raise ValueError("quantise freezes the weights, so it needs lora.")
+        return self

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from etude.core.advantages import Advantage
 from etude.core.decoding import Decoding
+from etude.core.errors import EtudeError
 from etude.core.records import Group, Rollout
 from etude.core.settings import Component
 from etude.core.views import Parameters, View
 from etude.models.readout import Scores
 from etude.objectives.corrections import Correction
-from etude.objectives.estimators import Estimator, Exact
+from etude.objectives.estimators import Estimate, Estimator, Exact
 from etude.objectives.regularisers import Kl, LengthPenalty
 from etude.objectives.surrogates import Clip, Surrogate, bounded_exp
 from etude.objectives.terms import Loss, Term, Update
@@ -57,9 +58,27 @@ class Objective(Component):
     def _refuse_clashes(self) -> Self:
         if self.on_policy and self.epochs * self.minibatches > 1:
             raise ValueError("on_policy holds for one update a batch. Set it to false, or epochs and minibatches to 1.")
-        for key in ("correction", "max_mismatch", "length_penalty"):
-            if self.supervised and getattr(self, key):
-                raise ValueError(f"{self.name} samples nothing, so {key} would do nothing. Remove it.")
+        if self.supervised and self.length_penalty:
+            raise ValueError(f"{self.name} samples nothing, so length_penalty would do nothing. Remove it.")
+        needs_sampler: dict[str, object] = {"correction": self.correction, "max_mismatch": self.max_mismatch}
+        needs_sampler["kl.sampled_from"] = self.kl is not None and self.kl.sampled_from == "sampler"
+        for key, is_set in needs_sampler.items():
+            if is_set and not self._scores_as_sampled:
+                raise ValueError(f"{key} would do nothing: {self.name} has no sampler's log-probs to compare with.")
+        return self
+
+    @property
+    def _scores_as_sampled(self) -> bool:
+        return not self.supervised and not self.estimator.denoises
+
+    def suited_to(self, denoises: bool) -> Self:
+        """This objective for a diffusion model, or for an autoregressive one."""
+        if self.estimator.denoises != denoises:
+            kind, usual = ("a diffusion", "d1") if denoises else ("an autoregressive", "grpo")
+            raise EtudeError(
+                f"The objective {self.name}, with its {self.estimator.name} estimator, cannot train {kind} model. "
+                f"Try objective.name={usual}."
+            )
         return self
 
     @property
@@ -90,16 +109,15 @@ class Objective(Component):
         ]
 
     def _term(self, rollout: Rollout, advantage: float, decoding: Decoding, random: np.random.Generator) -> Term:
-        views = self.estimator.views(rollout, 1.0 if self.supervised else decoding.temperature, random)
-        if self.entropy_bonus:
-            views = [replace(view, entropy=True) for view in views]
+        estimate = self.estimator.estimate(rollout, decoding.temperature, random)
+        views = [replace(view, entropy=True) for view in estimate.views] if self.entropy_bonus else estimate.views
         needed = []
         if advantage or self.kl or self.entropy_bonus:
             needed = [Parameters.CURRENT, Parameters.OLD, *([Parameters.REFERENCE] if self.kl else [])]
         elif self.max_mismatch:
             needed = [Parameters.OLD]  # no gradient, but its mismatch decides whether it counts
-        under = {parameters: [view.under(parameters) for view in views] for parameters in needed}
-        loss = functools.partial(self._loss, rollout, advantage, decoding.max_tokens, under)
+        under = {parameters: [view.under(parameters) for view in views] for parameters in needed if views}
+        loss = functools.partial(self._loss, rollout, advantage, decoding.max_tokens, estimate, under)
         return Term([view for views in under.values() for view in views], loss)
 
     def _loss(
@@ -107,25 +125,24 @@ class Objective(Component):
         rollout: Rollout,
         advantage: float,
         max_tokens: int,
+        estimate: Estimate,
         views: Mapping[Parameters, Sequence[View]],
         scores: Mapping[View, Scores],
     ) -> Loss:
-        tokens = sum(rollout.trained)
-        count = {"token": tokens, "constant": max_tokens}.get(self.reduction, 1)
+        count = {"token": estimate.tokens, "constant": max_tokens}.get(self.reduction, 1)
         if not views:
             return Loss(count=count)
         estimates = {
-            parameters: self.estimator.combine([scores[view].logprobs for view in own])
-            for parameters, own in views.items()
+            parameters: estimate.combine([scores[view].logprobs for view in own]) for parameters, own in views.items()
         }
         before = estimates[Parameters.OLD]
         current = estimates.get(Parameters.CURRENT, before)
         old = current.detach() if self.on_policy else before
-        sampler = _sampler_logprobs(rollout, given=before)
+        sampler = _sampler_logprobs(rollout, given=before) if self._scores_as_sampled else before
         gap = (sampler - before).abs()
 
         losses, metrics = self.surrogate.losses(current, old, advantage)
-        if not self.supervised:
+        if self._scores_as_sampled:
             metrics["sampler_gap"] = gap
         if self.correction:
             weights, metrics["is_oob_ratio"] = self.correction.weights(old, sampler)
@@ -138,7 +155,7 @@ class Objective(Component):
             entropies = [entropy for view in views[Parameters.CURRENT] if (entropy := scores[view].entropy) is not None]
             total = total - self.entropy_bonus * torch.cat(entropies).sum()
         if self.reduction == "sequence":
-            total = total / tokens
+            total = total / estimate.tokens
         if self.max_mismatch:
             kept = bounded_exp(gap).mean() <= self.max_mismatch
             return Loss(total * kept, count * kept, {**metrics, "mismatch_masked": ~kept})

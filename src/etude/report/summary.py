@@ -14,22 +14,31 @@ EXAMPLES = 3
 
 def summarise(run: RunFolder) -> str:
     steps, evals = list(run.metrics), list(run.evals)
-    lines = [f"Trained {len(steps)} steps in {sum(step['seconds'] for step in steps):.0f} s: {run.path}"]
+    lines = [line for name in run.config().get("stages", {}) for line in _stage(name, run.stage(name))]
+    lines += [f"Trained {len(steps)} steps in {sum(step['seconds'] for step in steps):.0f} s: {run.path}"]
     if steps:
         key = "loss" if steps[0]["pass_rate"] is None else "reward"
         span = max(1, min(WINDOW, len(steps) // 2))
         first, last = (mean(step[key] or 0.0 for step in part) for part in (steps[:span], steps[-span:]))
         lines.append(f"Training {key}: {first:.3f} -> {last:.3f}")
     if evals:
-        before, after = ([record for record in evals if record["step"] == evals[end]["step"]] for end in (0, -1))
-        lines += map(_change, before, after)
-        lines += _examples(run, before[0]["step"], after[0]["step"])
+        lines += _changes(evals) + _examples(run, evals[0]["step"], evals[-1]["step"])
     if kept := run.checkpoints.steps():
         best = run.checkpoints.state(kept[-1])["progress"]["best_step"]
         lines += ["", f"Latest checkpoint: step {kept[-1]}" + ("" if best is None else f"; best: step {best}")]
     if steps:
         lines += [f"warning: {warning}" for _, warning in diagnose(steps[-WINDOW:])]
     return printable("\n".join(lines))
+
+
+def _stage(name: str, stage: RunFolder) -> list[str]:
+    seconds = [step["seconds"] for step in stage.metrics]
+    return [f"Stage {name}: {len(seconds)} steps in {sum(seconds):.0f} s", *_changes(list(stage.evals)), ""]
+
+
+def _changes(evals: Sequence[Record]) -> list[str]:
+    before, after = ([record for record in evals if record["step"] == evals[end]["step"]] for end in (0, -1))
+    return list(map(_change, before, after))
 
 
 def _change(before: Record, after: Record) -> str:

@@ -38,17 +38,17 @@ class Display:
 
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
-        self._is_live = self._console.is_terminal or self._console.is_jupyter
+        self.is_live = self._console.is_terminal or self._console.is_jupyter
         # Redrawn only on news: a refresh thread would take the interpreter from the sampler.
         self._live = Live(console=self._console, transient=True, auto_refresh=False)
 
     def __enter__(self) -> Self:
-        if self._is_live:
+        if self.is_live:
             self._live.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._is_live:
+        if self.is_live:
             self._live.stop()
 
     def note(self, message: str, style: str = "") -> None:
@@ -57,11 +57,15 @@ class Display:
     def warn(self, message: str) -> None:
         self.note(f"warning: {message}", style="yellow")
 
+    def show(self, text: str) -> None:
+        """Replaces what is live on the screen."""
+        self._live.update(Text(printable(text)), refresh=True)
+
     def advance(self, label: str, done: int, total: int, pace: float | None, figures: dict[str, str]) -> None:
         """`pace` is in seconds per unit of work."""
         count = f"{label} {done}/{total}"
         left = "" if pace is None else f"{timedelta(seconds=round(pace * (total - done)))} left"
-        if self._is_live:
+        if self.is_live:
             self._live.update(_panel(count, ProgressBar(total, done, width=32), left, figures), refresh=True)
         elif pace is not None:
             self.note("  ".join([count, *(f"{name} {value}" for name, value in figures.items()), left]))

@@ -1,7 +1,10 @@
 """A rollout as it is stored, by training and evaluation alike."""
 
+from etude.core.blocks import Denoising
 from etude.core.records import Problem, Rollout
 from etude.runs.logs import Record
+
+_TRACED = ("block_size", "block_ends", "steps", "revealed_at", "approximations")
 
 
 def attempt_record(problem: Problem, sample: int, rollout: Rollout) -> Record:
@@ -18,6 +21,8 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout) -> Record:
         "length": len(rollout.tokens),
         "passes": rollout.passes,
     }
+    if trace := rollout.extras.get(Denoising):
+        record["denoising"] = {key: getattr(trace, key) for key in _TRACED}
     if not problem.confidential:
         prompt = problem.prompt if isinstance(problem.prompt, str) else [dict(message) for message in problem.prompt]
         record |= {"prompt": prompt, "completion": rollout.text, "tokens": rollout.tokens}

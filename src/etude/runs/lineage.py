@@ -11,7 +11,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 def is_checkpoint(model: str) -> bool:
-    return Path(model, STATE).is_file() and Path(model, OPTIMIZER).is_file()
+    return bool(model) and Path(model, STATE).is_file() and Path(model, OPTIMIZER).is_file()
 
 
 def copy_model(source: Path, target: Path) -> None:

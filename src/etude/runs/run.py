@@ -30,6 +30,13 @@ class RunFolder(Folder):
     def eval_attempts(self, step: int) -> Log:
         return Log(self.path / "rollouts" / f"eval-{step:06d}.jsonl")
 
+    def stage(self, name: str) -> "RunFolder":
+        return RunFolder(self.path / "stages" / name)
+
+    def starting_model(self, model: str) -> str:
+        """Where the model of step 0 can be read, given its name in the recipe."""
+        return str(self.start) if self.has_begun and self.start.exists() else locate_model(model)
+
     def adopt_start(self, model: str) -> str:
         """The model of step 0. If it is another run's, a new run copies it in, and so never depends on that run."""
         if not self.has_begun:
@@ -61,7 +68,7 @@ class RunFolder(Folder):
 def locate_model(name: str, checkpoint: str | int | None = None) -> str:
     """A run stands for one of its checkpoints, by default the latest. Any other model stands for itself."""
     run = RunFolder(name)
-    if not run.exists:
+    if not name or not run.exists:
         if checkpoint is not None:
             raise EtudeError(f"{name} is not a run, so it has no checkpoint '{checkpoint}'.")
         return name

@@ -17,7 +17,7 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, 
         tokens = logits.argmax(-1, keepdim=True)
         return tokens.squeeze(-1), logits.log_softmax(-1).gather(-1, tokens).squeeze(-1)
     tempered = logits if decoding.temperature == 1 else logits / decoding.temperature
-    weights = _truncate(tempered.softmax(-1), decoding)
+    weights = truncate(tempered.softmax(-1), decoding)
     cumulative = weights.cumsum(-1)
     total = cumulative[:, -1:]
     # A point in (0, total] never lands on a token of weight 0.
@@ -26,7 +26,7 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, 
     return tokens.squeeze(-1), (weights.gather(-1, tokens) / total).log().squeeze(-1)
 
 
-def _truncate(weights: Tensor, decoding: Decoding) -> Tensor:
+def truncate(weights: Tensor, decoding: Decoding) -> Tensor:
     if not decoding.top_k and decoding.top_p == 1:
         return weights
     likeliest, tokens = weights.topk(min(decoding.top_k or weights.shape[-1], weights.shape[-1]))

@@ -101,7 +101,7 @@ def _files_in(folder: Path, layout: Hub, split: Split) -> list[Path]:
         pattern = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])")
         return [file for file, name in names.items() if pattern.search(name)]
 
-    if files := named(*layout.split.lower().split("+")) or named(split):
+    if files := named(split) or named(*layout.split.lower().split("+")):
         return files
     if others := named(*_SPLIT_NAMES):
         raise EtudeError(f"The folder {folder} has no file for the {split} split. Name one, such as {others[0]}.")

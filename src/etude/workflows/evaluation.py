@@ -7,7 +7,7 @@ import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +19,19 @@ from etude.core.records import Problem
 from etude.episodes.single_turn import Episodes
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.identity import model_fingerprint
-from etude.models.loading import load_policy
+from etude.models.loading import denoises, load_policy
 from etude.report.accuracy import accuracy_by_domain
 from etude.report.table import describe
 from etude.report.terminal import Display
 from etude.runs.evaluation import Cell, EvaluationFolder
 from etude.runs.logs import Record
-from etude.sampling.local import local_sampler
 from etude.tasks.overlap import overlap
 from etude.tasks.problems import Problems, digest, domain_of
 from etude.workflows import heldout, suite
 from etude.workflows.evaluation_settings import EvaluationSettings, Subject, resolve
 from etude.workflows.interruption import Interrupted, Interruption
 from etude.workflows.own_task import training_rows
+from etude.workflows.pairing import local_episodes, refuse_unless_diffusion
 from etude.workflows.suite import Exam
 
 EVALS = Path("evals")
@@ -136,13 +136,17 @@ class _Sitting:
         pending = {cell: decoding for cell, decoding in self.cells(step).items() if self._remaining(cell)[0]}
         if not pending:
             return
+        settings = self.settings
+        model = settings.model.model_copy(update={"name": name})
+        refuse_unless_diffusion(denoises(model), settings.sampling, settings.blocks)
         self.display.note(f"Loading {name}")
-        policy = load_policy(self.settings.model.model_copy(update={"name": name}))
-        sampler = local_sampler(policy, self.settings.sampler_batch)
+        policy = load_policy(model)
+        first_task = next(iter(self.exams.values())).task
+        episodes = local_episodes(first_task, policy, settings.sampling, settings.blocks, settings.sampler_batch)
         self.folder.begin(self.fixed, self.fingerprints)
         try:
             for cell, decoding in pending.items():
-                episodes = Episodes(self.exams[cell.task].task, policy.codec, sampler)
+                episodes = replace(episodes, task=self.exams[cell.task].task)
                 self.interruption.run(self._fill(cell, decoding, episodes, name))
         except Interrupted:
             self.display.note(f"Finished attempts are in {self.folder.path}. The same command resumes.")

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
+from etude.blocks.named.fixed import Fixed
+from etude.blocks.schedule import Schedule
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.paths import LocalPath, anchor_path, anchor_source
@@ -44,6 +46,7 @@ class EvaluationSettings(Settings):
     """Attempts at each problem."""
     sampling: Decoding = Decoding(temperature=0)
     """Greedy for one sample, and at temperature 1 for more."""
+    blocks: Schedule = Fixed()
     lengths: Annotated[tuple[PositiveInt, ...], BeforeValidator(_several)] = ()
     """Several values of `sampling.max_tokens`, each evaluated by itself."""
     seed: int = 0
@@ -160,5 +163,8 @@ def _models(name: str, run: RunFolder | None, choices: tuple[str, ...]) -> dict[
     steps: set[int] = set()
     for choice in choices or ["latest"]:
         steps.update(kept if choice == "all" else [0 if choice == "0" else run.checkpoints.choose(choice)])
-    start = str(run.start) if run.start.exists() else run.config()["model"]["name"]
+    model = run.config()["model"]
+    if 0 in steps - kept.keys() and not run.start.exists() and (model.get("scratch") or model.get("adapt_block_size")):
+        raise EtudeError(f"{run.path} made its own model, and has not kept it as it was at step 0.")
+    start = run.starting_model(model["name"])
     return {step: kept.get(step, start) for step in sorted(steps)}

@@ -32,6 +32,7 @@ def export(run: str | Path, out: Path, *, checkpoint: str | int | None, dtype: s
         else:
             # Loading for full fine-tuning merges every adapter, in float32.
             policy = load_policy(ModelSettings(name=str(source), device="cpu", lora=None, share_prompts=False))
-            policy.network.module.to(DTYPES[dtype])
+            for weight in policy.trained.values():  # not the buffers: a router's bias needs float32
+                weight.data = weight.data.to(DTYPES[dtype])
             policy.save(draft)
     return source

@@ -1,27 +1,33 @@
 """One completion from a model or a run."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from etude.blocks.named.fixed import Fixed
+from etude.blocks.schedule import Schedule
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
-from etude.core.protocols import Request
+from etude.core.protocols import Codec, Request
 from etude.core.randomness import derive_seed
 from etude.core.recipes import override
-from etude.core.records import Finish, Prompt, Tokens
+from etude.core.records import Finish, Problem, Prompt, Tokens
 from etude.core.settings import Settings
-from etude.models.loading import load_policy
+from etude.core.views import MASK
+from etude.models.loading import denoises, load_policy
 from etude.models.settings import InferenceSettings
 from etude.sampling.local import local_sampler
 from etude.workflows.interruption import run_blocking
 from etude.workflows.opening import model_table
+from etude.workflows.pairing import refuse_unless_diffusion
 
 
 class GenerateSettings(Settings):
     model: InferenceSettings
     sampling: Decoding = Decoding(temperature=0)
+    blocks: Schedule = Fixed()
     seed: int = 0
 
 
@@ -34,15 +40,30 @@ class Completion:
 
 
 def generate(
-    model: str | Path, prompt: Prompt, overrides: Mapping[str, Any], *, raw: bool, checkpoint: str | int | None
+    model: str | Path,
+    prompt: Prompt,
+    overrides: Mapping[str, Any],
+    *,
+    raw: bool,
+    checkpoint: str | int | None,
+    watch: Callable[[str], None] | None = None,
 ) -> Completion:
+    """`watch` is shown a diffusion model's canvas after each pass."""
     settings = GenerateSettings.parse(override(model_table(model, checkpoint), overrides))
+    refuse_unless_diffusion(denoises(settings.model), settings.sampling, settings.blocks)
     policy = load_policy(settings.model)
     tokens = policy.codec.encode_prompt(prompt, raw=raw)
     if len(tokens) >= policy.codec.context:
         raise EtudeError(
             f"The prompt has {len(tokens)} tokens, which fills the model's context of {policy.codec.context}."
         )
-    request = Request(tokens, settings.sampling, derive_seed(settings.seed, "generate"))
+    plan = settings.blocks.plan(Problem("prompt", "generate", prompt, {}), sample=0)
+    show = (lambda canvas: watch(_with_masks(canvas, policy.codec))) if watch else None
+    request = Request(tokens, settings.sampling, derive_seed(settings.seed, "generate"), plan, watch=show)
     generation = run_blocking(local_sampler(policy, batch_size=1).sample(request))
     return Completion(policy.codec.decode(generation.tokens), generation.tokens, generation.passes, generation.finish)
+
+
+def _with_masks(canvas: Tokens, codec: Codec) -> str:
+    runs = ((is_masked, tuple(run)) for is_masked, run in itertools.groupby(canvas, lambda token: token == MASK))
+    return "".join("\N{LIGHT SHADE}" * len(run) if is_masked else codec.decode(run) for is_masked, run in runs)

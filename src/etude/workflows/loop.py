@@ -95,7 +95,7 @@ class Loop:
     async def _roll_out(self, draw: Draw) -> Group:
         recipe, problem = self.recipe, self.problems[draw.index]
         if recipe.objective.supervised:
-            return Group(draw, problem, [self.episodes.demonstrate(problem)])
+            return Group(draw, problem, [self.episodes.demonstrate(problem, recipe.sampling)])
         seeds = [derive_seed(recipe.seed, "rollout", draw.id, sample) for sample in range(recipe.group_size)]
         return Group(draw, problem, await self.episodes.attempt(problem, recipe.sampling, seeds))
 

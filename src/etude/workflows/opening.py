@@ -3,22 +3,22 @@
 from pathlib import Path
 from typing import Any
 
+from etude.blocks.schedule import Schedule
 from etude.core.paths import anchor_source
 from etude.runs.lineage import is_checkpoint
 from etude.runs.run import RunFolder, locate_model
 
-CARRIED = {"model": ("chat", "chat_options", "context"), "sampling": ("max_tokens",)}
-"""The settings of a run that say how its model is meant to be prompted."""
+_PROMPTING = ("chat", "chat_options", "context", "quantise")
+_RANDOMNESS = ("temperature", "top_p", "top_k")
 
 
 def model_table(model: str | Path, checkpoint: str | int | None = None) -> dict[str, Any]:
-    """The `model` and `sampling` tables for a hub id, a folder, a run or a checkpoint."""
+    """The settings that open a hub id or a folder; for a run or a checkpoint, also how it was prompted and decoded."""
     name = locate_model(anchor_source(model), checkpoint)
     run = RunFolder(Path(name).parent.parent)
     config = run.config() if is_checkpoint(name) and run.exists else {}
-    table = {
-        section: {key: value for key, value in config.get(section, {}).items() if key in keys}
-        for section, keys in CARRIED.items()
+    return {
+        "model": {key: value for key, value in config.get("model", {}).items() if key in _PROMPTING} | {"name": name},
+        "sampling": {key: value for key, value in config.get("sampling", {}).items() if key not in _RANDOMNESS},
+        "blocks": blocks if (blocks := config.get("blocks", {})).get("name") in Schedule.names() else {},
     }
-    table["model"]["name"] = name
-    return table

@@ -5,17 +5,24 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from etude.blocks.named.fixed import Fixed
+from etude.blocks.schedule import Schedule
 from etude.core.decoding import Decoding
+from etude.core.errors import EtudeError
 from etude.core.settings import Settings
 from etude.curricula.curriculum import Curriculum
 from etude.curricula.named.shuffle import Shuffle
 from etude.learner.optimizer import OptimizerSettings
 from etude.models.settings import ModelSettings
+from etude.objectives.named.d1 import D1
 from etude.objectives.named.grpo import Grpo
 from etude.objectives.objective import Objective
 from etude.tasks.task import Task
+from etude.workflows.pairing import refuse_unless_diffusion
+from etude.workflows.stages import stage_tables
 
 FULL_FINE_TUNING_LR = 1e-6
+_ORIGIN = ("name", "scratch", "adapt_block_size")
 
 
 class Evaluation(Settings):
@@ -61,20 +68,34 @@ class Recipe(Settings):
     task: Task
     objective: Objective = Grpo()
     curriculum: Curriculum = Shuffle()
+    blocks: Schedule = Fixed()
     sampling: Decoding = Decoding()
     optimizer: OptimizerSettings = OptimizerSettings()
     eval: Evaluation | None = Evaluation()
+    stages: dict[str, "Recipe"] | None = None
+    """What comes before this training, in order: each a table of the settings in which it differs."""
 
     @classmethod
-    def resolve(cls, table: Mapping[str, Any]) -> Self:
+    def resolve(cls, table: Mapping[str, Any], prefix: str = "") -> Self:
         """`parse`, with the defaults that follow from other settings."""
-        recipe = cls.parse(table)
-        changes: dict[str, Any] = {}
+        recipe = cls.parse({**table, "stages": None}, prefix)
+        stages = {name: cls.resolve(own, f"stages.{name}.") for name, own in stage_tables(table).items()}
+        for name, stage in stages.items():
+            if any(getattr(stage.model, key) != getattr(recipe.model, key) for key in _ORIGIN):
+                raise EtudeError(f"stages.{name} names a model of its own, but one model passes through every stage.")
+        changes: dict[str, Any] = {"stages": stages or None}
         if recipe.objective.supervised:
             changes["group_size"] = 1
         if recipe.model.lora is None and "lr" not in recipe.optimizer.model_fields_set:
             changes["optimizer"] = recipe.optimizer.model_copy(update={"lr": FULL_FINE_TUNING_LR})
         return recipe.model_copy(update=changes)
+
+    def suited_to(self, denoises: bool) -> Self:
+        """The recipe for a diffusion model, whose objective is by default d1, or for an autoregressive one."""
+        refuse_unless_diffusion(denoises, self.sampling, self.blocks)
+        objective = D1() if denoises and "objective" not in self.model_fields_set else self.objective
+        stages = self.stages and {name: stage.suited_to(denoises) for name, stage in self.stages.items()}
+        return self.model_copy(update={"objective": objective.suited_to(denoises), "stages": stages})
 
     @model_validator(mode="after")
     def _refuse_clashes(self) -> Self:

@@ -1,5 +1,6 @@
 """Starts or resumes a training run: checks what can be checked, loads the rest, and hands over to the loop."""
 
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,47 +11,66 @@ from etude.core.protocols import Stateful
 from etude.core.randomness import derive_seed
 from etude.core.records import Problem
 from etude.curricula.coordinator import Coordinator
-from etude.episodes.single_turn import Episodes
 from etude.learner.learner import Learner
 from etude.models.hardware import choose_device, choose_dtype
-from etude.models.loading import load_policy
+from etude.models.loading import denoises, load_policy
 from etude.models.policy import Policy
 from etude.report.terminal import Display, TrainingDisplay
 from etude.runs.run import RunFolder
-from etude.sampling.local import local_sampler
 from etude.tasks.overlap import fingerprint, overlap
 from etude.workflows import heldout
 from etude.workflows.loop import Loop, Progress
+from etude.workflows.pairing import local_episodes
 from etude.workflows.recipe import Recipe
 from etude.workflows.saving import Saver
 
 
-def check(recipe: Recipe, run: RunFolder) -> str:
-    """Refuses what can be seen to fail without a download, and describes the plan."""
-    run.check(recipe.to_table())
-    recipe.task.check()
-    device = choose_device(recipe.model.device)
-    dtype = str(choose_dtype(recipe.model.dtype, device)).removeprefix("torch.")
-    trained = f"LoRA of rank {recipe.model.lora.rank}" if recipe.model.lora else "all weights"
+def plan(recipe: Recipe, run: RunFolder, download: bool = True) -> Recipe:
+    """The recipe, fitted to its model. It refuses whatever can be seen to fail before weights are loaded."""
+    for stage in (*(recipe.stages or {}).values(), recipe):
+        stage.task.check()
+    choose_device(recipe.model.device)
+    model = recipe.model.reopened(run.starting_model(recipe.model.name))
+    if download or model.scratch or model.adapt_block_size or Path(model.name).is_absolute():
+        recipe = recipe.suited_to(denoises(model))
+        run.check(recipe.to_table())
+    return recipe
+
+
+def describe(recipe: Recipe) -> str:
+    model = recipe.model
+    device = choose_device(model.device)
+    dtype = str(choose_dtype(model.dtype, device)).removeprefix("torch.")
+    trained = f"LoRA of rank {model.lora.rank}" if model.lora else "all weights"
     return (
         f"{recipe.objective.name} on {recipe.task.name}: {recipe.steps} steps of {recipe.prompts_per_step} prompts x "
-        f"{recipe.group_size} completions. {recipe.model.name}, {trained}, on {device} in {dtype}."
+        f"{recipe.group_size} completions. {model.name or 'A new model'}, {trained}, on {device} in {dtype}."
     )
 
 
 def train(recipe: Recipe, run: RunFolder, quiet: bool = False) -> None:
+    _train(plan(recipe, run), run, recipe.model.name, quiet)
+
+
+def _train(recipe: Recipe, run: RunFolder, model: str, quiet: bool) -> None:
+    """Trains `model` through whichever of the recipe's stages are unfinished, and then by the recipe itself."""
     display = TrainingDisplay(recipe.steps, quiet)
-    display.note(check(recipe, run))
     with run.claim(recipe.to_table()):
         problems, held_out = _load_problems(recipe, display)
         data = {"training": fingerprint(problems), "held-out": fingerprint(held_out)}
         run.check_data(data)
-        start = run.adopt_start(recipe.model.name)
+        if recipe.stages and not run.has_begun:
+            run.mark({})
+            for name, stage in recipe.stages.items():
+                _train(stage, run.stage(name), model, quiet)
+                model = str(run.stage(name).path)
+                gc.collect()  # frees that stage's model before the next loads
+
+        display.note(describe(recipe.model_copy(update={"model": recipe.model.reopened(model)})))
         saved_step = max(run.checkpoints.steps(), default=None)
-        policy, reference = _load_weights(
-            recipe, start, None if saved_step is None else run.checkpoints.path(saved_step)
-        )
-        if recipe.model.share_prompts and not policy.network.shares_prompts:
+        checkpoint = None if saved_step is None else run.checkpoints.path(saved_step)
+        policy, reference = _load_weights(recipe, run.adopt_start(model), checkpoint)
+        if recipe.model.share_prompts and not policy.network.shares_prompts and not recipe.objective.estimator.denoises:
             display.note("Prompts cannot be shared exactly in this architecture, so its rows are computed separately.")
 
         progress = Progress()
@@ -58,7 +78,7 @@ def train(recipe: Recipe, run: RunFolder, quiet: bool = False) -> None:
         learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference)
         parts: dict[str, Stateful] = {"progress": progress, "draws": coordinator}
         saver = Saver(run, policy, learner.optimizer, parts, recipe.keep_checkpoints)
-        episodes = Episodes(recipe.task, policy.codec, local_sampler(policy, recipe.sampler_batch))
+        episodes = local_episodes(recipe.task, policy, recipe.sampling, recipe.blocks, recipe.sampler_batch)
         if saved_step is not None:
             saver.restore(saved_step)
             display.note(f"Resuming {run.path} after step {saved_step}.")
@@ -92,7 +112,7 @@ def _load_weights(recipe: Recipe, start: str, checkpoint: Path | None) -> tuple[
     """The policy to go on from and, if the objective needs them, its trained weights as they were at step 0."""
 
     def load(name: str | Path) -> Policy:
-        return load_policy(recipe.model.model_copy(update={"name": str(name)}), derive_seed(recipe.seed, "adapter"))
+        return load_policy(recipe.model.reopened(str(name)), derive_seed(recipe.seed, "weights"))
 
     if checkpoint is None:
         policy = load(start)

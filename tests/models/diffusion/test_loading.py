@@ -11,19 +11,14 @@ from etude.core.errors import EtudeError
 from etude.core.views import MASK, View
 from etude.models import adapters
 from etude.models.codec import TokenizerCodec
-from etude.models.diffusion.loading import (
-    Size,
-    byte_tokenizer,
-    from_autoregressive,
-    from_scratch,
-    is_diffusion,
-    load_config,
-    load_network,
-    load_tokenizer,
-)
+from etude.models.diffusion.families import is_diffusion
+from etude.models.diffusion.loading import from_autoregressive, load_network
 from etude.models.diffusion.network import DiffusionNetwork
+from etude.models.diffusion.scratch import Size, byte_tokenizer, from_scratch
 from etude.models.policy import Policy, Snapshot
 from etude.models.settings import InferenceSettings, Lora
+from etude.models.source import load_config
+from etude.models.tokenizers import load_tokenizer
 from tests import tiny
 from tests.models.diffusion.vendors import CPU, FAMILIES, FOLDER, each_kind, expected, load
 

@@ -15,8 +15,8 @@ from etude.core.protocols import Request
 from etude.core.records import Finish
 from etude.core.views import MASK, View
 from etude.models.codec import TokenizerCodec
-from etude.models.diffusion.loading import load_tokenizer
 from etude.models.settings import InferenceSettings
+from etude.models.tokenizers import load_tokenizer
 from etude.sampling.batcher import Batcher, Job
 from etude.sampling.diffusion.engine import DenoisingEngine
 from tests.models.diffusion.vendors import FAMILIES, FOLDER, each_kind, expected, load

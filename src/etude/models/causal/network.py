@@ -17,7 +17,7 @@ from etude.models.causal.attention import IMPLEMENTATION, Kernel, UnsupportedAtt
 from etude.models.causal.head import without_body
 from etude.models.causal.pack import Pack
 from etude.models.causal.probe import agree, probe_tokens
-from etude.models.network import Network
+from etude.models.network import Network, declared_stops
 
 _ROUTERS = ("gate", "router")
 
@@ -28,6 +28,10 @@ class CausalNetwork(Network):
     def __init__(self, module: PreTrainedModel, share_prompts: bool) -> None:
         self.module = module.eval()
         self.config = module.config.get_text_config(decoder=True)
+        self.context = getattr(self.config, "max_position_embeddings", None)
+        self.stop_tokens = declared_stops(
+            module.generation_config.eos_token_id, getattr(self.config, "eos_token_id", None)
+        )
         self._body = module.get_decoder()
         body_name = next((name for name, child in module.named_modules() if child is self._body), "")
         self._head = without_body(module, body_name)

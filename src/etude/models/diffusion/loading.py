@@ -1,41 +1,18 @@
 """Opens a diffusion model from the hub or a folder, without running any of its own code."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, Qwen2Tokenizer
-from transformers.utils.hub import cached_file
+from transformers import PreTrainedTokenizerBase
 
 from etude.core.errors import EtudeError
 from etude.models.diffusion import weights
-from etude.models.diffusion.families import ADAPTED, Config, family_of, is_diffusion
+from etude.models.diffusion.families import ADAPTED, Config, family_of
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.diffusion.quantised import four_bit
-from etude.models.diffusion.scratch import Size, byte_tokenizer, from_scratch
-
-__all__ = [
-    "Size",
-    "byte_tokenizer",
-    "from_autoregressive",
-    "from_scratch",
-    "is_diffusion",
-    "load_config",
-    "load_network",
-    "load_tokenizer",
-]
-
-
-def load_config(name: str) -> Config:
-    with _reading(name):
-        if config := _json(name, "config.json"):
-            return config
-        raise EtudeError("it has no config.json.")
+from etude.models.source import find_file, load_config, read_json, reading
+from etude.models.tokenizers import load_tokenizer
 
 
 def load_network(name: str, device: torch.device, dtype: torch.dtype, *, quantise: bool = False) -> DiffusionNetwork:
@@ -50,31 +27,17 @@ def from_autoregressive(
 ) -> DiffusionNetwork:
     """A Llama or Qwen checkpoint as a block-diffusion model, which it becomes by supervised training."""
     config = {**load_config(name), ADAPTED: True, "block_size": block_size}
-    with _reading(name):
+    with reading(name):
         vocabulary = family_of(config).architecture(config).vocabulary
     mask = config["mask_token_id"] = _unused_token(load_tokenizer(name), vocabulary)
     return _load(name, config, mask, device, dtype, quantise)
 
 
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    with _reading(name):
-        tokenizer: Any
-        if _json(name, "tokenizer_config.json").get("tokenizer_class") == "DreamTokenizer":
-            tokenizer = Qwen2Tokenizer.from_pretrained(name)  # what Dream's own class is a copy of
-        else:
-            # A blank configuration keeps transformers from looking for the model's own class.
-            config = PreTrainedConfig() if is_diffusion(_json(name, "config.json")) else None
-            tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
-        if not isinstance(tokenizer, PreTrainedTokenizerBase) or not tokenizer.encode("1 a", add_special_tokens=False):
-            raise EtudeError("it has no tokenizer files. Save its tokenizer beside it.")
-        return tokenizer
-
-
 def _load(
     name: str, config: Config, mask: Any, device: torch.device, dtype: torch.dtype, quantise: bool
 ) -> DiffusionNetwork:
-    with _reading(name):
-        network = DiffusionNetwork(config, mask, _json(name, "generation_config.json"))
+    with reading(name):
+        network = DiffusionNetwork(config, mask, read_json(name, "generation_config.json"))
         if mask not in range(network.vocabulary):
             raise EtudeError("it has no mask token in its vocabulary. Set mask_token_id in its config.json.")
         module = network.module
@@ -104,33 +67,8 @@ def _unused_token(tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> int | 
 
 
 def _weight_files(name: str) -> list[str]:
-    files = sorted(set(_json(name, weights.INDEX_FILE).get("weight_map", {}).values())) or [weights.SINGLE_FILE]
-    paths = {file: _find(name, file) for file in files}
+    files = sorted(set(read_json(name, weights.INDEX_FILE).get("weight_map", {}).values())) or [weights.SINGLE_FILE]
+    paths = {file: find_file(name, file) for file in files}
     if missing := [file for file, path in paths.items() if path is None]:
         raise EtudeError(f"its weights file {missing[0]} is missing. Only safetensors are read.")
     return [path for path in paths.values() if path]
-
-
-def _find(name: str, file: str) -> str | None:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-
-
-def _json(name: str, file: str) -> dict[str, Any]:
-    """Empty if the model has no such file."""
-    if (path := _find(name, file)) is None:
-        return {}
-    try:
-        content = json.loads(Path(path).read_bytes())
-    except ValueError as error:
-        raise EtudeError(f"its {file} is not valid JSON ({error}).") from None
-    if not isinstance(content, dict):
-        raise EtudeError(f"its {file} is not a JSON object.")
-    return content
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (EtudeError, OSError, ValueError, SafetensorError) as error:
-        raise EtudeError(f"The model '{name}' cannot be loaded: {str(error).strip().splitlines()[0]}") from error

@@ -14,13 +14,14 @@ from etude.models.diffusion.attention import ONE_BLOCK, Grid, Layout
 from etude.models.diffusion.decoder import Decoder
 from etude.models.diffusion.families import Config, family_of
 from etude.models.diffusion.pack import Pack, Run
-from etude.models.network import Network
+from etude.models.network import Network, declared_stops
 
 
 class DiffusionNetwork(Network):
     """Starts on the meta device, without weights."""
 
     module: Decoder
+    context: int
 
     def __init__(self, config: Config, mask_token: int, generation_config: Config | None = None) -> None:
         self.config = config
@@ -32,10 +33,7 @@ class DiffusionNetwork(Network):
         self.vocabulary, self.context, self.block_size = shape.vocabulary, shape.context, shape.block_size
         self.block_causal = self.shares_prompts = shape.attention != "bidirectional"
         self._generation_config = generation_config or {}
-        self.stop_tokens: list[int] = []
-        """Those that the configuration declares. The tokenizer and its chat template may know more."""
-        for declared in (self._generation_config.get("eos_token_id"), config.get("eos_token_id")):
-            self.stop_tokens += [declared] if isinstance(declared, int) else declared or []
+        self.stop_tokens = declared_stops(self._generation_config.get("eos_token_id"), config.get("eos_token_id"))
 
     @property
     def device(self) -> torch.device:

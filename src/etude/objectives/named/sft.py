@@ -1,6 +1,7 @@
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from etude.core.advantages import Advantage
+from etude.objectives.estimators import BernoulliElbo
 from etude.objectives.objective import Objective
 from etude.objectives.surrogates import Reinforce, Surrogate
 
@@ -13,3 +14,8 @@ class Sft(Objective):
     name: str = "sft"
     advantage: Advantage = Advantage(baseline="none", scale="none")
     surrogate: Surrogate = Reinforce()
+
+    def suited_to(self, denoises: bool) -> Self:
+        if denoises and not self.estimator.denoises:
+            return type(self).parse({**dict(self), "estimator": BernoulliElbo()})
+        return super().suited_to(denoises)

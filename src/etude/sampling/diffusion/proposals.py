@@ -8,7 +8,7 @@ from torch import Tensor
 
 from etude.core.decoding import Decoding
 from etude.core.errors import DivergedError
-from etude.sampling.draw import _truncate, draw
+from etude.sampling.draw import draw, truncate
 
 
 class Proposal(NamedTuple):
@@ -41,5 +41,5 @@ def _belief(logits: Tensor, decoding: Decoding) -> Tensor:
     is_greedy = decoding.temperature == 0 or decoding.top_k == 1  # which would make every confidence 1
     if decoding.sampler == "reference" or is_greedy:
         return logits.softmax(-1)
-    weights = _truncate((logits / decoding.temperature).softmax(-1), decoding)
+    weights = truncate((logits / decoding.temperature).softmax(-1), decoding)
     return weights / weights.sum(-1, keepdim=True)

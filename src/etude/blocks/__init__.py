@@ -1,0 +1,1 @@
+"""How a diffusion model cuts its answer into blocks."""

@@ -1,0 +1,1 @@
+"""One module per block schedule, named as in a recipe."""
