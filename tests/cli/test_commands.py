@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import tomllib
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -138,3 +139,10 @@ def test_a_terminal_gets_the_live_display(recipe):
                 pass  # Linux ends a terminal's output with EIO
     for part in ("step 2/2", "left", "reward", "pass rate", "no signal", "truncated", "tokens/s", "\x1b[2K"):
         assert part.encode() in shown
+
+
+def test_a_users_own_part_trains_and_reports_its_metric(recipe):
+    part = f"objective.surrogate.name={Path(__file__).parents[2]}/examples/own_surrogate.py:Penalised"
+    settings = [part, "objective.surrogate.radius=0.1", "objective.epochs=2", "steps=3"]
+    assert run("train", recipe, *settings, "--out", recipe.parent / "run").exit_code == 0
+    assert etude.Run(recipe.parent / "run").metrics[-1]["drift"] > 0

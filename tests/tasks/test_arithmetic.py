@@ -5,11 +5,11 @@ import pytest
 from etude.tasks.task import Task
 
 
-@pytest.mark.parametrize("largest", [8, 20, 1000])
-def test_held_out_problems_share_no_pair_of_numbers_with_training(largest):
+@pytest.mark.parametrize("largest", [6, 10, 1000])
+def test_held_out_problems_share_no_sum_with_training(largest):
     task = Task.parse({"name": "arithmetic", "largest": largest, "train_size": 600})
     train, test = (
-        {frozenset(re.findall(r"\d+", problem.prompt)) for problem in task.problems(split)}
+        {frozenset(problem.row["expression"].split()) for problem in task.problems(split)}
         for split in ("train", "test")
     )
     assert train

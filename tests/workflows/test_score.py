@@ -35,3 +35,8 @@ def test_a_bad_case_is_named_after_the_verdicts_before_it(change, message):
     assert next(verdicts).correct
     with pytest.raises(EtudeError, match=f"cases, row 2: .*{message}"):
         next(verdicts)
+
+
+def test_a_row_that_lacks_a_column_gives_a_broken_verdict_that_names_it():
+    (verdict,) = score(numbered([{"task": "gsm8k", "row": {"gold": 1}, "completion": r"\boxed{1}"}], "cases"))
+    assert verdict.error == "gsm8k: the row has no column 'answer'. Its columns are: ['gold']."

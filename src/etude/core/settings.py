@@ -174,7 +174,7 @@ def _describe(fault: ErrorDetails, root: type[Settings], prefix: str) -> str:
     match fault["type"]:
         case "unknown_key":
             word, known = str(fault["ctx"]["key"]), fault["ctx"]["known"]
-            elsewhere = {dotted.rpartition(".")[2]: dotted for dotted in _dotted_keys(root, prefix)}
+            elsewhere = {dotted.rpartition(".")[2]: dotted for dotted in reversed(list(_dotted_keys(root, prefix)))}
             candidates = elsewhere | {name: table + name for name in known}
             match = word if word in candidates else nearest(word, known) or nearest(word, candidates)
             hint = f"Did you mean '{candidates[match]}'?" if match else f"The keys here are: {', '.join(known)}."

@@ -29,8 +29,9 @@ def from_autoregressive(
     config = {**load_config(name), ADAPTED: True, "block_size": block_size}
     with reading(name):
         vocabulary = family_of(config).architecture(config).vocabulary
-    mask = config["mask_token_id"] = _unused_token(load_tokenizer(name), vocabulary)
-    return _load(name, config, mask, device, dtype, quantise)
+    if config.get("mask_token_id") is None:
+        config["mask_token_id"] = _unused_token(load_tokenizer(name), vocabulary)
+    return _load(name, config, config["mask_token_id"], device, dtype, quantise)
 
 
 def _load(

@@ -25,11 +25,11 @@ _STORIES = {
     ),
 }
 _NUMBER = re.compile(r"(?:(?<![\w ])-|(?<=\s)-)?\d+(?:[.,/]\d+)*")
-HELD_OUT_ONE_IN = 5
+HELD_OUT_ONE_IN = 4
 
 
 class Arithmetic(DatasetTask):
-    """One addition or subtraction. No held-out problem shares its pair of numbers with a training problem.
+    """One addition or subtraction. No held-out sum is trained on, in any wording or order.
 
     The answer is the last number in the completion, so a model needs no format before it can start to learn.
     """
@@ -37,7 +37,7 @@ class Arithmetic(DatasetTask):
     columns: ClassVar[tuple[str, ...]] = ("question", "answer")
 
     name: str = "arithmetic"
-    largest: int = Field(20, ge=8, le=10**9)
+    largest: int = Field(10, ge=6, le=10**9)
     """The largest number in a question."""
     train_size: int = Field(4096, ge=1, le=10**7)
     test_size: int = Field(256, ge=1, le=10**7)
@@ -47,9 +47,10 @@ class Arithmetic(DatasetTask):
         for _ in range(self.train_size if split == "train" else self.test_size):
             while True:
                 b, a = sorted(random.integers(2, self.largest, size=2, endpoint=True).tolist())
-                if a != b and (derive_seed(0, "arithmetic", a, b) % HELD_OUT_ONE_IN == 0) == (split == "test"):
+                sign = str(random.choice(list(_STORIES)))
+                is_held_out = derive_seed(0, "arithmetic", a, sign, b) % HELD_OUT_ONE_IN == 0
+                if a != b and is_held_out == (split == "test"):
                     break
-            sign = str(random.choice(list(_STORIES)))
             if sign == "+" and random.random() < 0.5:
                 a, b = b, a
             name, other = random.choice(_NAMES, 2, replace=False)
