@@ -132,7 +132,12 @@ class DatasetTask(Task):
         return replace(problems, build=build, context=digest((self.system, examples)))
 
     def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
-        return self.weigh(self.grade(completion, problem.row))
+        try:
+            return self.weigh(self.grade(completion, problem.row))
+        except KeyError as error:  # A row given to `etude score` has not been through the checks of loading.
+            if error.args[0] in self.header_names():
+                raise _bad_row(self.name, problem.row, error) from error
+            raise
 
     def weigh(self, verdict: Verdict) -> Verdict:
         """`verdict` with partial credit and the format reward added to its score."""
@@ -156,6 +161,13 @@ class DatasetTask(Task):
         if split not in self._loaded:
             self._loaded[split] = self._load(split)
         return self._loaded[split]
+
+    def is_undivided(self, split: Split) -> bool:
+        """For a data set that has one split: whether `split` is read from all of it, and so has to be cut out.
+
+        So it is for the hub's own, one source given as both, and a `test` folder or hub id with only training rows.
+        """
+        return self._undivided[split]
 
     @model_validator(mode="after")
     def _refuse_idle_settings(self) -> Self:
@@ -252,6 +264,13 @@ class DatasetTask(Task):
                 f"task.shots needs worked solutions, which these {self.name} rows lack. Use task.examples."
             )
         return [turn for problem in shown for turn in prompts.example_turns(problem.prompt, problem.solution or "")]
+
+    @functools.cached_property
+    def _undivided(self) -> dict[Split, bool]:
+        train, test = self._source("train"), self._source("test")
+        is_hubs = self.train is None and isinstance(train, Hub)
+        is_training = isinstance(test, Hub | list) and sources.is_training_split(test, str(self.test))
+        return {"train": train == test or is_hubs, "test": train == test or is_training}
 
     @functools.cached_property
     def _loaded(self) -> dict[Split, Problems]:

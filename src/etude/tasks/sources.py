@@ -81,6 +81,14 @@ def read(source: Hub | list[Path] | Rows, columns: Collection[str], setting: str
                 yield from read_rows(path, columns)
 
 
+def is_training_split(source: Hub | list[Path], given: str) -> bool:
+    """Whether the folder or hub id `given` led to rows named as training rows. A single file's name says nothing."""
+    if isinstance(source, Hub):
+        return source.split == "train"
+    names = [file.relative_to(given).as_posix() for file in source]
+    return all(_mentions(name, "train") and not _mentions(name, "test") for name in names)
+
+
 def _has_card(folder: Path) -> bool:
     """Whether the folder is a copy from the hub whose README says which files make which split."""
     card = folder / "README.md"
@@ -88,24 +96,30 @@ def _has_card(folder: Path) -> bool:
 
 
 def _files_in(folder: Path, layout: Hub, split: Split) -> list[Path]:
-    """The files named after the split, or all of them if none is named after any."""
+    """The files named after the split, or else after the hub's name for it, or all if none is named after any."""
     if layout.config and (folder / layout.config).is_dir():
         folder /= layout.config
     found = (layout.files and list(folder.glob(layout.files))) or folder.rglob("*")
-    names = {file: file.relative_to(folder).as_posix().lower() for file in sorted(found) if suffix_of(file) in SUFFIXES}
+    names = {file: file.relative_to(folder).as_posix() for file in sorted(found) if suffix_of(file) in SUFFIXES}
     names = {file: name for file, name in names.items() if not re.search(r"(^|/)(\.|~\$)", name)}
     if not names:
         raise EtudeError(f"The folder {folder} has no file of rows ({', '.join(SUFFIXES)}).")
 
     def named(*words: str) -> list[Path]:
-        pattern = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])")
-        return [file for file, name in names.items() if pattern.search(name)]
+        return [file for file, name in names.items() if _mentions(name, *words)]
 
-    if files := named(split) or named(*layout.split.lower().split("+")):
-        return files
-    if others := named(*_SPLIT_NAMES):
+    # A task is evaluated on a validation split because its test split has no labels.
+    labelled = named("validation", "val") if layout.split == "validation" else []
+    files = labelled or named(split) or named(*layout.split.split("+"))
+    if not files and (others := named(*_SPLIT_NAMES)):
         raise EtudeError(f"The folder {folder} has no file for the {split} split. Name one, such as {others[0]}.")
-    return list(names)
+    files = files or list(names)
+    # Configurations can lie side by side, as gpqa_main.csv and gpqa_diamond.csv do.
+    return [file for file in files if layout.config and _mentions(names[file], layout.config)] or files
+
+
+def _mentions(name: str, *words: str) -> bool:
+    return any(re.search(rf"(?<![a-z]){re.escape(word)}(?![a-z])", name, re.IGNORECASE) for word in words)
 
 
 def _hub_rows(hub: Hub, columns: Collection[str], setting: str) -> Iterator[PlacedRow]:

@@ -1,4 +1,4 @@
-"""The maths and multiple-choice data sets, on rows written here in each one's layout."""
+"""The named data sets, on rows written here in each one's layout."""
 
 import json
 import random
@@ -24,6 +24,11 @@ ROWS = {
     "arc_e": (ARC, "2"),
     "arc_c": (ARC, "2"),
     "gpqa": (GPQA, "B"),
+}
+ONE_ROW = {name: row for name, (row, _) in ROWS.items()} | {
+    "knights_and_knaves": {"quiz": SUM, "names": ["Ann"], "solution": [True]},
+    "countdown": {"nums": [1, 2, 3, 4], "target": 10},
+    "kodcode": {"question": SUM, "test": "assert f() == 4"},
 }
 
 
@@ -99,11 +104,54 @@ def test_gpqa_shuffles_options_by_row_number(load):
 def test_a_copy_in_the_hubs_layout_loads_through_datasets(tmp_path, monkeypatch, name, split, config, hub_splits):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    row = ROWS[name][0] if name in ROWS else {"quiz": SUM, "names": ["Ann"], "solution": [True]}
     folder = tmp_path / "copy"
     folder.mkdir()
-    (folder / "rows.jsonl").write_text(json.dumps(row))
+    (folder / "rows.jsonl").write_text(json.dumps(ONE_ROW[name]))
     files = [{"split": each, "path": "rows.jsonl"} for each in [*hub_splits, "unused"]]
     configs = json.dumps([{"config_name": config, "data_files": files}])
     (folder / "README.md").write_text(f"---\nconfigs: {configs}\n---\n")
     assert len(Task.parse({"name": name, split: folder}).problems(split)) == len(hub_splits)
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "train", "test"),
+    [
+        ("gsm8k", "main/train main/test socratic/test", "main/train", "main/test"),
+        ("hellaswag", "data/train-0 data/validation-0 data/test-0", "data/train-0", "data/validation-0"),
+        ("hellaswag", "hellaswag_train hellaswag_val hellaswag_test", "hellaswag_train", "hellaswag_val"),
+        ("hellaswag", "train test", "train", "test"),
+        ("mmlu", "all/auxiliary_train-0 all/dev-0 all/test-0 law/test-0", "all/auxiliary_train-0", "all/test-0"),
+        ("arc_c", "ARC-Challenge-Test ARC-Easy-Test", None, "ARC-Challenge-Test"),
+        ("gpqa", "gpqa_main gpqa_diamond gpqa_extended", None, "gpqa_main"),
+        ("aime", "data/train-0", None, "data/train-0"),
+        ("aime", "train test", "train", "test"),
+        ("knights_and_knaves", "3ppl/train 3ppl/test", "3ppl/train", "3ppl/test"),
+        ("knights_and_knaves", "train/people3 test/people3", "train/people3", "test/people3"),
+        ("countdown", "train test", "train", "test"),
+        ("kodcode", "train test", "train", "test"),
+    ],
+)
+def test_a_folder_gives_each_split_its_own_files_whole(tmp_path, name, files, train, test):
+    for file in files.split():
+        (path := tmp_path / f"{file}.jsonl").parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(ONE_ROW[name] | {"file": file}))
+    task = Task.parse({"name": name, "train": tmp_path if train else False, "test": tmp_path})
+    assert [problem.row["file"] for problem in task.problems("test")] == [test]
+    assert [problem.row["file"] for problem in task.problems("train")] == ([train] if train else [])
+
+
+@pytest.mark.parametrize("name", ["countdown", "kodcode"])
+def test_a_copy_of_a_one_split_data_set_is_cut_like_the_hubs(tmp_path, name):
+    rows = [
+        {"nums": [1, 2, n], "target": n + 3} if name == "countdown" else {"question": str(n), "test": "assert f\n" * 3}
+        for n in range(2000)
+    ]
+    (file := tmp_path / "train-0.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def ids(split, **sources):
+        return {problem.id for problem in Task.parse({"name": name, **sources}).problems(split)}
+
+    train, test = (ids(split, train=tmp_path, test=tmp_path) for split in ("train", "test"))
+    assert len(train | test) == len(train) + len(test) == len(rows)
+    assert ids("test", test=tmp_path) == ids("test", train=file, test=file) == test
+    assert len(ids("test", test=file)) == len(rows)

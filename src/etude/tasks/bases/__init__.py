@@ -1,1 +1,1 @@
-"""What several named tasks share: the answer format, options, maths golds and generated problems."""
+"""What several named tasks share: the answer format, options, maths golds, code and generated problems."""

@@ -57,7 +57,7 @@ class Countdown(PuzzleTask):
 
     def keep(self, row: Row, split: Split) -> bool:
         """The hub has one split. Its rows of three numbers are the benchmark's, and a few of them are held out."""
-        if self.generate or getattr(self, split) is not None:
+        if not self.is_undivided(split) or "input" in row:
             return True
         numbers, _ = _problem(row)
         return len(numbers) == 3 and split_of(tuple(sorted(numbers)), one_in=_HELD_OUT_OF_HUB) == split

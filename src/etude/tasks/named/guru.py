@@ -1,5 +1,6 @@
 """Guru: 92K problems in six domains, each with its own prompt and kind of answer (Cheng et al. 2025)."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self, get_args
@@ -9,7 +10,7 @@ from pydantic import Field, model_validator
 from etude.core.errors import EtudeError
 from etude.core.records import Prompt, Row, Split, Verdict
 from etude.sandbox.programs import Sandbox
-from etude.tasks.coding import dedented
+from etude.tasks.bases.coding import dedented
 from etude.tasks.dataset import DatasetTask, Hub, is_blank
 from etude.tasks.prompts import messages_of
 from etude.tasks.verifiers import code, maths, structures, tables
@@ -125,10 +126,10 @@ class Guru(DatasetTask):
             return False
         if plain(answer).casefold() == plain(gold).casefold():
             return True
-        if self.science_judge:  # It alone decides the rest, since the maths rule would take 5 kg for 5 g.
+        if self.science_judge:
             return self.science_judge.accepts(question, gold, answer)
         try:
-            return maths.equal(answer, gold, question)
+            return _names_in(answer) <= _names_in(gold) and maths.equal(answer, gold, question)
         except EtudeError:  # The gold is prose, and has been compared as such.
             return False
 
@@ -155,6 +156,11 @@ def _asked(row: Row) -> str:
             case {"role": "user", "content": str(content)}:
                 return content
     raise ValueError("'prompt' must be text, or a list of messages with one from the user.")
+
+
+def _names_in(answer: str) -> set[str]:
+    """A value's units and variables. The maths rule ignores units, and alone would take 5 g for 5 kg."""
+    return set(re.findall(r"(?<![\\\w])[^\W\d_]+|(?<=\d)[^\W\d_]+", plain(answer).rpartition("=")[2]))
 
 
 def _as_stream(value: Any) -> str:

@@ -5,7 +5,7 @@ import textwrap
 from typing import ClassVar
 
 from etude.core.records import Row, Split
-from etude.tasks.coding import CodeTask, fenced
+from etude.tasks.bases.coding import CodeTask, fenced
 from etude.tasks.dataset import Hub
 from etude.tasks.verifiers.code import Tally, run_tests
 

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from etude.core.records import Row, Split
-from etude.tasks.coding import CodeTask, fenced
+from etude.tasks.bases.coding import CodeTask, fenced
 from etude.tasks.dataset import Hub
 from etude.tasks.verifiers.code import Tally, run_tests
 
@@ -12,10 +12,7 @@ _HELD_OUT = 500
 
 
 class KodCode(CodeTask):
-    """The hub has one split. As in Block-R1, rows with under 3 asserts are dropped and the last 500 are held out.
-
-    The same goes for a copy given as both `train` and `test`. Other rows of the user's are taken as they are.
-    """
+    """The hub has one split. As in Block-R1, rows with under 3 asserts are dropped and the last 500 are held out."""
 
     name: str = "kodcode"
     columns: ClassVar[tuple[str, ...]] = ("question", "test")
@@ -24,12 +21,12 @@ class KodCode(CodeTask):
         return Hub("KodCode/KodCode-Light-RL-10K", split="train")
 
     def keep(self, row: Row, split: Split) -> bool:
-        if not self._serves_both_splits(split):
+        if not self.is_undivided(split):
             return True
         return sum(line.lstrip().startswith("assert") for line in row["test"].splitlines()) >= _MIN_ASSERTS
 
     def choose(self, count: int, split: Split) -> range | None:
-        if not self._serves_both_splits(split) or count <= _HELD_OUT:
+        if not self.is_undivided(split) or count <= _HELD_OUT:
             return None
         return range(count - _HELD_OUT) if split == "train" else range(count - _HELD_OUT, count)
 
@@ -45,6 +42,3 @@ class KodCode(CodeTask):
 
     def run(self, code: str, row: Row) -> Tally:
         return run_tests(self.sandbox, code, row["test"])
-
-    def _serves_both_splits(self, split: Split) -> bool:
-        return (self.train if split == "train" else self.test) is None or self.train == self.test

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from etude.core.records import Row, Split
 from etude.sandbox.programs import Sandbox
-from etude.tasks.coding import CodeTask, fenced
+from etude.tasks.bases.coding import CodeTask, fenced
 from etude.tasks.dataset import Hub
 from etude.tasks.verifiers.code import Tally, run_tests
 
