@@ -50,7 +50,7 @@ def box(answer):
             "logic__ordering_puzzle_dataset",
             ["owl", "crow"],
             block,
-            [["Owl", "CROW"], '[\n"owl",\n"crow"\n]', "[owl, crow]", r"\boxed{['owl', 'crow']}"],
+            [["Owl", "CROW"], '[\n"owl",\n"crow"\n]', "`[owl, crow]`", r"\boxed{['owl', 'crow']}"],
             [
                 ["crow", "owl"],
                 ["owl"],
@@ -100,6 +100,13 @@ def box(answer):
             box,
             ["3.0005", r"\$3", "3 shops", r"3\%"],
             ["3.002", "300", "0.03", "len('abc')", "3|4"],
+        ),
+        (
+            "stem_web",
+            r"0.5 \text{ kg}",
+            box,
+            [r"\frac12\,\mathrm{kg}", "m = 0.50 kg", "0.5"],
+            [r"0.5 \text{ g}", "5 kg"],
         ),
         ("table__multihier", "0.13", box, [r"13\%", "13/100"], ["13"]),
         (

@@ -24,6 +24,9 @@ from etude.tasks.verifiers.answers import MAX_ANSWER, MAX_COMPLETION, find_answe
         (r"<think>\boxed{6}</think>\fbox{7}", "7"),
         (r"\boxed{3 + 4 = \boxed{7}}", "7"),
         (r"</reasoning><answer>\boxed{7}", "7"),
+        (r"It is not 6 but \boxed{7}, 3 of them red.", "7"),
+        (r"x = 3, y = \boxed{7}", "7"),
+        (r"- \boxed{7} cm^2", "7"),
     ],
 )
 def test_the_final_answer_is_found(completion, answer):
@@ -53,6 +56,11 @@ def test_the_final_answer_is_found(completion, answer):
         r"\boxed{7} or 6",
         r"\boxed{7} (or possibly 6)",
         r"\boxed{7} \text{ or } 6",
+        r"<answer>\boxed{7}, 8, and 9.</answer>",
+        r"<answer>5, 6, $\boxed{7}$</answer>",
+        r"\boxed{7}/2",
+        r"-\boxed{7}",
+        r"It cannot be $\boxed{7}$.",
         r"either $6$ or $\boxed{7}$",
         pytest.param(f"<answer>{'7' * (MAX_ANSWER + 1)}</answer>", id="long answer"),
         pytest.param(" " * MAX_COMPLETION + "<answer>7</answer>", id="long completion"),

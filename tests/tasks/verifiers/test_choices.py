@@ -31,6 +31,7 @@ CHOSEN = {
         *[r"The answer is $\boxed{\text{(B)}}$", "B. vitamin C", "The answer is B (vitamin C).", "B: a vitamin"],
         *["The correct option is **B**, as I said.", "The answer is B because a fruit has it.", "The answer is: B"],
         *["The answer is B. The final answer is B.", "The answer is option B", "\nB\n"],
+        *["The answer is B, not A.", r"The best option is the one on fruit. The answer is \boxed{B}"],
     ],
     "C": ["C. A and C"],
     "I": ["I", "The answer is I.", "(I) iron", "I think the answer is [I]"],
@@ -41,6 +42,7 @@ CHOSEN = {
         *["The answer is A. The answer is B.", r"\boxed{A} or \boxed{B}", r"\boxed{A} or B", "B. rust", "Not B"],
         *["A. red light\nB. vitamin C", "The answer is I think unclear", "B, or I", "A-D", "a, b, c, d"],
         *["A or the answer is B", "The answer is B. vitamin C or A. red light", r"The answer is A, or \boxed{B}"],
+        *[r"The answer is C. The answer is \boxed{B}", r"\boxed{B}, C", "The answer is B? No."],
     ],
 }
 

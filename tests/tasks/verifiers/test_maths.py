@@ -58,9 +58,9 @@ ad-bc ¦ da-cb ¦ bc-ad
 (1,200) ¦ (1, 200) ¦ 1200
 (1,2),(3,4) ¦ (3,4), (1,2) ¦ (2,1),(3,4) ; (1,2)
 (3,4] ¦ \left(3, 4\right] ; 3 < x \le 4 ; 4 \geq \lambda > 3 ; \lambda \in (3,4] ¦ [3,4] ; (3,4) ; [3,4) ; 3 \le x \le 4
-x \in [-2,7] ¦ [-2, 7] ; -2 \leq x \leq 7 ¦ (-2,7)
+x \in [-2,7] ¦ [-2, 7] ; -2 \leq x \leq 7 ; \{x \mid -2 \le x \le 7\} ; \{x \in \mathbb{R} : -2 \le x \le 7\} ; x \ge -2 \text{ and } x \le 7 ; x \le 7 \text{ and } x \ge -2 ¦ (-2,7) ; x > -2 \text{ and } x \le 7 ; x \ge -2 \text{ or } x \le 7
 (5,\infty) ¦ (5, +\infty) ; x > 5 ; 5 < x ; (5, ∞) ¦ [5,\infty) ; x < 5 ; x \ge 5 ; (5,-\infty) ; 5
-(-\infty, 2) \cup (3, \infty) ¦ (3,\infty)\cup(-\infty,2) ; x < 2 \text{ or } x > 3 ¦ (-\infty,2) ; (-\infty,2]\cup(3,\infty) ; (-\infty, 2) \cap (3, \infty)
+(-\infty, 2) \cup (3, \infty) ¦ (3,\infty)\cup(-\infty,2) ; x < 2 \text{ or } x > 3 ¦ (-\infty,2) ; (-\infty,2]\cup(3,\infty) ; (-\infty, 2) \cap (3, \infty) ; x < 2 \text{ and } x > 3
 a+b<1 ¦ 1>b+a ; 2a+2b<2 ¦ a+b>1 ; a+b\le1
 x=5 ¦ 5 ; x = \frac{10}{2} ¦ y=5 ; x=-5
 y = 2x + 3 ¦ 3+2x ; y-2x=3 ; f(x)=2x+3 ¦ x = 2y+3 ; y = 2x ; 0=0

@@ -14,7 +14,8 @@ def block(answer):
     "answer",
     [
         *["(8+4)/2", "(4 + 8) ÷ 2 = 6", r"\boxed{\frac{8+4}{2}}", r"$\left(8+4\right)\div 2$", "[8+4]/2", "`8-4+2`"],
-        *["8 \N{MINUS SIGN} 4/2", r"\boxed{8-\dfrac42}", "**8 - 4 + 2**", "2-4+8.", r"\boxed{8-4+2} = 6"],
+        *["8 \N{MINUS SIGN} 4/2", r"\boxed{8-\dfrac42}", "**8 - 4 + 2**", "2-4+8.", r"\boxed{8-4+2} = 6", "6 = 8-4+2"],
+        r"$8-4+2 = \boxed{6}$",
     ],
 )
 def test_countdown_takes_any_spelling(answer):
@@ -26,6 +27,7 @@ def test_countdown_takes_any_spelling(answer):
     [
         *["", "6", "4+2", "8-2", "8+4+2", "8-4//2", "8-4**2", "8-4+2+0", "8-4+2+2-2", "-4+8+2", "8+-4+2", "8-4+2.0"],
         *["8-4+2 = 7", "8+4+2 = 6", "(8-4+2", "(8-4+2]", "8-4+2 or 8-4/2", "8-4+2x", "8-4%2", "8-(4)(2)", "8-4+\u0662"],
+        *["7 = 8-4+2", "8-4+2 = 66", "6 = 8-4+2 = 7", r"\boxed{6}", r"8+4+2 = \boxed{6}"],
         *["__import__('os')", "(" * 500 + "8-4+2" + ")" * 500, r"\frac", r"\boxed{8-4+2} or \boxed{8+4+2}"],
     ],
     ids=lambda answer: answer[:30],
@@ -37,6 +39,7 @@ def test_countdown_refuses_the_rest(answer):
 def test_countdown_is_exact():
     assert countdown.is_correct(block(r"8/(3-8/3)"), [3, 3, 8, 8], 24)
     assert countdown.is_correct(block("3 \N{MULTIPLICATION SIGN} 3 \\cdot 8 \\times 8"), [3, 3, 8, 8], 576)
+    assert countdown.is_correct(block("3 x 8"), [3, 8], 24)
     assert not countdown.is_correct(block("8/(3-3)"), [3, 3, 8], 0)
 
 

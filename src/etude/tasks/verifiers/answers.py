@@ -21,12 +21,22 @@ _BRACE = re.compile(r"\\(?:boxed|fbox) {0,3}\{|\\.|[{}]")
 _FENCE = re.compile(r"(?<!`)`{3,}+[ \t]*+([\w+#-]*+)(?:[ \t]*+\r?\n)?")
 _FENCE_END = re.compile(r"^[ \t]*+`{3,}+|(?<!`)`{3,}+(?=[ \t.]*+\r?$)", re.MULTILINE)
 
+# What lies around a box. `_DRESSING` is removed first: LaTeX's and Markdown's marks, and names such as `x =`.
 _DRESSING = re.compile(r"\\(?:text\w*|mbox|q?quad|[()\[\],;! ])|[$*`~]|\b[a-z](?:_\w)? ?=")
 _DOUBT = r"(?:maybe|perhaps|possibly|alternatively|else|also|even|it|the answer|is|could|might|may|be)"
+# Between two boxes: only marks and words of doubt, or anything that ends in "or".
 _JOINT = re.compile(rf"(?:\W|\b(?:or|and|{_DOUBT})\b)*+|.*\bor\b(?:\W|\b{_DOUBT}\b)*+", re.IGNORECASE | re.DOTALL)
+# A value joined to a box by "or", as in `\boxed{7} (or possibly 6)`.
 _VALUE = r"([^\s\d]{0,20}\d\S*|\\\S+|\(?[A-Z]\b\)?)"
 _RIVAL_AFTER = re.compile(rf"(?: ?[a-z]+)?[\s,.({{]*+(?i:or\b(?:[\s,}}]|{_DOUBT}\b)*+){_VALUE}")
 _RIVAL_BEFORE = re.compile(rf"(?<!\S){_VALUE}[\s{{]++(?i:or\b(?:[\s,}}]|{_DOUBT}\b)*+)$")
+# Nothing but further numbers or labels, as in `\boxed{7}, 8 and 9`.
+_LISTED = r"-?\d++(?:\.\d++)?|\(?[A-J]\b\)?"
+_SEPARATOR = r"(?:[\s,;]*+(?:\band\b|[/&])|\s*+[,;])\s*+"
+_LIST_AFTER = re.compile(rf"(?:{_SEPARATOR}(?:{_LISTED}))++[\s.]*+")
+_LIST_BEFORE = re.compile(rf"\s*+(?:(?:{_LISTED}){_SEPARATOR})++")
+# A box that is denied, or whose minus sign was left outside.
+_DENIAL = re.compile(r"(?:(?:\bnot|\bcannot|n't)(?: be| equal to)?[\s$(\\]*+|(?<![\w-])-)\Z")
 _NEARBY = 120  # characters around a box in which an alternative to it is looked for
 
 
@@ -68,7 +78,11 @@ def find_answers(completion: str) -> list[str]:
         offered = [block or ""]
     else:
         boxes = _last_run(text, boxes) if block is None else boxes
-        offered = [*(box.content for box in boxes), *_rivals(text, boxes[0].start, boxes[-1].end)]
+        start, end = boxes[0].start, boxes[-1].end
+        before, after = text[max(start - _NEARBY, 0) : start], text[end : end + _NEARBY]
+        if _DENIAL.search(before):
+            return []
+        offered = [*(box.content for box in boxes), *_rivals(before, after)]
     answers = list(dict.fromkeys(answer.strip() for answer in offered))
     return answers if all(answers) and sum(map(len, answers)) <= MAX_ANSWER else []
 
@@ -126,11 +140,14 @@ def _last_run(text: str, boxes: list[_Box]) -> list[_Box]:
     return boxes[first:]
 
 
-def _rivals(text: str, start: int, end: int) -> list[str]:
-    """Unboxed values that an "or" sets beside `text[start:end]`."""
-    before = _RIVAL_BEFORE.search(_DRESSING.sub(" ", text[max(start - _NEARBY, 0) : start]))
-    after = _RIVAL_AFTER.match(_DRESSING.sub(" ", text[end : end + _NEARBY]))
-    return [rival[1].rstrip(".,") for rival in (before, after) if rival]
+def _rivals(before: str, after: str) -> list[str]:
+    """Unboxed values around a box that an "or" sets beside it, or that make a bare list with it."""
+    left, right = _DRESSING.sub(" ", before), _DRESSING.sub(" ", after)
+    rivals = [match[1].rstrip(".,") for match in (_RIVAL_BEFORE.search(left), _RIVAL_AFTER.match(right)) if match]
+    if "=" in before + after:  # In `x = 3, y = \boxed{4}`, the other value is another variable's.
+        return rivals
+    lists = filter(None, (_LIST_BEFORE.fullmatch(left), _LIST_AFTER.fullmatch(right)))
+    return rivals + [value for match in lists for value in re.findall(_LISTED, match[0])]
 
 
 def _fences(text: str) -> Iterator[tuple[str, str | None]]:

@@ -7,11 +7,12 @@ from etude.tasks.verifiers.answers import MAX_ANSWER, answer_block, conclusion, 
 from etude.tasks.verifiers.notation import plain
 
 _STATEMENT = re.compile(r"\b(?:answer|choice|option)(?:[* ]*+:|\s++(?:is|would be|must be)\b[* ]*+:?)", re.IGNORECASE)
+_NEXT_STATEMENT = re.compile(r"\b(?:the|final|correct)\W*+$", re.IGNORECASE)
 _LABEL = re.compile(
     r"(?i:(?:option|choice|letter) )?(?P<open>[(\[{\"'] ?)*+(?P<label>\w{1,2})\b"
     r"(?!['\u2019]\w)(?P<close> ?[)\]}\"'.:])*+"
 )
-_HEDGE = re.compile(r"\W*(?:or|maybe|perhaps|possibly|is (?:not|wrong|incorrect))\b", re.IGNORECASE)
+_HEDGE = re.compile(r"\?|\W*(?:or|maybe|perhaps|possibly|is (?:not|wrong|incorrect))\b", re.IGNORECASE)
 _RIVAL = re.compile(r"\b[A-Z\d]\W{1,9}or\W{1,9}(?:(?:maybe|perhaps|the) ){0,2}(?:answer|boxed)\b")
 _REASON = re.compile(r"(?:because|since|is (?:the )?(?:correct|right|best))\b", re.IGNORECASE)
 
@@ -22,19 +23,17 @@ def find_choice(completion: str, options: Mapping[str, str]) -> str | None:
     text = conclusion(completion) if block is None else block
     if _RIVAL.search(text[-MAX_ANSWER:]):
         return None
-    statements = list(_STATEMENT.finditer(text))
-    last = statements[-1].end() if statements else 0
-    if last_box(text[last:]) is not None or (not statements and block is not None):
-        return _read(find_answer(completion) or "", options)
+    _, *statements = _STATEMENT.split(text)
+    # A block holds no drafts, so all that it states must agree.
+    stated = set() if block is None else {_read(_NEXT_STATEMENT.sub("", part), options) for part in statements}
+    if last_box(statements[-1] if statements else text) is not None or (block is not None and not statements):
+        label = _read(find_answer(completion) or "", options)
+        return label if stated <= {label, None} else None
     if not statements:
         return _read(find_answer(completion) or text, options, is_stated=False)
     if block is None:
-        return _read_closing(text[last:], options)
-    # A block holds no drafts, so all that it states must agree.
-    ends = [*(statement.start() for statement in statements[1:]), None]
-    parts = (block[statement.end() : end] for statement, end in zip(statements, ends, strict=True))
-    chosen = {_read(re.sub(r"(?i)\b(?:the|final|correct)\W*$", "", part), options) for part in parts}
-    return chosen.pop() if len(chosen) == 1 else None
+        return _read_closing(statements[-1], options)
+    return stated.pop() if len(stated) == 1 else None
 
 
 def _read_closing(text: str, options: Mapping[str, str]) -> str | None:
@@ -53,6 +52,7 @@ def _read(answer: str, options: Mapping[str, str], *, is_stated: bool = True) ->
     is_quoted = bool(own) and rest.casefold().startswith(own.casefold())
     if is_quoted:
         rest = rest[len(own) :]
+    rest = re.sub(rf"^not [(\[]?(?!{re.escape(label)})[A-Z\d]\b\]?", "", rest)  # "B, not A"
     if not rest.strip(" .!)"):
         return label
     if not is_stated or _HEDGE.match(rest) or _names_another(rest, label, options):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
 
-from etude.tasks.verifiers.answers import find_answer
+from etude.tasks.verifiers.answers import answer_block, find_answer
 from etude.tasks.verifiers.notation import plain
 
 MAX_TOKENS = 200
@@ -15,10 +15,11 @@ _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
 def is_correct(completion: str, numbers: Sequence[int], target: int) -> bool:
-    expression, equals, result = plain(find_answer(completion) or "").partition("=")
-    if equals and result.strip() != str(target):
-        return False
-    tokens = _TOKEN.findall(expression)
+    answer = find_answer(completion) or ""
+    if answer == str(target):  # The box may be around the result, with the expression beside it.
+        answer = (answer_block(completion) or "").replace(f"\\boxed{{{target}}}", answer)
+    expression = re.sub(rf"^{target} ?=|= ?{target}$", "", plain(answer), count=1)
+    tokens = _TOKEN.findall(expression.replace("x", "*"))
     used = [int(token) for token in tokens if token.isascii() and token.isdigit()]
     return Counter(used) == Counter(numbers) and evaluate(tokens) == target
 

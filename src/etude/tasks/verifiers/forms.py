@@ -67,6 +67,10 @@ _SPELLINGS = [
         (rf"(?<![\\a-zA-Z])({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
         (r"\*\*", "^"),
         (r"(?:\\approx|≈) ?-?[\d.]+(?:\\l?dots)?$", ""),
+        (r"^\\\{ ?[a-z](?: ?= ?\(-\\infty,\\infty\))? ?(?:\\mid\b|[|:]) ?(.*[<>].*)\\\}$", r"\1"),  # {x | x > 1}
+        # Two bounds that both hold are one interval, where "or" would make a union.
+        (r"^([a-z]) ?>(=?)([^<>]+) and \1 ?<(=?)([^<>]+)$", r"\3<\2\1<\4\5"),
+        (r"^([a-z]) ?<(=?)([^<>]+) and \1 ?>(=?)([^<>]+)$", r"\5<\4\1<\2\3"),
         (r"(?:, ?| )(?:and|or)\b", ","),
     )
 ]

@@ -19,9 +19,11 @@ _SIGNS = str.maketrans(
         "¼": r"\frac{1}{4}",
         "¾": r"\frac{3}{4}",
         "~": " ",
+        **{chr(ord("\N{FULLWIDTH DIGIT ZERO}") + digit): str(digit) for digit in range(10)},
     }
 )
-_ARGUMENT = r"\s*+(\{(?:[^{}]|\{[^{}]*+\})*+\}|\\[a-zA-Z]++|\w)"
+_BRACED = r"(?:[^{}]|\{[^{}]*+\})*+"  # what a pair of braces holds, with one more level inside
+_ARGUMENT = rf"\s*+(\{{{_BRACED}\}}|\\[a-zA-Z]++|\w)"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
@@ -30,6 +32,7 @@ _REWRITES = [
         # A matrix's row break is matched first, so that its second backslash begins no command.
         (r"(\\\\)(?:\[[\d.]{1,5}[a-z]{2}\])?|\\[,;:! ]|\\q?quad\b|\\[()\[\]]|\\?\$|[€£¥₹]", r"\1 "),
         (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|rm|bf)(?![a-zA-Z])", ""),
+        (rf"\\(?:text)?color ?\{{\w++\}} ?(?:\{{({_BRACED})\}})?", r"\1"),
         (r"\\[dtc](frac|binom)", r"\\\1"),
         (r"\\(?:times|cdot|ast)(?![a-zA-Z])", "*"),
         (r"\\div(?![a-zA-Z])", "/"),
@@ -42,9 +45,7 @@ _REWRITES = [
 _FRACTION = re.compile(rf"\\frac{_ARGUMENT}{_ARGUMENT}")
 _LEAD_IN = re.compile(r"(?:(?:so|thus|therefore),? )?(?:the )?(?:final |correct )?answer(?: is:?|:) ?", re.IGNORECASE)
 
-TEXT = re.compile(
-    r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|it|rm|sf)|mbox|boldsymbol) ?\{((?:[^{}]|\{[^{}]*+\})*+)\}"
-)
+TEXT = re.compile(rf"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|it|rm|sf)|mbox|boldsymbol) ?\{{({_BRACED})\}}")
 """A command that only chooses a typeface, and its argument."""
 
 

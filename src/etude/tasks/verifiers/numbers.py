@@ -16,8 +16,9 @@ _NUMBER = re.compile(
     )""",
     re.VERBOSE | re.ASCII,
 )
-_WORDS_BEFORE = re.compile(r"(?:[^\W\d]|[ ,.:='\u2019*(\[]|(?<=\w)-(?=[^\W\d]))*+")
-_WORDS_AFTER = re.compile(r"(?:[^\W\d](?: ?\^\{?[23]\}?)?|[ ,.'\u2019*()\[\]%°]|[-/](?= ?[^\W\d])|(?<=[a-z])!)*+")
+_WORDS_BEFORE = re.compile(r"(?:[^\W\d]|[ ,.:='\"\u2019*#(\[]|(?<=\w)-(?=[^\W\d]))*+")
+_WORDS_AFTER = re.compile(r"(?:[^\W\d](?: ?\^\{?[23]\}?)?|[ ,.'\"\u2019*()\[\]%°]|[-/](?= ?[^\W\d])|(?<=[a-z])!)*+")
+_BOUND = re.compile(r"\b(?:(?<!left )over|under|above|below|up to) ?$", re.IGNORECASE)
 _WHOLE_HOUR = re.compile(r"(?<=\d):00(?= ?[ap]\.?m\b)", re.IGNORECASE)
 _VARIABLE = re.compile(r"[ */(-]*+[abeijknxyzπ](?![\w.])(?! [a-z]{2})")
 
@@ -65,7 +66,7 @@ def readings(answer: str, question: str = "") -> set[Fraction]:
         is_unit = asks_percentage(question) if word == "percent" else word in question.lower()
         values = {value * SCALES[word], value} if is_unit else {value * SCALES[word]}
     is_alone = _WORDS_BEFORE.fullmatch(before) and _WORDS_AFTER.fullmatch(after) and not _VARIABLE.match(after)
-    return values if is_alone and not QUALIFIER.search(f"{before} {after}") else set()
+    return values if is_alone and not (_BOUND.search(before) or QUALIFIER.search(f"{before} {after}")) else set()
 
 
 def asks_percentage(question: str) -> bool:

@@ -76,7 +76,7 @@ def same_prediction(completion: str, gold: Any) -> bool:
 def _find_data(completion: str) -> str:
     block, fenced = answer_block(completion), find_fenced(completion, ("json", "python", "py"))
     if fenced is not None and (fenced != block or r"\boxed" not in fenced):
-        return fenced
+        return fenced.strip().strip("`")
     return (find_answer(completion) or "").replace(r"\{", "{").replace(r"\}", "}")
 
 
