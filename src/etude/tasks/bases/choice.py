@@ -29,7 +29,7 @@ class ChoiceTask(TaggedTask):
             raise ValueError(f"the answer {key[:80]!r} is not one of the labels {', '.join(options)}.")
 
     def question(self, row: Row) -> str:
-        return "\n".join([self.stem(row), "", *(f"{label}. {text}" for label, text in self.options(row).items())])
+        return with_options(self.stem(row), self.options(row))
 
     def solution(self, row: Row) -> str:
         return tagged(self.key(row))
@@ -37,6 +37,10 @@ class ChoiceTask(TaggedTask):
     def assess(self, completion: str, row: Row) -> Verdict:
         self.check_row(row)
         return Verdict.of(find_choice(completion, self.options(row)) == self.key(row))
+
+
+def with_options(stem: str, options: dict[str, str]) -> str:
+    return "\n".join([stem, "", *(f"{label}. {text}" for label, text in options.items())])
 
 
 def lettered(texts: Any) -> dict[str, str]:

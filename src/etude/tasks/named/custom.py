@@ -2,7 +2,6 @@
 
 import functools
 import json
-import string
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Annotated, Any, ClassVar, Self
@@ -14,6 +13,7 @@ from etude.core.errors import EtudeError, suggest
 from etude.core.paths import anchor_reference
 from etude.core.records import Problem, Prompt, Row, Split, Tokens, Verdict
 from etude.tasks import prompts
+from etude.tasks.bases.choice import lettered, with_options
 from etude.tasks.dataset import DatasetTask, is_blank
 from etude.tasks.problems import Problems
 from etude.tasks.rewards import Reward, TimedReward
@@ -93,7 +93,7 @@ class Custom(DatasetTask):
             return ""
         prompt = _as_prompt(_filled(row, self.prompt_column, "prompt_column"))
         if isinstance(prompt, str) and (options := self._options(row)):
-            return "\n".join([prompt, "", *(f"{label}. {text}" for label, text in options.items())])
+            return with_options(prompt, options)
         return prompt
 
     def instruct(self) -> str:
@@ -139,11 +139,7 @@ class Custom(DatasetTask):
 
     def _options(self, row: Row) -> dict[str, str]:
         choices = row.get("choices") if self.verifier == "choice" else None
-        if choices is None:
-            return {}
-        if not isinstance(choices, list | tuple) or len(choices) > len(string.ascii_uppercase):
-            raise ValueError("'choices' must be a list of at most 26 texts. Or write the options in the prompt.")
-        return dict(zip(string.ascii_uppercase, map(str, choices), strict=False))
+        return {} if choices is None else lettered(choices)
 
     @functools.cached_property
     def _builtin(self) -> Builtin | None:
