@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
+from etude.core.errors import EtudeError
 from etude.core.records import Problem, Split, Tokens, Verdict
 from etude.core.settings import Component
 
@@ -28,5 +29,7 @@ class Task(Component):
         """`verify`, with a verifier's breakage recorded in the verdict."""
         try:
             return self.verify(problem, completion, tokens)
+        except EtudeError as error:
+            return Verdict.broken(str(error))
         except Exception as error:
             return Verdict.broken(f"{type(error).__name__}: {error}")
