@@ -41,6 +41,7 @@ SHARING = {
     "gemma2": {**_WINDOWED, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 4},
     "gemma3_text": _WINDOWED,
     "granite": {**_COMMON, "logits_scaling": 3.0},
+    "opt": {"hidden_size": 32, "ffn_dim": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "init_std": 0.2},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256},
 }
 SEPARATE = {
@@ -56,6 +57,9 @@ SEPARATE = {
         "linear_num_value_heads": 4,
     },
     "lfm2": {**_COMMON, "layer_types": ["conv", "full_attention"]},
+    "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "alibi": True},
+    "llama4_text": {**_COMMON, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 8},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
 

@@ -28,10 +28,15 @@ def test_a_lone_success_is_not_divided_by_the_others_jitter(jitter):
     assert group.advantages[0] == pytest.approx(1, abs=0.01)
 
 
+def test_graded_rewards_are_divided_by_the_others_spread():
+    [group] = Advantage(baseline="leave_one_out", epsilon=1e-6).assign([tiny.group([1, 0, 0, 0.2])])
+    assert group.advantages[0] == pytest.approx(8.083, abs=1e-3)
+
+
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=16), st.sampled_from(EVERY_KIND))
 def test_advantages_are_bounded_and_favour_the_best(rewards, advantage):
     [group] = advantage.assign([tiny.group(rewards)])
-    assert max(map(abs, group.advantages)) <= len(rewards)
+    assert max(map(abs, group.advantages)) <= 20
     assert group.advantages[rewards.index(max(rewards))] >= 0 >= group.advantages[rewards.index(min(rewards))]
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Gemma3Config
 
 from etude.core.errors import EtudeError
 from etude.models.hardware import choose_device
@@ -31,11 +31,16 @@ def test_a_reply_ends_as_the_template_ends_it(model):
     assert chat.decode(chat.encode_answer("ok")) == "ok"
 
 
-@pytest.mark.parametrize("saved", [{}, {"use_dora": True}, {"target_modules": ["q_proj"]}, {"use_rslora": True}])
+@pytest.mark.parametrize(
+    "saved", [{}, {"use_dora": True}, {"target_modules": ["q_proj"]}, {"modules_to_save": ["lm_head"]}]
+)
 @pytest.mark.parametrize("lora", [False, {"rank": 4, "alpha": 8}, {"rank": 2}, None])
 def test_a_saved_adapter_is_applied_exactly_once_whatever_is_trained_next(model, tmp_path, saved, lora):
     config = LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False} | saved)
     adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model()), config).eval()
+    for name, weight in adapted.named_parameters():
+        if "modules_to_save" in name:
+            weight.data *= 2
     adapted.save_pretrained(tmp_path)
     inference = InferenceSettings(name=str(tmp_path), device="cpu", dtype="float32")
     policy = load_policy(inference) if lora is None else tiny.policy(str(tmp_path), lora=lora)
@@ -96,3 +101,32 @@ def test_settings_that_do_not_fit_the_model_are_refused(model):
     for device in ("gpu", "cuda:99"):
         with pytest.raises(EtudeError, match=device):
             choose_device(device)
+
+
+def test_a_multimodal_checkpoint_trains_on_text(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = {**tiny.SHARING["gemma3_text"], "vocab_size": tiny.VOCABULARY}
+    config = Gemma3Config(
+        text_config=text, vision_config={**vision, "image_size": 28, "patch_size": 14}, mm_tokens_per_image=4
+    )
+    plain = AutoModelForCausalLM.from_config(config).eval()
+    plain.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    policy = tiny.policy(str(tmp_path))
+    torch.testing.assert_close(policy.score([VIEW])[0].logprobs, tiny.plain_logprobs(plain, VIEW.prompt, VIEW.tokens))
+    assert not any("vision" in name for name in policy.trained)
+
+
+def test_longrope_is_kept_to_the_lengths_at_which_rows_do_not_affect_each_other(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64, "factor": 4.0}
+    name = tiny.save_model(tmp_path, rope_parameters=rope | {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4})
+    assert tiny.policy(name).codec.context == 64
+
+
+def test_chat_templates_get_their_options_and_a_fixed_date(tmp_path):
+    name = tiny.save_model(tmp_path)
+    tiny.tokenizer("{{ strftime_now('%Y') }}{{ mood }}").save_pretrained(name)
+    codec = tiny.policy(name, chat_options={"mood": "calm"}).codec
+    assert codec.decode(codec.encode_prompt("hi")) == "2025calm"
+    with pytest.raises(EtudeError, match="moood would do nothing"):
+        tiny.policy(name, chat_options={"moood": "calm"})

@@ -54,7 +54,7 @@ def test_values_and_gradients_equal_those_of_each_row_alone(model, kind):
     assert_close(gradients(policy.trained.values()), gradients(plain.parameters()), 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gpt2", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gpt2", "falcon", "qwen3_5_moe_text"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_an_adapter_equals_pefts_own_layers(model, tmp_path, kind, checkpointing):
     from peft import PeftModel

@@ -1,4 +1,5 @@
 import json
+import shutil
 import zlib
 from pathlib import Path
 
@@ -158,3 +159,19 @@ def test_an_autoregressive_model_refuses_what_is_for_diffusion(tmp_path, model):
         etude.generate(model(), "hi", blocks={"size": 4})
     with pytest.raises(EtudeError, match="only a diffusion model"):
         etude.evaluate(model(), task="arithmetic", sampling={"steps": 4}, out=tmp_path / "eval")
+
+
+def test_an_autoregressive_run_can_be_adapted(tmp_path):
+    causal = {"name": tiny.save_model(tmp_path / "causal", vocab_size=64)}
+    first = train(tmp_path / "first", causal, steps=1, sampling={"max_tokens": 4}, blocks={})
+    second = train(
+        tmp_path / "second", {"name": first.path, "adapt_block_size": 4}, steps=1, objective="sft", group_size=1
+    )
+    assert second.config["objective"]["estimator"]["name"] == "bernoulli_elbo"
+
+
+def test_an_export_carries_the_vendors_code_without_running_it(tmp_path):
+    vendor = shutil.copytree(CHECKPOINTS / "llada", tmp_path / "vendor")
+    (vendor / "modeling_llada.py").write_text("raise SystemExit")
+    run = train(tmp_path / "run", {"name": vendor}, steps=1, objective="sft", group_size=1)
+    assert (run.export(tmp_path / "exported") / "modeling_llada.py").read_text() == "raise SystemExit"

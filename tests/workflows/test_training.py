@@ -1,6 +1,7 @@
 import asyncio
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -117,7 +118,7 @@ def test_changed_rows_a_foreign_folder_and_a_run_in_use_are_refused(recipe):
     assert contents(recipe.parent) == before
     with (recipe.parent / "rows.jsonl").open("a") as rows:
         rows.write('{"prompt": "new"}\n')
-    with pytest.raises(EtudeError, match="training rows have changed"):
+    with pytest.raises(EtudeError, match="the training rows changed"):
         train(recipe)
 
 
@@ -250,3 +251,52 @@ def test_a_run_starts_from_another_and_outlives_it(recipe, model, forms):
         trained = logprobs(run.path)
         source = run.path.rename(recipe.parent / f"moved{number}")
         assert torch.equal(logprobs(source), trained)
+
+
+def test_a_changed_base_or_lost_checkpoints_are_refused_and_the_logs_kept(recipe):
+    base = tiny.save_model(recipe.parent / "base")
+    run = train(recipe, model=base, steps=2)
+    (run.path / "checkpoints").rename(recipe.parent / "checkpoints")
+    with pytest.raises(EtudeError, match="lost its checkpoints"):
+        train(recipe, model=base)
+    (recipe.parent / "checkpoints").rename(run.path / "checkpoints")
+    tiny.save_model(base, initializer_range=0.1)
+    with pytest.raises(EtudeError, match="the starting model changed"):
+        train(recipe, model=base)
+    assert len(run.metrics) == 2
+
+
+def test_an_adapter_on_weights_that_only_its_run_holds_is_not_exported_alone(recipe, monkeypatch):
+    monkeypatch.chdir(recipe.parent)
+    train(recipe, "first", steps=3)
+    settings = {"model": {"name": "first", "lora": {"rank": 2}}}
+    train(recipe, steps=1, **settings)
+    shutil.rmtree("first")
+    with pytest.raises(EtudeError, match="only the run holds"):
+        train(recipe, steps=2, **settings).export("adapter", adapter=True)
+
+
+def test_a_signal_ends_the_whole_recipe_and_a_stage_that_was_built_on_is_final(recipe, monkeypatch):
+    def stages(first_steps):
+        return {"one": {"steps": first_steps}, "two": {"steps": 1, "eval": False}}
+
+    save = saving.Saver.save
+    with monkeypatch.context() as patch:
+
+        def signal_while_saving_two(saver, *arguments):
+            if saver.run.path.name == "two":
+                signal.raise_signal(signal.SIGTERM)
+            save(saver, *arguments)
+
+        patch.setattr(saving.Saver, "save", signal_while_saving_two)
+        with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
+            train(recipe, stages=stages(1))
+    with pytest.raises(EtudeError, match="steps: 1 -> 2"):
+        train(recipe, stages=stages(2))
+    assert len(train(recipe, steps=1, stages=stages(1)).metrics) == 1
+
+
+def test_sft_names_a_row_without_a_solution_before_it_starts(recipe):
+    rows = [{"prompt": "one", "solution": "uno"}, {"prompt": "two"}]
+    with pytest.raises(EtudeError, match=r"has none.*two"):
+        train(recipe, rows=rows, objective="sft", group_size=1, sampling={"temperature": 1})

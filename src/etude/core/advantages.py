@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from etude.core.records import Group
 from etude.core.settings import Settings
 
 ROUNDING = 1e-6
 """Rewards that differ by less than this share of their size (or of 1) are equal."""
+LARGEST_LEAD = 20
+"""A rollout this many of the others' deviations away from them is not measured in those deviations."""
 
 
 class Advantage(Settings):
@@ -26,6 +28,12 @@ class Advantage(Settings):
     """Added to the standard deviation."""
     outcome_filter: bool = False
     """Give no advantage in a group that is all right or all wrong, whatever partial credit and shaping say."""
+
+    @model_validator(mode="after")
+    def _refuse_idle_scale(self) -> Self:
+        if self.baseline == "none" and self.scale != "none":
+            raise ValueError("without a baseline nothing is scaled. Set scale to none too.")
+        return self
 
     def assign(self, groups: Sequence[Group]) -> list[Group]:
         """The groups with their advantages. Rollouts that were not judged neither get credit nor affect it."""
@@ -57,7 +65,7 @@ class Advantage(Settings):
         # The others may agree, or differ only by a length penalty, while this rollout stands far apart.
         # Their spread is then no scale at all. With 0/1 rewards this is the case only when it is exactly 0.
         others = np.array([_spread(np.delete(rewards, place)) for place in range(size)])
-        return centred / np.where(others * size > np.abs(centred), others + self.epsilon, 1.0)
+        return centred / np.where(others * LARGEST_LEAD > np.abs(centred), others + self.epsilon, 1.0)
 
 
 def _spread(rewards: NDArray[np.float64]) -> float:

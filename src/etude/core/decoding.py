@@ -53,8 +53,7 @@ class Decoding(Settings):
 
     def diffusion_keys(self) -> list[str]:
         """The settings in use that mean nothing to an autoregressive model."""
-        fields = type(self).model_fields
-        return [key for key, value in self if key not in _COMMON and value != fields[key].default]
+        return [key for key, _ in self if key not in _COMMON and self.is_changed(key)]
 
     @property
     def reveal_threshold(self) -> float | None:

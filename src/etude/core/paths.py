@@ -37,6 +37,7 @@ def anchor_source(value: Any) -> Any:
 
 
 def anchor_reference(value: Any) -> Any:
+    """A built-in's name, `module:object`, or `file.py:object` with the file made absolute."""
     if not isinstance(value, str):
         return value
     file, _, name = value.rpartition(":")
@@ -48,6 +49,3 @@ LocalPath = Annotated[Path, BeforeValidator(anchor_path)]
 
 Source = Annotated[str, BeforeValidator(anchor_source)]
 """A local path, made absolute, or else a hub id."""
-
-Reference = Annotated[str, BeforeValidator(anchor_reference)]
-"""A built-in's name, `module:object`, or `file.py:object` with the file made absolute."""

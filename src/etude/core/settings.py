@@ -39,6 +39,10 @@ class Settings(BaseModel):
             faults = dict.fromkeys(_describe(fault, cls, prefix) for fault in error.errors())
             raise EtudeError("\n".join(faults)) from None
 
+    def is_changed(self, key: str) -> bool:
+        """Whether a setting differs from its default. A stored recipe spells out the defaults too."""
+        return bool(getattr(self, key) != type(self).model_fields[key].default)
+
     def to_table(self) -> dict[str, Any]:
         """Every setting as TOML can hold it. `parse` reads it back, unless it held Python objects."""
         fields = type(self).model_fields

@@ -41,7 +41,12 @@ def attach(network: Network, settings: Lora, seed: int) -> PeftModel:
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it itself, for GPT-2's transposed layers
         torch.default_generator.manual_seed(seed)
-        adapter = get_peft_model(network.module, config)
+        try:
+            adapter = get_peft_model(network.module, config)
+        except ValueError as error:
+            raise EtudeError(
+                f"peft cannot adapt this model: {error} Set model.lora.targets, or model.lora=false."
+            ) from error
     assert isinstance(adapter, PeftModel)
     for layer in adapter.modules():
         if type(layer) is lora.Linear:

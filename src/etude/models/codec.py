@@ -1,6 +1,8 @@
 """Text to token ids and back, the same way for sampling, training and evaluation."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from etude.core.records import Prompt, Tokens
 from etude.models.settings import InferenceSettings
 
 UNLIMITED_CONTEXT = 2**24
+TEMPLATE_DATE = datetime(2025, 1, 1)
+"""For templates that print today's date, which would change a run's prompts at midnight."""
 
 
 class TokenizerCodec:
@@ -24,9 +28,13 @@ class TokenizerCodec:
     ) -> None:
         self._tokenizer = tokenizer
         self._chat = settings.chat and tokenizer.chat_template is not None
+        self._template = _with_fixed_date(tokenizer.get_chat_template()) if self._chat else ""
         self._chat_options: dict[str, Any] = settings.chat_options
         if self._chat_options and not self._chat:
             raise EtudeError("model.chat_options would do nothing, since no chat template is in use. Remove it.")
+        for option in self._chat_options:
+            if not re.search(rf"\b{re.escape(option)}\b", self._template):
+                raise EtudeError(f"model.chat_options.{option} would do nothing: the chat template does not use it.")
         if settings.context and declared_context and settings.context > declared_context:
             raise EtudeError(f"model.context is {settings.context}, but the model holds {declared_context} tokens.")
         self.context = settings.context or declared_context or UNLIMITED_CONTEXT
@@ -69,6 +77,7 @@ class TokenizerCodec:
                 [dict(message) for message in messages],
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
+                chat_template=self._template,
                 **self._chat_options,
             )
         except TemplateError as error:
@@ -84,3 +93,7 @@ class TokenizerCodec:
         closing = self._render(exchange, add_generation_prompt=False).rpartition("REPLY")[2]
         control = {token for token, added in self._tokenizer.added_tokens_decoder.items() if added.special}
         return next((token for token in self._encode(closing, add_special_tokens=False) if token in control), None)
+
+
+def _with_fixed_date(template: str) -> str:
+    return re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(TEMPLATE_DATE.strftime(call[2])), template)

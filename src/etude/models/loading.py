@@ -32,6 +32,15 @@ def denoises(settings: InferenceSettings) -> bool:
     return is_diffusion(load_config(base)) or any(saved.block_size for saved in stack)
 
 
+def reopened(settings: ModelSettings, name: str) -> ModelSettings:
+    """The settings for a checkpoint of the model, which need not be made or adapted again."""
+    if name == settings.name:
+        return settings
+    saved = settings.model_copy(update={"name": name, "scratch": None, "adapt_block_size": None})
+    still_to_adapt = settings.adapt_block_size and not denoises(saved)
+    return settings.model_copy(update={"name": name}) if still_to_adapt else saved
+
+
 def load_policy(settings: InferenceSettings, seed: int = 0) -> Policy:
     """A saved adapter stays an adapter if it has the form of `settings.lora`, and is merged into its base otherwise.
 
@@ -81,7 +90,10 @@ def _load_saved(
 def _load_network(
     name: str, settings: InferenceSettings, adapted_size: int | None, device: torch.device, dtype: torch.dtype
 ) -> Network:
-    if is_diffusion(load_config(name)):
+    is_native = is_diffusion(load_config(name))
+    if (is_native or adapted_size) and not settings.share_prompts:
+        raise EtudeError("model.share_prompts is for autoregressive models. Remove it.")
+    if is_native:
         return diffusion.load_network(name, device, dtype, quantise=settings.quantise)
     if adapted_size:
         return diffusion.from_autoregressive(name, adapted_size, device, dtype, quantise=settings.quantise)

@@ -14,7 +14,7 @@ class Lora(Settings):
     alpha: int = Field(32, ge=1)
     """The adapter's output is scaled by alpha / rank."""
     targets: tuple[str, ...] = ()
-    """Endings of the names of the layers to adapt. By default, every linear layer but the head and MoE routers."""
+    """Endings of the layers' names. By default, all linear layers but the head, routers and fused experts."""
 
 
 class InferenceSettings(Settings):
@@ -51,14 +51,6 @@ class ModelSettings(InferenceSettings):
     """`false` trains every weight."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, trading time for memory."""
-
-    def reopened(self, name: str) -> Self:
-        """These settings for a checkpoint of the model, or of another that is to take its place."""
-        return (
-            self
-            if name == self.name
-            else self.model_copy(update={"name": name, "scratch": None, "adapt_block_size": None})
-        )
 
     @model_validator(mode="before")
     @classmethod

@@ -58,8 +58,8 @@ class Objective(Component):
     def _refuse_clashes(self) -> Self:
         if self.on_policy and self.epochs * self.minibatches > 1:
             raise ValueError("on_policy holds for one update a batch. Set it to false, or epochs and minibatches to 1.")
-        if self.supervised and self.length_penalty:
-            raise ValueError(f"{self.name} samples nothing, so length_penalty would do nothing. Remove it.")
+        if self.supervised and (self.length_penalty or self.advantage != Advantage(baseline="none", scale="none")):
+            raise ValueError(f"{self.name} has no rewards for length_penalty or advantage to act on. Remove it.")
         needs_sampler: dict[str, object] = {"correction": self.correction, "max_mismatch": self.max_mismatch}
         needs_sampler["kl.sampled_from"] = self.kl is not None and self.kl.sampled_from == "sampler"
         for key, is_set in needs_sampler.items():

@@ -12,6 +12,7 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from etude.core.errors import EtudeError
+from etude.core.paths import anchor_path
 from etude.core.settings import flatten
 from etude.core.text import read_text
 from etude.runs import atomic
@@ -48,7 +49,7 @@ class Folder:
         except tomllib.TOMLDecodeError as error:
             raise EtudeError(f"{self._config} is damaged: {error}") from error
 
-    def check(self, settings: Mapping[str, Any]) -> None:
+    def check(self, settings: Mapping[str, Any], is_final: bool = False) -> None:
         """Refuses a folder that holds anything but a beginning made with these settings. Writes nothing."""
         if not self.exists:
             if self.path.exists() and not (self.path.is_dir() and all(map(_is_litter, self.path.iterdir()))):
@@ -58,13 +59,21 @@ class Folder:
         if not self.has_begun:
             return
         before, now = flatten(self.config()), flatten(settings)
+
+        def is_kept(key: str) -> bool:
+            if key in self.may_rise and not is_final:
+                return bool(now[key] >= before[key])
+            # A relative path that no longer exists reads as a hub id.
+            is_same_path = isinstance(now.get(key), str) and before.get(key) == str(anchor_path(now[key]))
+            return before.get(key) == now.get(key) or is_same_path
+
         changes = [
             f"  {key}: {before.get(key, 'unset')!r} -> {now.get(key, 'unset')!r}"
             for key in before | now
-            if before.get(key) != now.get(key) and not (key in self.may_rise and now[key] > before[key])
+            if not is_kept(key)
         ]
         if changes:
-            raise EtudeError("\n".join([f"{self.path} was begun with other settings:", *changes, self._remedy()]))
+            raise EtudeError("\n".join([f"{self.path} was begun with other settings:", *changes, self.remedy()]))
 
     @contextmanager
     def claim(self, settings: Mapping[str, Any]) -> Iterator[None]:
@@ -89,12 +98,10 @@ class Folder:
                     self.path.rmdir()
 
     def check_data(self, fingerprints: Mapping[str, str]) -> None:
-        if self.has_begun:
-            stored = self._read_marker()["data"]
-            if changed := [name for name in fingerprints if stored.get(name) != fingerprints[name]]:
-                raise EtudeError(
-                    f"The {' and '.join(changed)} rows have changed since {self.path} was begun. {self._remedy()}"
-                )
+        """Each key says what it is the fingerprint of. A new key, such as a later checkpoint's, is no change."""
+        stored = self._fingerprints()
+        if changed := [name for name, value in fingerprints.items() if stored.get(name, value) != value]:
+            raise EtudeError(f"Since {self.path} was begun, {' and '.join(changed)} changed. {self.remedy()}")
 
     def begin(self, settings: Mapping[str, Any], fingerprints: Mapping[str, str]) -> None:
         atomic.sweep(self.path)
@@ -102,10 +109,14 @@ class Folder:
         atomic.write_text(self._config, tomli_w.dumps(settings))
 
     def mark(self, fingerprints: Mapping[str, str]) -> None:
-        atomic.write_text(self._marker, json.dumps({"format": FORMAT, "data": fingerprints}, indent=2) + "\n")
+        marker = {"format": FORMAT, "data": {**self._fingerprints(), **fingerprints}}
+        atomic.write_text(self._marker, json.dumps(marker, indent=2) + "\n")
 
-    def _remedy(self) -> str:
+    def remedy(self) -> str:
         return "Choose another --out."
+
+    def _fingerprints(self) -> Mapping[str, str]:
+        return dict(self._read_marker()["data"]) if self.has_begun else {}
 
     def _read_marker(self) -> dict[str, Any]:
         try:

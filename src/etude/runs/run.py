@@ -48,6 +48,14 @@ class RunFolder(Folder):
                     lineage.copy_model(Path(located), draft)
         return str(self.start) if self.start.exists() else model
 
+    def resumable_step(self, checkpoint_every: int) -> int | None:
+        """The latest checkpoint's step, or None if the run stopped before its first."""
+        if steps := self.checkpoints.steps():
+            return steps[-1]
+        if any(record["step"] > checkpoint_every for record in self.metrics):
+            raise EtudeError(f"{self.path} has lost its checkpoints, so it cannot resume. Choose another --out.")
+        return None
+
     def rewind(self, step: int, evaluated_step: int) -> None:
         """Forgets what was logged after a checkpoint, since it is about to happen again."""
         atomic.sweep(self.checkpoints.folder)
@@ -58,11 +66,9 @@ class RunFolder(Folder):
             if name and int(name[2]) > (step if name[1] == "train" else evaluated_step):
                 file.unlink()
 
-    def _remedy(self) -> str:
-        return (
-            "A run can only be given more steps. To start afresh, choose another --out; "
-            f"to go on from its weights, also set model.name={self.path}"
-        )
+    def remedy(self) -> str:
+        going_on = f"; to go on from its weights, also set model.name={self.path}" if self.checkpoints.steps() else "."
+        return f"A run can only be given more steps. To start afresh, choose another --out{going_on}"
 
 
 def locate_model(name: str, checkpoint: str | int | None = None) -> str:

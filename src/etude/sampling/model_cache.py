@@ -20,6 +20,7 @@ class ModelCache:
         self._network = network
         self._device = network.module.device
         self._takes_positions = "position_ids" in inspect.signature(network.module.forward).parameters
+        self._is_recurrent = set(getattr(network.config, "layer_types", None) or ()) == {"linear_attention"}
         self._cache: Any = None
         self._mask = torch.empty(0, 0)
 
@@ -54,7 +55,7 @@ class ModelCache:
         positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         output = self._network.run_body(
             tokens,
-            attention_mask=self._mask,
+            attention_mask=self._mask[:, -tokens.shape[1] :] if self._is_recurrent else self._mask,
             cache=self._cache,
             use_cache=True,
             **({"position_ids": positions} if self._takes_positions else {}),

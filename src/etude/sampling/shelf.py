@@ -39,9 +39,12 @@ class Shelf:
 
     def keep(self, rows: Sequence[int]) -> None:
         """Keeps these rows, in this order."""
-        for tensor in self._tensors.values():
-            # A row that has not been written yet may lie beyond the end, and has nothing to move.
-            moves = [(new, old) for new, old in enumerate(rows) if new != old and old < len(tensor)]
-            if moves:
-                new_rows, old_rows = torch.tensor(moves, device=tensor.device).T
-                tensor[new_rows] = tensor[old_rows]
+        moves = [(new, old) for new, old in enumerate(rows) if new != old]
+        indices: dict[int, Tensor] = {}  # by the number of rows, so that the index goes to the device once
+        for tensor in self._tensors.values() if moves else ():
+            if len(tensor) not in indices:
+                # A row that has not been written yet may lie beyond the end, and has nothing to move.
+                written = [move for move in moves if move[1] < len(tensor)]
+                indices[len(tensor)] = torch.tensor(written, dtype=torch.long, device=tensor.device).view(-1, 2).T
+            new_rows, old_rows = indices[len(tensor)]
+            tensor[new_rows] = tensor[old_rows]

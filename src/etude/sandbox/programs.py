@@ -62,7 +62,7 @@ class Sandbox(Settings):
 
     @model_validator(mode="after")
     def _refuse_idle_limit(self) -> Self:
-        if self.unconfined and self.processes != Sandbox.model_fields["processes"].default:
+        if self.unconfined and self.is_changed("processes"):
             raise ValueError("'processes' cannot be enforced on an unconfined program. Remove one of the two settings.")
         return self
 

@@ -24,6 +24,8 @@ def export(run: str | Path, out: Path, *, checkpoint: str | int | None, dtype: s
         raise EtudeError(f"{out} already exists. Choose another --out, or remove it.")
     if adapter and lineage.base_of(source) is None:
         raise EtudeError(f"{run} trained every weight, so it has no adapter. Leave out --adapter.")
+    if adapter and str(lineage.base_of(source)).startswith("."):
+        raise EtudeError(f"The adapter of {run} rests on weights that only the run holds. Leave out --adapter.")
     if adapter and dtype != "float32":
         raise EtudeError("An adapter is exported as it was trained, in float32. Leave out --dtype.")
     with atomic.replacing(out.resolve()) as draft:
@@ -31,7 +33,7 @@ def export(run: str | Path, out: Path, *, checkpoint: str | int | None, dtype: s
             lineage.copy_model(source, draft)
         else:
             # Loading for full fine-tuning merges every adapter, in float32.
-            policy = load_policy(ModelSettings(name=str(source), device="cpu", lora=None, share_prompts=False))
+            policy = load_policy(ModelSettings(name=str(source), device="cpu", lora=None))
             for weight in policy.trained.values():  # not the buffers: a router's bias needs float32
                 weight.data = weight.data.to(DTYPES[dtype])
             policy.save(draft)

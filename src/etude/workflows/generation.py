@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from pydantic import model_validator
 
 from etude.blocks.named.fixed import Fixed
 from etude.blocks.schedule import Schedule
@@ -29,6 +31,12 @@ class GenerateSettings(Settings):
     sampling: Decoding = Decoding(temperature=0)
     blocks: Schedule = Fixed()
     seed: int = 0
+
+    @model_validator(mode="after")
+    def _refuse_idle_settings(self) -> Self:
+        if self.sampling.temperature == 0 and (self.sampling.top_p < 1 or self.sampling.top_k):
+            raise ValueError("top_p and top_k do nothing under greedy decoding. Raise sampling.temperature.")
+        return self
 
 
 @dataclass(frozen=True)

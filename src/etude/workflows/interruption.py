@@ -1,6 +1,7 @@
 """Stopping on Ctrl-C or SIGTERM at a point where the run can be saved."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import threading
@@ -33,17 +34,18 @@ class Interruption:
         self._signal: int | None = None
         self._work: asyncio.Future[Any] | None = None
 
-    def run(self, job: Coroutine[Any, Any, Result]) -> Result:
-        """Runs `job` to its end with the signals watched. Raises `Interrupted` if it gave up on one."""
+    def run(self, job: Coroutine[Any, Any, None]) -> None:
+        """Runs `job` with the signals watched. Raises `Interrupted` after one, even if the job got to its end."""
         watched = SIGNALS if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._notice) for number in watched}
         try:
-            return run_blocking(job)
-        except AbandonedError:
-            raise Interrupted(self._signal or signal.SIGINT) from None
+            with contextlib.suppress(AbandonedError):
+                run_blocking(job)
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+        if self._signal:
+            raise Interrupted(self._signal)
 
     async def unless_stopped(self, work: Awaitable[Result]) -> Result:
         self._work = asyncio.ensure_future(work)

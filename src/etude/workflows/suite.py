@@ -77,7 +77,7 @@ def load(tasks: Mapping[str, Task], limit: int | None, several: bool, display: D
 
 
 def _is_told_to_generate(task: Task) -> bool:
-    return isinstance(task, PuzzleTask) and task.generate != type(task).model_fields["generate"].default
+    return isinstance(task, PuzzleTask) and task.is_changed("generate")
 
 
 def _pointed_at(task: DatasetTask, folder: Path) -> Task:

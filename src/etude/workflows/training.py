@@ -1,9 +1,11 @@
 """Starts or resumes a training run: checks what can be checked, loads the rest, and hands over to the loop."""
 
 import gc
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from etude.core.errors import EtudeError
@@ -13,7 +15,8 @@ from etude.core.records import Problem
 from etude.curricula.coordinator import Coordinator
 from etude.learner.learner import Learner
 from etude.models.hardware import choose_device, choose_dtype
-from etude.models.loading import denoises, load_policy
+from etude.models.identity import model_fingerprint
+from etude.models.loading import denoises, load_policy, reopened
 from etude.models.policy import Policy
 from etude.report.terminal import Display, TrainingDisplay
 from etude.runs.run import RunFolder
@@ -30,7 +33,7 @@ def plan(recipe: Recipe, run: RunFolder, download: bool = True) -> Recipe:
     for stage in (*(recipe.stages or {}).values(), recipe):
         stage.task.check()
     choose_device(recipe.model.device)
-    model = recipe.model.reopened(run.starting_model(recipe.model.name))
+    model = reopened(recipe.model, run.starting_model(recipe.model.name))
     if download or model.scratch or model.adapt_block_size or Path(model.name).is_absolute():
         recipe = recipe.suited_to(denoises(model))
         run.check(recipe.to_table())
@@ -49,7 +52,13 @@ def describe(recipe: Recipe) -> str:
 
 
 def train(recipe: Recipe, run: RunFolder, quiet: bool = False) -> None:
-    _train(plan(recipe, run), run, recipe.model.name, quiet)
+    try:
+        _train(plan(recipe, run), run, recipe.model.name, quiet)
+    except torch.OutOfMemoryError as error:
+        raise EtudeError(
+            "The device ran out of memory. Lower micro_batch_tokens or sampler_batch, or set "
+            f"model.activation_checkpointing=true. {run.remedy()}"
+        ) from error
 
 
 def _train(recipe: Recipe, run: RunFolder, model: str, quiet: bool) -> None:
@@ -57,19 +66,18 @@ def _train(recipe: Recipe, run: RunFolder, model: str, quiet: bool) -> None:
     display = TrainingDisplay(recipe.steps, quiet)
     with run.claim(recipe.to_table()):
         problems, held_out = _load_problems(recipe, display)
-        data = {"training": fingerprint(problems), "held-out": fingerprint(held_out)}
-        run.check_data(data)
+        data = {"the training rows": fingerprint(problems), "the held-out rows": fingerprint(held_out)}
         if recipe.stages and not run.has_begun:
-            run.mark({})
-            for name, stage in recipe.stages.items():
-                _train(stage, run.stage(name), model, quiet)
-                model = str(run.stage(name).path)
-                gc.collect()  # frees that stage's model before the next loads
+            model = _train_stages(recipe.stages, run, model, quiet)
+        start = run.adopt_start(model)
+        if start == model and Path(model).is_absolute() and (recipe.model.lora or recipe.objective.needs_reference):
+            data["the starting model"] = model_fingerprint(start)  # checkpoints do not hold it
+        run.check_data(data)
 
-        display.note(describe(recipe.model_copy(update={"model": recipe.model.reopened(model)})))
-        saved_step = max(run.checkpoints.steps(), default=None)
+        display.note(describe(recipe.model_copy(update={"model": reopened(recipe.model, start)})))
+        saved_step = run.resumable_step(recipe.checkpoint_every)
         checkpoint = None if saved_step is None else run.checkpoints.path(saved_step)
-        policy, reference = _load_weights(recipe, run.adopt_start(model), checkpoint)
+        policy, reference = _load_weights(recipe, start, checkpoint)
         if recipe.model.share_prompts and not policy.network.shares_prompts and not recipe.objective.estimator.denoises:
             display.note("Prompts cannot be shared exactly in this architecture, so its rows are computed separately.")
 
@@ -91,13 +99,28 @@ def _train(recipe: Recipe, run: RunFolder, model: str, quiet: bool) -> None:
             loop.interruption.run(loop.train())
 
 
+def _train_stages(stages: Mapping[str, Recipe], run: RunFolder, model: str, quiet: bool) -> str:
+    """Returns the model that they lead to."""
+    run.mark({})
+    for name, following in itertools.zip_longest(stages, list(stages)[1:]):
+        folder = run.stage(name)
+        if following and run.stage(following).has_begun:
+            folder.check(stages[name].to_table(), is_final=True)
+        else:
+            _train(stages[name], folder, model, quiet)
+            gc.collect()  # frees that stage's model before the next loads
+        model = str(folder.path)
+    return model
+
+
 def _load_problems(recipe: Recipe, display: Display) -> tuple[Sequence[Problem], Sequence[Problem]]:
     """The training problems, and the held-out ones that the run evaluates."""
     problems = recipe.task.problems("train")
     if not problems:
         raise EtudeError(f"The task {recipe.task.name} has no training rows. Give some with task.train.")
-    if recipe.objective.supervised and problems[0].solution is None:
-        raise EtudeError(f"{recipe.objective.name} needs worked solutions, and the rows of this task have none.")
+    if recipe.objective.supervised and (bare := next((each for each in problems if each.solution is None), None)):
+        row = bare.id if bare.confidential else f"{dict(bare.row)!r:.200}"
+        raise EtudeError(f"{recipe.objective.name} needs a worked solution for every row, and this has none: {row}")
     if not recipe.eval:
         return problems, []
     held_out = recipe.task.problems("test")
@@ -112,7 +135,7 @@ def _load_weights(recipe: Recipe, start: str, checkpoint: Path | None) -> tuple[
     """The policy to go on from and, if the objective needs them, its trained weights as they were at step 0."""
 
     def load(name: str | Path) -> Policy:
-        return load_policy(recipe.model.reopened(str(name)), derive_seed(recipe.seed, "weights"))
+        return load_policy(reopened(recipe.model, str(name)), derive_seed(recipe.seed, "weights"))
 
     if checkpoint is None:
         policy = load(start)

@@ -22,11 +22,11 @@ class _BodyOutput:
 
 
 def without_body(module: nn.Module, body_name: str) -> nn.Module:
-    """A twin of `module`, on the same weights, whose body returns the `inputs_embeds` that it is given."""
+    """A twin of `module`, on the same weights, whose body and its wrappers return their `inputs_embeds`."""
     twin = copy.copy(module)
     if body_name:
-        child, _, rest = body_name.partition(".")
-        twin._modules = {**module._modules, child: without_body(module.get_submodule(child), rest)}
-    else:
-        twin.forward = _BodyOutput
+        name, _, rest = body_name.partition(".")
+        child = without_body(module.get_submodule(name), rest)
+        child.forward = _BodyOutput
+        twin._modules = {**module._modules, name: child}
     return twin

@@ -29,12 +29,15 @@ class CausalNetwork(Network):
         self.module = module.eval()
         self.config = module.config.get_text_config(decoder=True)
         self.context = getattr(self.config, "max_position_embeddings", None)
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # one longer row would change the frequencies of its whole batch
+            self.context = rope["original_max_position_embeddings"]
         self.stop_tokens = declared_stops(
             module.generation_config.eos_token_id, getattr(self.config, "eos_token_id", None)
         )
-        self._body = module.get_decoder()
-        body_name = next((name for name, child in module.named_modules() if child is self._body), "")
-        self._head = without_body(module, body_name)
+        body = module.get_decoder()
+        self._body = getattr(module, "model", module) if body is module else body
+        self._body_name = next((name for name, child in module.named_modules() if child is self._body), "")
         self.probe = probe_tokens(self.config.vocab_size)
         self.vocabulary = self._check_body_and_head()
         self.shares_prompts = share_prompts and self._try_sharing()
@@ -53,7 +56,7 @@ class CausalNetwork(Network):
         return states.index_select(0, torch.tensor(wanted, device=states.device))
 
     def logits(self, states: Tensor) -> Tensor:
-        logits: Tensor = self._head(inputs_embeds=states.unsqueeze(0)).logits
+        logits: Tensor = without_body(self.module, self._body_name)(inputs_embeds=states.unsqueeze(0)).logits
         return logits.squeeze(0)
 
     def layers(self) -> Iterable[nn.Module]:
@@ -61,10 +64,12 @@ class CausalNetwork(Network):
 
     def projections(self) -> list[str]:
         inside = {child for layer in self.layers() for child in layer.modules()} or set(self._body.modules())
+        mixers = (child for child in inside if "Mamba" in type(child).__name__)
+        inside -= {getattr(mixer, "out_proj", None) for mixer in mixers}  # its kernel reads the weight directly
         return [
             name
             for name, child in self.module.named_modules()
-            if type(child) in (nn.Linear, Conv1D) and child in inside and name.rpartition(".")[2] not in _ROUTERS
+            if isinstance(child, nn.Linear | Conv1D) and child in inside and name.rpartition(".")[2] not in _ROUTERS
         ]
 
     def save(self, folder: Path) -> None:

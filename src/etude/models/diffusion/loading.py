@@ -1,5 +1,6 @@
 """Opens a diffusion model from the hub or a folder, without running any of its own code."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,15 @@ def load_network(name: str, device: torch.device, dtype: torch.dtype, *, quantis
     """With `quantise`, the projections are held in 4 bits, frozen, as a base for LoRA."""
     config = load_config(name)
     mask = config.get("mask_token_id")
-    return _load(name, config, load_tokenizer(name).mask_token_id if mask is None else mask, device, dtype, quantise)
+    network = _load(name, config, load_tokenizer(name).mask_token_id if mask is None else mask, device, dtype, quantise)
+    if Path(name).is_dir():
+        network.vendor_code = sorted(Path(name).glob("*.py"))
+    elif classes := config.get("auto_map"):  # transformers finds `repository--module.Class` on the hub
+        network.config = {
+            **config,
+            "auto_map": {key: path if "--" in path else f"{name}--{path}" for key, path in classes.items()},
+        }
+    return network
 
 
 def from_autoregressive(

@@ -1,6 +1,7 @@
 """A masked-diffusion model as a `Network`."""
 
 import json
+import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -33,6 +34,8 @@ class DiffusionNetwork(Network):
         self.vocabulary, self.context, self.block_size = shape.vocabulary, shape.context, shape.block_size
         self.block_causal = self.shares_prompts = shape.attention != "bidirectional"
         self._generation_config = generation_config or {}
+        self.vendor_code: list[Path] = []
+        """Never run here. It is copied beside saved weights, so that the vendor's own loader opens them."""
         self.stop_tokens = declared_stops(self._generation_config.get("eos_token_id"), config.get("eos_token_id"))
 
     @property
@@ -80,6 +83,8 @@ class DiffusionNetwork(Network):
     def save(self, folder: Path, shard_bytes: int = weights.SHARD_BYTES) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         weights.write(self.module, self.family, folder, shard_bytes)
+        for file in self.vendor_code:
+            shutil.copyfile(file, folder / file.name)
         dtype = str(self.module.model.norm.weight.dtype).removeprefix("torch.")
         config = {**self.config, "dtype" if "dtype" in self.config else "torch_dtype": dtype}
         for name, content in (("config.json", config), ("generation_config.json", self._generation_config)):

@@ -65,7 +65,6 @@ class PuzzleTask(TaggedTask):
 
     @model_validator(mode="after")
     def _refuse_idle_generator(self) -> Self:
-        is_changed = self.generate not in (None, type(self).model_fields["generate"].default)
-        if is_changed and self.train is not None and self.test is not None:
+        if self.generate and self.is_changed("generate") and self.train is not None and self.test is not None:
             raise ValueError("train and test are both set, so generate would do nothing. Remove one of the three.")
         return self

@@ -21,6 +21,6 @@ class Aime(MathsTask):
 
     @model_validator(mode="after")
     def _refuse_idle_year(self) -> Self:
-        if self.test is not None and self.year != Aime.model_fields["year"].default:
+        if self.test is not None and self.is_changed("year"):
             raise ValueError("test is set, so year would do nothing. Remove one of them.")
         return self

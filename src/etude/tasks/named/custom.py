@@ -63,7 +63,7 @@ class Custom(DatasetTask):
 
     def _refuse_changed(self, when: str, *keys: str) -> None:
         for key in keys:
-            if getattr(self, key) != Custom.model_fields[key].default:
+            if self.is_changed(key):
                 raise ValueError(f"{key} would do nothing {when}. Remove it.")
 
     def check(self) -> None:

@@ -80,7 +80,7 @@ class Guru(DatasetTask):
     @model_validator(mode="after")
     def _refuse_idle_domain_settings(self) -> Self:
         for key, domain in (("science_judge", "science"), ("sandbox", "code")):
-            if domain not in self.domains and getattr(self, key) != Guru.model_fields[key].default:
+            if domain not in self.domains and self.is_changed(key):
                 raise ValueError(f"domains leaves out {domain}, so {key} would do nothing. Remove it.")
         return self
 
