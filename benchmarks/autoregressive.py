@@ -5,7 +5,7 @@
 
 Both train SmolLM2-135M-Instruct with the same adapter, precision and prompts, each in a process of its own. The model's
 stop token is one that it does not draw, so every completion has the full length. The reward is random, so no group is
-flat. `--search` times each of TRL's candidate settings, which is how its fastest were chosen.
+flat. `--search` times each of TRL's candidate settings and takes the fastest on your machine.
 """
 
 import argparse
@@ -36,16 +36,16 @@ class Workload:
     tokens: int
     timed_steps: int
     trl: dict[str, Any]
-    """The fastest of `TRL_CANDIDATES`: rows in a micro-batch, and the attention kernel."""
+    """The fastest found: rows in a micro-batch, and the attention kernel."""
+    recomputed: float
+    """etude's activation checkpointing, which costs it time and saves it memory."""
 
 
 WORKLOADS = {
-    "short": Workload(prompts=4, tokens=24, timed_steps=2, trl={"rows": 8, "attention": "eager"}),
-    "long": Workload(prompts=2, tokens=64, timed_steps=1, trl={"rows": 1, "attention": "eager"}),
+    "short": Workload(4, 24, timed_steps=3, trl={"rows": 8, "attention": "eager"}, recomputed=0.5),
+    "long": Workload(2, 64, timed_steps=1, trl={"rows": 1, "attention": "eager"}, recomputed=1.0),
 }
 TRL_CANDIDATES = [{"rows": rows, "attention": kind} for rows in (1, 4, 8, 16) for kind in ("sdpa", "eager")]
-ETUDE = {"activation_checkpointing": True}
-"""The model settings that etude is timed with. They cost it time and save it memory."""
 
 
 def prepare(folder: Path) -> None:
@@ -234,8 +234,9 @@ def compare(folder: Path, name: str, search: bool) -> dict[str, Any]:
     workload = WORKLOADS[name]
     candidates = TRL_CANDIDATES if search else [workload.trl]
     trl = min((measure("trl", folder, name, options) for options in candidates), key=lambda result: result["seconds"])
-    ours = measure("etude", folder, name, ETUDE)
-    unshared = measure("etude", folder, name, {**ETUDE, "share_prompts": False})
+    settings = {"activation_checkpointing": workload.recomputed}
+    ours = measure("etude", folder, name, settings)
+    unshared = measure("etude", folder, name, {**settings, "share_prompts": False})
     forward, peak = useful_flops(folder, name), matrix_peak()
     return {
         "prompt_tokens": round(statistics.fmean(row["tokens"] for row in rows_of(folder, name))),

@@ -99,9 +99,10 @@ def saved_for_backward(compute):
 def test_activation_checkpointing_keeps_less(model):
     kept = [
         saved_for_backward(lambda on=on: tiny.policy(model(), activation_checkpointing=on).score(ragged_views()))
-        for on in (False, True)
+        for on in (False, 0.5, True)
     ]
-    assert kept[1] < kept[0] / 4
+    assert kept[2] < kept[0] / 4
+    assert kept[2] < kept[1] < kept[0]
 
 
 def test_dropout_never_acts(tmp_path):

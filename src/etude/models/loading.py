@@ -57,7 +57,7 @@ def load_policy(settings: InferenceSettings, seed: int = 0) -> Policy:
     else:
         policy = _load_saved(settings, training, seed, device, dtype)
     if training and training.activation_checkpointing:
-        policy.checkpoint_activations()
+        policy.checkpoint_activations(float(training.activation_checkpointing))
     return policy
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,9 +46,11 @@ class Policy:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=casts_weights):
             return read_out(self.network, self.network.read(views), views, frozen_head=self.adapter is not None)
 
-    def checkpoint_activations(self) -> None:
+    def checkpoint_activations(self, share: float) -> None:
+        """Has the first layers recomputed. By the time the backward pass reaches them, the others' memory is free."""
+        layers = list(self.network.layers())
         # transformers' own switch acts only in training mode, which would turn dropout on.
-        for layer in self.network.layers():
+        for layer in layers[: math.ceil(share * len(layers))]:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
     def copy_weights(self) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """The `model` table of a recipe."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -49,8 +49,8 @@ class ModelSettings(InferenceSettings):
     """Open an autoregressive Llama or Qwen as a diffusion model with blocks of this size, to be adapted by SFT."""
     lora: Lora | None = Lora()
     """`false` trains every weight."""
-    activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass, trading time for memory."""
+    activation_checkpointing: bool | Annotated[float, Field(gt=0, le=1)] = False
+    """Recompute every layer in the backward pass, or this share of them, trading time for memory."""
 
     @model_validator(mode="before")
     @classmethod
