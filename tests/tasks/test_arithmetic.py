@@ -5,7 +5,7 @@ import pytest
 from etude.tasks.task import Task
 
 
-@pytest.mark.parametrize("largest", [6, 10, 1000])
+@pytest.mark.parametrize("largest", [6, 9, 1000])
 def test_held_out_problems_share_no_sum_with_training(largest):
     task = Task.parse({"name": "arithmetic", "largest": largest, "train_size": 600})
     train, test = (

@@ -37,7 +37,7 @@ class Arithmetic(DatasetTask):
     columns: ClassVar[tuple[str, ...]] = ("question", "answer")
 
     name: str = "arithmetic"
-    largest: int = Field(10, ge=6, le=10**9)
+    largest: int = Field(9, ge=6, le=10**9)
     """The largest number in a question."""
     train_size: int = Field(4096, ge=1, le=10**7)
     test_size: int = Field(256, ge=1, le=10**7)
