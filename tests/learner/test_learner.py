@@ -128,7 +128,7 @@ def test_an_entropy_bonus_raises_the_entropy_even_without_signal(model):
 def test_the_stop_token_is_trained_though_it_is_also_the_padding(model):
     policy = tiny.policy(model(), share_prompts=False)
     rollouts = [tiny.rollout(1, (7, tiny.EOS)), tiny.rollout(1, (7, 8, 9, 10, 11, tiny.EOS))]
-    alone = torch.cat([tiny.plain_logprobs(policy.network.module, each.prompt, each.tokens) for each in rollouts])
+    alone = torch.cat([tiny.plain_logprobs(policy.network.module, each.prompt, each.tokens, 0.6) for each in rollouts])
     metrics, _ = learn(policy, "sft", [tiny.group([each]) for each in rollouts])
     assert metrics["loss"] == pytest.approx(-alone.mean().item(), rel=1e-5)
 

@@ -59,7 +59,7 @@ def test_cells_are_pooled_over_blanks_and_shown_beside_the_strict_rate():
     assert (rows[0]["pass@1"], rows[0]["metrics"]["per_cell"]) == (0.5, 0.25)
 
     settings = {"model": {"name": "m", "dtype": "float32"}, "sampling": {"temperature": 0}, "samples": 1, "seed": 0}
-    text = describe(settings, rows, [])
+    text = describe(settings | {"blocks": {"name": "fixed"}}, rows, [])
     titles, first, second = text.splitlines()[3:6]
     assert "per cell" in titles
     assert "per person" not in titles

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from etude.core.errors import EtudeError
 
-WORKING_FOLDER = "/tmp"
+WORKING_FOLDER = "/scratch"
+"""Not /tmp, where an interpreter that lives under it would show as a folder."""
 
 # Not the whole of /usr: containers often keep the user's project in /usr/src.
 _SYSTEM = ("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache")
@@ -36,7 +37,7 @@ def command(readable: Iterable[Path], disk_bytes: int) -> list[str]:
     words += ["--unshare-uts", "--hostname", "sandbox", "--cap-drop", "ALL"]
     words += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if _is_root() else ["--unshare-user"]
     words += ["--proc", "/proc", "--dev", "/dev"]
-    for folder in (WORKING_FOLDER, "/dev/shm"):
+    for folder in (WORKING_FOLDER, "/tmp", "/dev/shm"):
         words += ["--perms", "1777", "--size", str(disk_bytes), "--tmpfs", folder]
     for path in (*map(Path, _SYSTEM), *readable):
         # Without --dir, the folders above a mount are made private to root.
