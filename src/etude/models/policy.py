@@ -46,7 +46,7 @@ class Policy:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=casts_weights):
             return read_out(self.network, self.network.read(views), views, frozen_head=self.adapter is not None)
 
-    def checkpoint_activations(self, share: float) -> None:
+    def checkpoint_activations(self, share: float = 1.0) -> None:
         """Has the first layers recomputed. By the time the backward pass reaches them, the others' memory is free."""
         layers = list(self.network.layers())
         # transformers' own switch acts only in training mode, which would turn dropout on.
