@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from etude.core.blocks import BlockPlan
 from etude.core.decoding import Decoding
+from etude.core.needs import Needs
 from etude.core.records import Finish, Group, Prompt, Tokens
 
 
@@ -54,8 +55,7 @@ class Request:
     """Of this request's own random stream."""
     plan: BlockPlan | None = None
     """A diffusion model's blocks. By default they have the model's own size; Dream's sampler uses a single block."""
-    whole_canvas: bool = False
-    """Whether a diffusion model goes on past a stop token until no mask is left."""
+    needs: Needs = field(default_factory=Needs)
     watch: Callable[[Tokens], None] | None = None
     """Is shown the canvas after each denoising pass, with `MASK` where nothing is revealed yet."""
 

@@ -83,7 +83,7 @@ class Canvas:
             if self._edit_passes_left < 0 or not (masked or edited):
                 self.wanted = []
         has_stopped = not self._stops.isdisjoint(self.tokens[self.block.start : self.settled])
-        self.is_finished = self.settled == len(self.tokens) or (has_stopped and not self.request.whole_canvas)
+        self.is_finished = self.settled == len(self.tokens) or (has_stopped and not self.request.needs.whole_canvas)
         if not self.wanted and not self.is_finished:
             self._open_block(self.block.stop)
 

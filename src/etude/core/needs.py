@@ -1,0 +1,29 @@
+"""What an objective needs of its rollouts beyond tokens and a verdict."""
+
+from dataclasses import dataclass
+
+from etude.core.records import Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """The loop supplies these in training, and turns off any fast path that would lose them."""
+
+    whole_canvas: bool = False
+    """Denoising goes on past a stop token until no mask is left."""
+    left_to_right: bool = False
+    """Each pass reveals exactly the first mask, whatever the blocks and the step budget."""
+    predictions: bool = False
+    """Each pass proposes a token for every mask, in later blocks too, and `Predictions` records them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Predictions:
+    """What each denoising pass proposed: an extra of its rollout. Every field has an entry for each pass."""
+
+    states: tuple[Tokens, ...]
+    """The canvas that the pass saw."""
+    filled: tuple[Tokens, ...]
+    """That canvas with the proposals in place of its masks."""
+    logprobs: tuple[tuple[float, ...], ...]
+    """Of each proposal, at the sampling temperature; 0 where there was no mask."""
