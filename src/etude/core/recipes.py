@@ -1,8 +1,9 @@
 """Reads recipe files and `key=value` overrides into one table."""
 
+import functools
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,31 @@ def shipped_recipes() -> list[str]:
 
 
 def read_recipe(recipe: str | Path) -> dict[str, Any]:
-    """The table in a TOML file, or in the shipped recipe of that name."""
-    path = Path(recipe).expanduser()
-    if not path.is_file():
-        if str(recipe) not in shipped_recipes():
-            match = nearest(str(recipe), [*shipped_recipes(), *map(str, path.parent.glob("*.toml"))])
-            hint = f"Did you mean '{match}'?" if match else "`etude list` names the shipped ones."
-            raise EtudeError(f"The recipe '{recipe}' is neither a file nor a shipped recipe. {hint}")
-        path = SHIPPED / f"{recipe}.toml"
+    """The table in a TOML file, or in the shipped recipe of that name, laid over the recipe that it `extends`."""
+    path = _find(recipe, Path())
+    chain = {path.resolve(): (table := _read_table(path))}
+    while (base := table.pop("extends", None)) is not None:
+        if not isinstance(base, str):
+            raise EtudeError(f"{path}: extends must be one file or shipped recipe, not {base!r:.80}.")
+        path = _find(base, path.parent)
+        if path.resolve() in chain:
+            raise EtudeError(f"{path} extends itself, directly or through other recipes.")
+        chain[path.resolve()] = table = _read_table(path)
+    return functools.reduce(lambda base, own: _lay_over(base, dict(_leaves(own))), reversed(chain.values()))
+
+
+def _find(recipe: str | Path, folder: Path) -> Path:
+    path = folder / Path(recipe).expanduser()
+    if path.is_file():
+        return path
+    if str(recipe) in shipped_recipes():
+        return SHIPPED / f"{recipe}.toml"
+    match = nearest(str(recipe), [*shipped_recipes(), *map(str, path.parent.glob("*.toml"))])
+    hint = f"Did you mean '{match}'?" if match else "`etude list` names the shipped ones."
+    raise EtudeError(f"The recipe '{recipe}' is neither a file nor a shipped recipe. {hint}")
+
+
+def _read_table(path: Path) -> dict[str, Any]:
     if path.stat().st_size > LARGEST_FILE:
         raise EtudeError(f"{path} is too large for a recipe (over {LARGEST_FILE >> 20} MB). Is it a data file?")
     text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
@@ -63,11 +81,22 @@ def override(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str
 
     Naming another component selects its defaults: the settings that `table` gave the one before are dropped.
     """
-    changes = flatten(overrides)
+    return _lay_over(table, {tuple(key.split(".")): value for key, value in flatten(overrides).items()})
+
+
+def _lay_over(table: Mapping[str, Any], changes: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
     result = dict(table)
-    for key in sorted(changes, key=lambda key: (key.count("."), not key.endswith(".name"))):
-        result = _set(result, key.split("."), changes[key], is_component=False)
+    for keys in sorted(changes, key=lambda keys: (len(keys), keys[-1] != "name")):
+        result = _set(result, list(keys), changes[keys], is_component=False)
     return result
+
+
+def _leaves(table: Mapping[str, Any], *above: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, *above, key)
+        else:
+            yield (*above, key), value
 
 
 def _set(table: Any, keys: list[str], value: Any, is_component: bool) -> dict[str, Any]:
