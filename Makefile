@@ -12,7 +12,7 @@ test: .venv/.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
 benchmark-tools: .venv/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[benchmarks]"
