@@ -1,9 +1,11 @@
 """What the rest of etude needs from a task."""
 
+import asyncio
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
+from etude.core.environment import Environment, Message, Reply
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Split, Tokens, Verdict
 from etude.core.settings import Component
@@ -22,6 +24,14 @@ class Task(Component):
     def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
         """Judges a completion, whose ids are `tokens`. Called from several threads at once."""
 
+    def environment(self, problem: Problem) -> Environment:
+        """A new one for each episode. By default it has no tools, and the first reply is the answer."""
+        return _Question(self, problem)
+
+    def transcript(self, problem: Problem) -> Sequence[Message] | None:
+        """A worked episode for supervised training: the messages after the prompt, from a reply to a reply."""
+        return None if problem.solution is None else [Reply(problem.solution).message()]
+
     def check(self) -> None:
         """Refuses what can be seen to be wrong without a download, such as a missing file or sandbox."""
 
@@ -33,3 +43,13 @@ class Task(Component):
             return Verdict.broken(str(error))
         except Exception as error:
             return Verdict.broken(f"{type(error).__name__}: {error}")
+
+
+class _Question(Environment):
+    limits = None
+
+    def __init__(self, task: Task, problem: Problem) -> None:
+        self._task, self._problem = task, problem
+
+    async def grade(self, text: str, tokens: Tokens) -> Verdict:
+        return await asyncio.to_thread(self._task.judge, self._problem, text, tokens)
