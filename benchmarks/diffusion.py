@@ -16,6 +16,7 @@ import torch
 
 from etude.core.blocks import BlockPlan, Denoising
 from etude.core.decoding import Decoding
+from etude.core.needs import Needs
 from etude.core.protocols import Request
 from etude.models.codec import TokenizerCodec
 from etude.models.diffusion.attention import as_rows, attend, bias_of
@@ -71,7 +72,8 @@ def engine_sample(network, prompts, length, steps, block, cache=None):
     codec = TokenizerCodec(byte_tokenizer(), InferenceSettings(name="random"), (), network.context)
     engine = DenoisingEngine(network, codec, len(prompts), version=0)
     decoding = Decoding(max_tokens=length, steps=steps, temperature=0, cache=cache)
-    waiting = deque(Job(Request(prompt, decoding, 0, BlockPlan(block), whole_canvas=True), None) for prompt in prompts)
+    needs = Needs(whole_canvas=True)
+    waiting = deque(Job(Request(prompt, decoding, 0, BlockPlan(block), needs), None) for prompt in prompts)
     finished = []
     while len(finished) < len(prompts):
         finished += engine.step(waiting)

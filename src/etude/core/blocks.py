@@ -1,8 +1,17 @@
 """How a diffusion model is asked to cut a completion into blocks, and the record of how it did."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from etude.core.records import Tokens
+from etude.core.views import MASK
+
+
+class Label(NamedTuple):
+    """A token that names a block size."""
+
+    token: int
+    size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,27 +19,92 @@ class BlockPlan:
     """One row's blocks."""
 
     size: int
-    """The last block is shorter if this does not divide the canvas. Also a block-causal model's attention block."""
+    """The last block is shorter if this does not divide the canvas."""
+    closer: int | None = None
+    """A token that ends its block, unless it is the block's first. `size` is then the longest that a block can be."""
+    labels: tuple[Label, ...] = ()
+    """The likeliest of these opens the canvas, as an extra block, and sets the size. Of equals, the first is taken.
+
+    `size` is one of theirs, and is the choice when their logits are not finite.
+    """
+
+    @property
+    def is_uneven(self) -> bool:
+        return self.closer is not None or bool(self.labels)
+
+
+class Withdrawn(NamedTuple):
+    """A token that stood on the canvas from one pass to another, and was then edited or masked again."""
+
+    place: int
+    token: int
+    written_at: int
+    removed_at: int
 
 
 @dataclass(frozen=True, slots=True)
 class Denoising:
-    """How a completion was unmasked: an extra of its rollout. Positions count from the prompt's end."""
+    """How a completion was unmasked: an extra of its rollout. Positions count from the prompt's end, passes from 0."""
 
     canvas: Tokens
     """What follows the stop token too. It holds `MASK` where decoding stopped early."""
     revealed_at: tuple[int | None, ...]
-    """For each position, the pass that unmasked it, counted from 0. An edit does not change it."""
+    """For each position, the pass that last unmasked it. An edit does not change it."""
     block_ends: tuple[int, ...]
     """Where each block that was begun ends."""
     block_size: int
+    """Where a token closes blocks, the longest that they could be."""
     steps: int | None
     """The budget of passes, after rounding to whole steps per block. None if confidence alone sets the pace."""
     approximations: tuple[str, ...] = ()
     """Those of `prefix_cache`, `dual_cache`, `threshold` and `editing` that were in use."""
+    withdrawn: tuple[Withdrawn, ...] = ()
+    open_blocks: tuple[range, ...] = ()
+    """For each pass, the block that it worked on, which a closing token may have shortened since."""
+    entropies: tuple[float, ...] = ()
+    """Where a token closes blocks: for each block, the mean entropy of its positions in its last pass."""
+    is_uneven: bool = False
+    """Whether the plan had a closing token or labels."""
+    body_start: int = 0
+    """1 if the first token names the block size. Verifiers are not shown it."""
 
     @classmethod
-    def given(cls, canvas: Tokens, block_size: int) -> "Denoising":
-        """Of a worked solution, which no pass revealed."""
-        ends = (*range(block_size, len(canvas), block_size), len(canvas))
-        return cls(canvas, (None,) * len(canvas), ends, block_size, steps=None)
+    def given(cls, body: Tokens, plan: BlockPlan) -> "Denoising":
+        """Of a worked solution, which no pass revealed, in the blocks that `plan` would have decoded it in."""
+        label = tuple(token for token, size in plan.labels if size == plan.size)
+        canvas, ends = label + body, [len(label)]
+        while (start := ends[-1]) < len(canvas):
+            ends.append(closed(canvas, range(start, min(start + plan.size, len(canvas))), plan.closer).stop)
+        never = (None,) * len(canvas)
+        return cls(
+            canvas, never, tuple(filter(None, ends)), plan.size, None, is_uneven=plan.is_uneven, body_start=len(label)
+        )
+
+    def seen_by(self, step: int) -> Tokens:
+        """The canvas as it stood before that pass."""
+        pairs = zip(self.canvas, self.revealed_at, strict=True)
+        state = [token if at is not None and at < step else MASK for token, at in pairs]
+        for place, token, written_at, removed_at in self.withdrawn:
+            if written_at < step <= removed_at:
+                state[place] = token
+        return tuple(state)
+
+    def attention_ends(self, step: int | None = None) -> tuple[int, ...]:
+        """The `block_ends` of a view of this canvas: as they came out, or as they stood in one pass."""
+        if not self.is_uneven:
+            return ()
+        ends = self.block_ends
+        if step is not None:
+            block = self.open_blocks[step]
+            ends = (*(end for end in ends if end <= block.start), block.stop)
+        return continued(ends, self.block_size, len(self.canvas))
+
+
+def closed(tokens: Tokens | list[int], block: range, closer: int | None) -> range:
+    """The block up to its first closing token. One in its very first position does not count."""
+    return range(block.start, next((place + 1 for place in block[1:] if tokens[place] == closer), block.stop))
+
+
+def continued(ends: tuple[int, ...], size: int, length: int) -> tuple[int, ...]:
+    """These block ends, and then those of blocks of `size` up to `length`."""
+    return (*ends, *(min(start + size, length) for start in range(ends[-1], length, size)))

@@ -11,6 +11,7 @@ from benchmarks.diffusion import plain_sample
 from etude.core.blocks import BlockPlan, Denoising
 from etude.core.decoding import Decoding
 from etude.core.errors import DivergedError, EtudeError
+from etude.core.needs import Needs, Predictions
 from etude.core.protocols import Request
 from etude.core.records import Finish
 from etude.core.views import MASK, View
@@ -47,7 +48,7 @@ def sample(kind, requests, batch_size=64, network=None, context=None):
 
 def ask(prompt=PROMPT, size=8, seed=0, whole=True, **settings):
     decoding = Decoding(**{"max_tokens": 24, "temperature": 0, **settings})
-    return Request(prompt, decoding, seed, size and BlockPlan(size), whole_canvas=whole)
+    return Request(prompt, decoding, seed, size and BlockPlan(size), Needs(whole_canvas=whole))
 
 
 def trace(generation):
@@ -78,7 +79,7 @@ def with_fixed_logits(kind, logits):
 @pytest.mark.parametrize(("family", "case"), CASES.values(), ids=CASES)
 def test_generations_are_the_vendors(family, case):
     request = request_of(case)
-    whole, early = sample(family, [request, replace(request, whole_canvas=False)])
+    whole, early = sample(family, [request, replace(request, needs=Needs())])
     ids = tuple(case["generated_ids"])
     assert trace(whole).canvas[: len(ids)] == ids
     stops = [expected(family)["special_ids"][name] for name in ("eos", "end_of_turn")]
@@ -185,6 +186,39 @@ def test_sampler_and_scorer_agree_on_every_denoising_state(kind):
             logprobs = (logits / 0.7).log_softmax(-1)
             for row, place in zip(logprobs, positions, strict=True):
                 assert generation.logprobs[place] == pytest.approx(row[record.canvas[place]].item(), abs=1e-3)
+
+
+def logprobs_on(network, view):
+    logits = network.logits(network.read([view])).detach()
+    logits[:, network.mask_token] = -torch.inf
+    return (logits / view.temperature).log_softmax(-1)[range(len(view.targets)), view.targets].tolist()
+
+
+@each_kind
+@pytest.mark.parametrize("settings", [{"steps": 3}, {"sampler": "llada2.1", "threshold": 0.01, "edit_threshold": 0}])
+def test_left_to_right_reveals_the_first_mask_whatever_the_pace(kind, settings):
+    request = ask(PROMPT[:16], temperature=1, **settings)
+    [generation] = sample(kind, [replace(request, needs=Needs(whole_canvas=True, left_to_right=True))])
+    record = trace(generation)
+    assert (record.revealed_at, record.block_ends, record.steps) == (tuple(range(24)), (8, 16, 24), 24)
+    assert (generation.passes, record.approximations, record.withdrawn) == (24, (), ())
+
+
+@each_kind
+@pytest.mark.parametrize("editing", [{}, {"sampler": "llada2.1", "threshold": 0.5, "edit_threshold": 0}])
+def test_predictions_cover_every_mask_and_equal_the_scorers(kind, editing):
+    network, seen = shared_network(kind), [(MASK,) * 24]
+    request = ask(PROMPT[:16], temperature=0.7, cache=None if network.block_causal else "dual", **editing)
+    [generation] = sample(kind, [replace(request, needs=Needs(True, predictions=True), watch=seen.append)])
+    made, record = generation.extras[Predictions], trace(generation)
+    assert list(made.states) == seen[:-1] == [*map(record.seen_by, range(generation.passes))]
+    assert bool(record.withdrawn) == bool(editing)
+    assert "dual_cache" not in record.approximations
+    for state, filled, logprobs in list(zip(made.states, made.filled, made.logprobs, strict=True))[:12:3]:
+        masks = tuple(place for place, token in enumerate(state) if token == MASK)
+        assert MASK not in filled
+        view = View(PROMPT[:16], state, masks, tuple(filled[place] for place in masks), 0.7, block_size=8)
+        assert [logprobs[place] for place in masks] == pytest.approx(logprobs_on(network, view), abs=1e-3)
 
 
 @pytest.mark.parametrize("cache", ["prefix", "dual"])

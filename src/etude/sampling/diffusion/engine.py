@@ -66,7 +66,7 @@ class DenoisingEngine:
             canvas = Canvas(job.request, self._network, self._codec.context, self._codec.stop_tokens)
             lanes = [Lane(canvas, prompt), *([Lane(canvas, (MASK,) * len(prompt))] if decoding.guidance else [])]
             self._rows[canvas] = job, lanes
-            joining[self._cached if self._network.block_causal or decoding.cache else self._plain] += lanes
+            joining[self._cached if self._network.block_causal or canvas.cache else self._plain] += lanes
         for kind, lanes in joining.items():
             kind.add(lanes)
 

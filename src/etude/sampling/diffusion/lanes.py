@@ -96,5 +96,5 @@ class CachedLanes(PlainLanes):
             start, end, reach = 0, len(row), len(row)
         else:
             start, reach = offset + canvas.block.start - shift, len(row)
-            end = offset + canvas.block.stop if canvas.decoding.cache == "dual" else len(row)
+            end = offset + canvas.block.stop if canvas.cache == "dual" else len(row)
         return Window(slot, row[start:end], start, reach, canvas.grid, wanted)
