@@ -38,6 +38,8 @@ class View:
     """The completion without noise, which a block-causal model shows to later blocks. If empty, they see `tokens`."""
     block_size: int | None = None
     """A block-causal model's attention block. By default, the model's own."""
+    block_ends: tuple[int, ...] = ()
+    """Where its attention blocks end in `tokens`, if they are uneven. The prompt then has the model's own blocks."""
 
     def under(self, parameters: Parameters) -> "View":
         return replace(self, parameters=parameters)

@@ -47,8 +47,8 @@ class Episodes:
         if self.own_blocks:
             if decoding.max_tokens <= room:
                 room, limit = decoding.max_tokens, Finish.MAX_TOKENS
-            size = (self.blocks.plan(problem, 0) or self.own_blocks).size
-            extras[Denoising] = Denoising.given(self.codec.pad(answer[:room], room), size)
+            plan = self.blocks.plan(problem, 0) or self.own_blocks
+            extras[Denoising] = Denoising.given(self.codec.pad(answer[:room], room), plan)
         tokens = answer[:room]
         return Rollout(
             prompt,
