@@ -92,6 +92,32 @@ def test_one_sample_is_greedy_and_each_length_is_its_own_row(model):
     assert last["completion"] == etude.generate(model(), last["prompt"], sampling={"max_tokens": 5})
 
 
+def test_the_training_split_is_attempted_under_the_ids_that_training_uses(trained):
+    results = etude.evaluate(trained, split="train", samples=2, quiet=True)
+    drawn = {json.loads(line)["problem"] for log in trained.glob("rollouts/train-*") for line in log.open()}
+    assert {each["problem"] for each in results.attempts()} == drawn
+    assert [(row["problems"], row["overlap"]) for row in results.rows] == [(4, None)]
+    assert "split: train" in str(results)
+    write_rows("data/gsm8k/train.jsonl", [{"question": "1 + 0?", "answer": "#### 1"}])
+    assert etude.evaluate(trained, split="train", data="data", quiet=True).rows[0]["problems"] == 1
+
+
+def test_each_block_size_is_its_own_row_and_more_can_be_added():
+    llada = Path(__file__).parents[1] / "fixtures/checkpoints/llada"
+    judged = []
+
+    def verifier(completion, row):
+        judged.append(row)
+        return True
+
+    evaluate(llada, verifier, block_sizes="1,4")
+    results = evaluate(llada, verifier, block_sizes=[1, 2, 4])
+    assert [(row["block_size"], row["problems"]) for row in results.rows] == [(1, 7), (2, 7), (4, 7)]
+    assert len(judged) == 21
+    assert all(each["denoising"]["block_ends"][0] == each["block_size"] for each in results.attempts())
+    assert "block size" in str(results)
+
+
 @pytest.mark.parametrize("share", [0.01, 0.4, 0.9999])
 def test_a_log_cut_anywhere_resumes_with_nothing_doubled_or_lost(model, share):
     whole = outcomes(evaluate(model(), samples=3, **{"model.dtype": "float32"}))
@@ -168,6 +194,9 @@ def test_the_default_folder_resumes_the_same_evaluation_and_keeps_others_apart(m
         ("task=sudoku sampling.top_p=0.9", "greedy"),
         ("task=sudoku lengths=8,16 sampling.max_tokens=8", "Keep one"),
         ("task=sudoku lengths=0", "lengths"),
+        ("task=sudoku block_sizes=4,8 blocks.size=4", "Keep one"),
+        ("task=sudoku block_sizes=4,16 lengths=8,16", "longer than a completion of 8"),
+        ("task=aime split=train", "no training rows"),
         ("task=sudoku sample=2", "Did you mean 'samples'"),
         ("task=sudoku model.name=other", "first argument"),
         ("task=sudoku --checkpoint best", "is not a run"),

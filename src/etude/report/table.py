@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from etude.core.decoding import Decoding
 from etude.core.settings import flatten
 from etude.report.terminal import percent, printable
+from etude.runs.evaluation import Cell
 from etude.runs.logs import Record
 
 _BENCHMARK_METRICS = {"per_cell": "per cell", "per_person": "per person"}
@@ -16,14 +17,16 @@ def describe(settings: Record, rows: Sequence[Record], skipped: Sequence[str]) -
     decoding = {key: value for key, value in sampling.items() if key == "temperature" or value != usual.get(key)}
     decoding |= {f"blocks.{key}": value for key, value in settings["blocks"].items() if value != "fixed"}
     decoding |= {key: settings[key] for key in ("samples", "seed")}
+    kind = "training" if settings["split"] == "train" else "held-out"
     lines = [
         f"model: {model['name']} ({model['dtype']})",
         f"decoding: {' '.join(f'{key}={value}' for key, value in decoding.items())}",
+        *["split: train"] * (settings["split"] == "train"),
         "",
         *_aligned([_columns(row) for row in rows]),
         "",
         *(note for row in rows for note in _notes(row)),
-        *(f"{task} was left out: it has no held-out rows." for task in skipped),
+        *(f"{task} was left out: it has no {kind} rows." for task in skipped),
     ]
     tokens, passes = (sum(row[key] for row in rows) for key in ("total_tokens", "total_passes"))
     return printable("\n".join([*lines, f"{tokens:,} tokens and {passes:,} passes in all."]))
@@ -35,6 +38,7 @@ def _columns(row: Record) -> dict[str, str]:
         "task": row["task"],
         "step": "" if row["step"] is None else str(row["step"]),
         "max tokens": str(row["max_tokens"]),
+        "block size": str(row["block_size"] or ""),
         "problems": str(row["problems"]),
         "pass@1": ("~" if metrics.get("approximate") else "") + percent(row["pass@1"]),
         "95% interval": "-".join(map(percent, row["interval"] or [None])),
@@ -56,7 +60,7 @@ def _aligned(rows: Sequence[dict[str, str]]) -> list[str]:
 
 
 def _notes(row: Record) -> list[str]:
-    step = "" if row["step"] is None else f" at step {row['step']}"
+    cell = Cell(row["step"], row["max_tokens"], row["task"], row["block_size"])
     of_all = f"of {row['problems']} problems"
     notes = (
         (row["metrics"].get("approximate"), "{:.0%} of the verdicts are approximate (~): right answers can be missed."),
@@ -64,4 +68,4 @@ def _notes(row: Record) -> list[str]:
         (row["long_prompts"], f"{{}} {of_all} fill the model's context, and count as wrong."),
         (row["verifier_errors"], "the verifier broke on {} attempts, which are left out. --retry redoes them."),
     )
-    return [f"{row['task']}{step}, {row['max_tokens']} tokens: {note.format(value)}" for value, note in notes if value]
+    return [f"{cell}: {note.format(value)}" for value, note in notes if value]

@@ -18,9 +18,13 @@ class Cell:
     """Of a run's checkpoint."""
     max_tokens: int
     task: str
+    block_size: int | None = None
+    """One of the evaluation's `block_sizes`. Without it, the schedule decides."""
 
     def __str__(self) -> str:
-        return self.task + ("" if self.step is None else f" at step {self.step}") + f", {self.max_tokens} tokens"
+        step = "" if self.step is None else f" at step {self.step}"
+        blocks = "" if self.block_size is None else f" in blocks of {self.block_size}"
+        return f"{self.task}{step}, {self.max_tokens} tokens{blocks}"
 
 
 class EvaluationFolder(Folder):
@@ -28,7 +32,8 @@ class EvaluationFolder(Folder):
 
     def attempts(self, cell: Cell) -> Log:
         step = "" if cell.step is None else f"step-{cell.step:06d}"
-        return Log(self.path / "attempts" / step / f"tokens-{cell.max_tokens}" / f"{cell.task}.jsonl")
+        blocks = "" if cell.block_size is None else f"blocks-{cell.block_size}"
+        return Log(self.path / "attempts" / step / f"tokens-{cell.max_tokens}" / blocks / f"{cell.task}.jsonl")
 
     def write_results(self, results: Mapping[str, Any]) -> None:
         atomic.write_text(self.path / "results.json", json.dumps(results, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""Evaluates a model, or a run's checkpoints, on held-out problems. Every attempt is kept, and none is made twice."""
+"""Evaluates a model, or a run's checkpoints, on one split of some tasks. Every attempt is kept, and none made twice."""
 
 import gc
 import itertools
@@ -44,9 +44,9 @@ class Results:
     path: Path
     settings: Record = field(repr=False)
     rows: list[Record]
-    """The figures for each checkpoint, length and domain."""
+    """The figures for each checkpoint, length, block size and domain."""
     skipped: list[str]
-    """The tasks that have no held-out rows."""
+    """The tasks that have no rows in the split."""
     cells: list[Cell] = field(repr=False)
 
     def __str__(self) -> str:
@@ -90,8 +90,8 @@ def carry_out(
     fixed = _fixed_settings(settings) | {"tasks": {label: task.to_table() for label, task in tasks.items()}}
     if out:
         EvaluationFolder(out).check(fixed)
-    exams = suite.load(tasks, settings.problems, bool(settings.tasks), display)
-    leaks = _leaks(subject, exams, display)
+    exams = suite.load(tasks, settings.split, settings.problems, bool(settings.tasks), display)
+    leaks = _leaks(subject, exams, display) if settings.split == "test" else None
     fingerprints = {key: value for label, exam in exams.items() for key, value in exam.fingerprints(label).items()}
     weights = {step: model_fingerprint(name) for step, name in subject.models.items()}
     # A run's checkpoints share a folder, so that later ones can join those already evaluated.
@@ -129,8 +129,8 @@ class _Sitting:
     interruption: Interruption = field(default_factory=Interruption)
 
     def cells(self, step: int | None) -> dict[Cell, Decoding]:
-        decodings = self.settings.decodings()
-        return {Cell(step, decoding.max_tokens, label): decoding for decoding in decodings for label in self.exams}
+        choices = itertools.product(self.settings.decodings(), self.exams, self.settings.schedules())
+        return {Cell(step, decoding.max_tokens, label, size): decoding for decoding, label, size in choices}
 
     def attempt_with(self, step: int | None, name: str) -> None:
         pending = {cell: decoding for cell, decoding in self.cells(step).items() if self._remaining(cell)[0]}
@@ -138,7 +138,8 @@ class _Sitting:
             return
         settings = self.settings
         model = settings.model.model_copy(update={"name": name})
-        refuse_unless_diffusion(denoises(model), settings.sampling, settings.blocks)
+        schedules = settings.schedules()
+        refuse_unless_diffusion(denoises(model), settings.sampling, next(iter(schedules.values())))
         self.display.note(f"Loading {name}")
         policy = load_policy(model)
         first_task = next(iter(self.exams.values())).task
@@ -146,7 +147,7 @@ class _Sitting:
         self.folder.begin(self.fixed, self.fingerprints)
         try:
             for cell, decoding in pending.items():
-                episodes = replace(episodes, task=self.exams[cell.task].task)
+                episodes = replace(episodes, task=self.exams[cell.task].task, blocks=schedules[cell.block_size])
                 self.interruption.run(self._fill(cell, decoding, episodes, name))
         except Interrupted:
             self.display.note(f"Finished attempts are in {self.folder.path}. The same command resumes.")
@@ -191,7 +192,7 @@ def _fixed_settings(settings: EvaluationSettings) -> Record:
     dtype = choose_dtype(settings.model.dtype, choose_device(settings.model.device))
     table["model"]["dtype"] = str(dtype).removeprefix("torch.")
     del table["model"]["device"], table["model"]["share_prompts"], table["sampling"]["max_tokens"]
-    free = ("checkpoint", "lengths", "task", "tasks", "data", "sampler_batch")
+    free = ("checkpoint", "lengths", "block_sizes", "task", "tasks", "data", "sampler_batch")
     return {key: value for key, value in table.items() if key not in free}
 
 

@@ -14,6 +14,7 @@ from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.paths import LocalPath, anchor_path, anchor_source
 from etude.core.recipes import override, read_recipe
+from etude.core.records import Split
 from etude.core.settings import Settings, flatten
 from etude.models.settings import InferenceSettings
 from etude.runs.lineage import is_checkpoint
@@ -40,6 +41,8 @@ class EvaluationSettings(Settings):
     """Several tasks: their names, or a table from label to settings. `suite` is the benchmark; `false` drops one."""
     data: LocalPath | None = None
     """A folder with a subfolder of rows per task. With no task named, every task that it holds is evaluated."""
+    split: Split = "test"
+    """`train` attempts the training rows instead, for a difficulty map or a Block-R1 data set."""
     problems: PositiveInt | None = None
     """The most problems per domain, the same ones each time."""
     samples: int = Field(1, ge=1, le=2**16)
@@ -49,6 +52,8 @@ class EvaluationSettings(Settings):
     blocks: Schedule = Fixed()
     lengths: Annotated[tuple[PositiveInt, ...], BeforeValidator(_several)] = ()
     """Several values of `sampling.max_tokens`, each evaluated by itself."""
+    block_sizes: Annotated[tuple[PositiveInt, ...], BeforeValidator(_several)] = ()
+    """Several fixed block sizes, each evaluated by itself, in place of `blocks`."""
     seed: int = 0
     sampler_batch: int = Field(128, ge=1)
     """The most completions decoded at once."""
@@ -58,9 +63,12 @@ class EvaluationSettings(Settings):
         lengths = dict.fromkeys(self.lengths or [self.sampling.max_tokens])
         return [Decoding.parse(given | {"max_tokens": length}, "sampling.") for length in lengths]
 
+    def schedules(self) -> dict[int | None, Schedule]:
+        return {size: Fixed(size=size) for size in self.block_sizes} or {None: self.blocks}
+
     def labelled_tasks(self) -> dict[str, Task]:
         tasks = {domain_of(self.task.name): self.task} if self.task else self.tasks
-        return suite.with_local_copies(tasks, self.data) if self.data else tasks
+        return suite.with_local_copies(tasks, self.data, self.split) if self.data else tasks
 
     @field_validator("tasks", mode="before")
     @classmethod
@@ -83,6 +91,8 @@ class EvaluationSettings(Settings):
         sampling = self.sampling
         if sampling.temperature == 0 and (self.samples > 1 or sampling.top_p < 1 or sampling.top_k):
             raise ValueError("samples, top_p and top_k do nothing under greedy decoding. Raise sampling.temperature.")
+        if (largest := max(self.block_sizes, default=0)) > (shortest := min(self.lengths or [sampling.max_tokens])):
+            raise ValueError(f"block_sizes has {largest}, which is longer than a completion of {shortest} tokens.")
         return self
 
 
@@ -105,6 +115,8 @@ def resolve(
         raise EtudeError("The model is the first argument, so model.name would do nothing. Remove it.")
     if "lengths" in given and "sampling.max_tokens" in given:
         raise EtudeError("lengths and sampling.max_tokens both set the length. Keep one.")
+    if "block_sizes" in given and "blocks" in table:
+        raise EtudeError("block_sizes and blocks both set the blocks. Keep one.")
 
     name, defaults = str(anchor_source(model)), model_table(model)
     folder = RunFolder(Path(name).parent.parent if is_checkpoint(name) else name)
@@ -112,6 +124,8 @@ def resolve(
     defaults["model"]["name"] = str(run.path) if run else name
     if given.get("samples", 1) != 1:
         defaults["sampling"]["temperature"] = 1.0
+    if "block_sizes" in given:
+        del defaults["blocks"]
     task, tasks = table.get("task", {}), table.get("tasks", {})
     if "task" not in table and isinstance(table.get("data"), str | Path) and all(t is False for t in tasks.values()):
         table["tasks"] = _tasks_in(anchor_path(table["data"])) | tasks

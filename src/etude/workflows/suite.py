@@ -1,4 +1,4 @@
-"""Chooses an evaluation's tasks and loads their held-out problems, all before any model."""
+"""Chooses an evaluation's tasks and loads their problems, all before any model."""
 
 import re
 import sys
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from etude.core.errors import EtudeError
-from etude.core.records import Problem
+from etude.core.records import Problem, Split
 from etude.core.settings import flatten
 from etude.report.terminal import Display
 from etude.tasks.bases.generated import PuzzleTask
@@ -23,12 +23,14 @@ SUITE = (
 )
 """The data sets of the Block-R1 benchmark."""
 
+ADJECTIVES: Mapping[Split, str] = {"train": "training", "test": "held-out"}
+
 
 @dataclass(frozen=True)
 class Exam:
     task: Task
     split: Sequence[Problem]
-    """All its held-out problems."""
+    """All the problems of the split that is evaluated."""
     problems: Sequence[Problem]
     """Those to attempt."""
 
@@ -37,12 +39,12 @@ class Exam:
         return {f"the rows of {label}": fingerprint(self.split), f"the code of {label}": f"{code:016x}"}
 
 
-def with_local_copies(tasks: Mapping[str, Task], data: Path) -> dict[str, Task]:
-    """Points each task that was given no held-out rows at its subfolder, where it has one."""
+def with_local_copies(tasks: Mapping[str, Task], data: Path, split: Split) -> dict[str, Task]:
+    """Points each task that was given no rows for the split at its subfolder, where it has one."""
     located = {
-        label: _pointed_at(task, folder)
+        label: _pointed_at(task, folder, split)
         for label, task in tasks.items()
-        if isinstance(task, DatasetTask) and task.test is None and not _is_told_to_generate(task)
+        if isinstance(task, DatasetTask) and getattr(task, split) is None and not _is_told_to_generate(task)
         for folder in (data / domain_of(task.name), data / label)
         if folder.is_dir()
     }
@@ -51,28 +53,30 @@ def with_local_copies(tasks: Mapping[str, Task], data: Path) -> dict[str, Task]:
     return {**tasks, **located}
 
 
-def load(tasks: Mapping[str, Task], limit: int | None, several: bool, display: Display) -> dict[str, Exam]:
-    """The tasks that have held-out rows. One error names every task that cannot load."""
-    exams, faults = {}, {}
+def load(
+    tasks: Mapping[str, Task], split: Split, limit: int | None, several: bool, display: Display
+) -> dict[str, Exam]:
+    """The tasks that have rows in the split. One error names every task that cannot load."""
+    exams, faults, kind = {}, {}, ADJECTIVES[split]
     for label, task in tasks.items():
         try:
             task.check()
-            split = task.problems("test")
+            problems = task.problems(split)
         except EtudeError as error:
             if not several:
                 raise
             faults[label] = re.sub(r"(?<!\S)task\.(?=\w)", f"tasks.{label}.", str(error))
             continue
-        if split:
-            exams[label] = Exam(task, split, heldout.choose(split, limit))
-            display.note(f"{label}: {len(exams[label].problems)} of {len(split)} held-out problems")
+        if problems:
+            exams[label] = Exam(task, problems, heldout.choose(problems, limit))
+            display.note(f"{label}: {len(exams[label].problems)} of {len(problems)} {kind} problems")
     if faults:
         lines = [f"{label}: {fault}" for label, fault in faults.items()]
         remedy = f"To go on without, add: {' '.join(f'tasks.{label}=false' for label in faults)}"
         raise EtudeError("\n".join([f"{len(faults)} of {len(tasks)} tasks cannot be evaluated.", *lines, remedy]))
     if not exams:
-        setting = f"tasks.{next(iter(tasks))}.test" if several else "task.test"
-        raise EtudeError(f"There are no held-out rows in {', '.join(tasks)}. Give some with {setting}.")
+        setting = f"tasks.{next(iter(tasks))}.{split}" if several else f"task.{split}"
+        raise EtudeError(f"There are no {kind} rows in {', '.join(tasks)}. Give some with {setting}.")
     return exams
 
 
@@ -80,9 +84,9 @@ def _is_told_to_generate(task: Task) -> bool:
     return isinstance(task, PuzzleTask) and task.is_changed("generate")
 
 
-def _pointed_at(task: DatasetTask, folder: Path) -> Task:
+def _pointed_at(task: DatasetTask, folder: Path, split: Split) -> Task:
     """Training rows too if the folder has them: examples come from those, and some tasks cut one file in two."""
-    given = {key: value for key, value in task if key in task.model_fields_set} | {"test": folder}
+    given = {key: value for key, value in task if key in task.model_fields_set} | {split: folder}
     try:
         both = type(task).parse({"train": folder} | given)
         both.check()
