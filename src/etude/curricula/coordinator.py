@@ -1,22 +1,34 @@
-"""Owns a run's draws, so that each is trained on exactly once however often the run stops."""
+"""Owns a run's draws, so that each is trained on exactly once however often the run stops, and applies the filters.
+
+A step goes: `draw` for as long as there is a `shortfall`; train on the groups that it `keeps`; `observe` them all.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from etude.core.protocols import Selector
+from etude.core.errors import EtudeError
 from etude.core.records import Draw, Group
+from etude.curricula.filters import Refill, Retire
+from etude.curricula.selector import Selector
 
 
 class Coordinator:
-    def __init__(self, selector: Selector) -> None:
+    def __init__(self, selector: Selector, refill: Refill | None = None, retire: Retire | None = None) -> None:
         self._selector = selector
+        self._refill = refill
+        self._retire = retire
         self._next_id = 0
         self._pending: dict[int, Draw] = {}
         """Handed out and not yet observed."""
         self._unclaimed: list[Draw] = []
         """Pending when the run stopped. They are handed out again before any new draw."""
+        self._retired: set[int] = set()
+        self._starved_steps = 0
+        """How many steps in a row have kept no group."""
+        self._counts: dict[str, float] = {}
 
     def draw(self, count: int, step: int) -> list[Draw]:
+        """Draws may stay outstanding for any number of steps. `step` is the run's step as they are queued."""
         draws, self._unclaimed = self._unclaimed[:count], self._unclaimed[count:]
         for index in self._selector.draw(count - len(draws), step) if len(draws) < count else ():
             draws.append(Draw(self._next_id, index))
@@ -24,17 +36,69 @@ class Coordinator:
         self._pending |= {draw.id: draw for draw in draws}
         return draws
 
+    def keeps(self, group: Group) -> bool:
+        """Whether a credited group enters the update."""
+        return not self._refill or group.has_signal
+
+    def shortfall(self, wanted: int, groups: Sequence[Group]) -> int:
+        """How many more groups a step needs, given the credited ones that it has. Changes nothing."""
+        kept = sum(map(self.keeps, groups))
+        if not self._refill:
+            return max(0, wanted - kept)
+        room = self._refill.cap * wanted - len(groups)
+        if room <= 0 and not kept and self._starved_steps + 1 >= self._refill.patience:
+            raise EtudeError(
+                f"curriculum.refill found nothing to train on in {self._refill.patience} steps of {len(groups)} "
+                f"groups: the rewards in every group were equal, because {_why_flat(groups)}"
+            )
+        return max(0, min(wanted - kept, room))
+
     def observe(self, step: int, groups: Sequence[Group]) -> None:
+        """Takes every group that a step sampled, kept or not, once."""
         for group in groups:
             del self._pending[group.draw.id]
         self._selector.observe(step, groups)
+        if self._refill:
+            kept = sum(map(self.keeps, groups))
+            self._starved_steps = 0 if kept else self._starved_steps + 1
+            self._counts |= {"sampled_groups": len(groups), "kept_groups": kept}
+        if self._retire:
+            self._exclude({group.draw.index for group in groups if self._retire.applies_to(group)})
+            self._counts["retired"] = len(self._retired)
+
+    def metrics(self) -> dict[str, float]:
+        """For the log line of the step last observed."""
+        return {f"curriculum/{name}": value for name, value in (self._selector.metrics() | self._counts).items()}
 
     def state_dict(self) -> dict[str, Any]:
-        pending = [[draw.id, draw.index] for draw in self._pending.values()]
-        return {"next_id": self._next_id, "pending": pending, "selector": self._selector.state_dict()}
+        return {
+            "next_id": self._next_id,
+            "pending": [[draw.id, draw.index] for draw in self._pending.values()],
+            "retired": sorted(self._retired),
+            "starved_steps": self._starved_steps,
+            "selector": self._selector.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._next_id = state["next_id"]
         self._unclaimed = [Draw(*draw) for draw in state["pending"]]
         self._pending = {draw.id: draw for draw in self._unclaimed}
+        self._starved_steps = state.get("starved_steps", 0)
+        self._exclude(set(state.get("retired", ())))
         self._selector.load_state_dict(state["selector"])
+
+    def _exclude(self, indices: set[int]) -> None:
+        for index in sorted(indices - self._retired):
+            self._selector.exclude(index)
+        self._retired |= indices
+
+
+def _why_flat(groups: Sequence[Group]) -> str:
+    outcomes = {rollout.verdict.correct for group in groups for rollout in group.judged}
+    if not outcomes:
+        return "no answer could be judged. The rollouts give the cause under `error` and `finish`."
+    if outcomes == {True}:
+        return "every answer is right. Use harder problems."
+    if outcomes == {False}:
+        return "no answer is right. Check that the verifier accepts the model's format; then try easier problems."
+    return "each problem is always or never solved. Raise sampling.temperature or group_size."

@@ -4,14 +4,29 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from etude.core.protocols import Selector
 from etude.core.records import Problem
 from etude.core.settings import Component
+from etude.curricula.coordinator import Coordinator
+from etude.curricula.filters import Refill, Retire
+from etude.curricula.selector import Selector
 
 
 class Curriculum(Component):
     package: ClassVar[str] = "etude.curricula.named"
 
+    refill: Refill | None = None
+    retire: Retire | None = None
+
     @abstractmethod
-    def build(self, problems: Sequence[Problem], seed: int) -> Selector:
+    def build(self, problems: Sequence[Problem], seed: int, group_size: int = 8) -> Selector:
         """A selector over the training problems, at the start of a run."""
+
+    def check(self) -> None:
+        """Refuses what can be seen to be wrong without the problems, such as a missing file."""
+
+    def needing_rewards(self) -> str | None:
+        """The setting, if any, that learns from rewards, and so cannot serve supervised training."""
+        return "refill" if self.refill else "retire" if self.retire else None
+
+    def start(self, problems: Sequence[Problem], seed: int, group_size: int) -> Coordinator:
+        return Coordinator(self.build(problems, seed, group_size), self.refill, self.retire)

@@ -1,0 +1,17 @@
+from collections.abc import Sequence
+
+from etude.core.records import Problem
+from etude.curricula.curriculum import Curriculum
+from etude.curricula.selector import Epochs
+from etude.curricula.staged_order import StagedOrder
+
+
+class FixedOrder(Curriculum):
+    """The same order in every epoch: the file's, or MLPerf's curriculum-v2."""
+
+    name: str = "fixed"
+    staged: StagedOrder | None = None
+
+    def build(self, problems: Sequence[Problem], seed: int, group_size: int = 8) -> Epochs:
+        order = self.staged.order([problem.row for problem in problems]) if self.staged else range(len(problems))
+        return Epochs(len(problems), lambda epoch: order)

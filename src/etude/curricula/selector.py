@@ -1,0 +1,70 @@
+"""A curriculum at work."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from etude.core.errors import EtudeError
+from etude.core.records import Group
+
+NOTHING_LEFT = (
+    "The curriculum has no problem left to draw: the model has solved them all, and curriculum.retire took them out. "
+    "Train on harder problems, or without curriculum.retire."
+)
+
+
+class Selector(ABC):
+    """Chooses problems by their places in the training split. It sees neither the policy nor the objective."""
+
+    @abstractmethod
+    def draw(self, count: int, step: int) -> list[int]:
+        """The next `count` problems. Earlier ones may not have been observed yet."""
+
+    @abstractmethod
+    def exclude(self, index: int) -> None:
+        """Never draws this problem again. It is not state: on resuming, exclusions are made again before loading."""
+
+    def observe(self, step: int, groups: Sequence[Group]) -> None:  # noqa: B027
+        """Sees all of a step's groups with their advantages, those that a filter dropped too."""
+
+    def metrics(self) -> dict[str, float]:
+        """Figures about the step last observed."""
+        return {}
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class Epochs(Selector):
+    """Every problem once an epoch, in the order that `order` gives for that epoch."""
+
+    def __init__(self, size: int, order: Callable[[int], Sequence[int]]) -> None:
+        self._size = size
+        self._order = functools.lru_cache(maxsize=1)(order)
+        self._drawn = 0
+        """Counts the places passed, those of excluded problems too."""
+        self._excluded: set[int] = set()
+
+    def draw(self, count: int, step: int) -> list[int]:
+        if len(self._excluded) == self._size:
+            raise EtudeError(NOTHING_LEFT)
+        chosen: list[int] = []
+        while len(chosen) < count:
+            epoch, place = divmod(self._drawn, self._size)
+            self._drawn += 1
+            if (index := self._order(epoch)[place]) not in self._excluded:
+                chosen.append(index)
+        return chosen
+
+    def exclude(self, index: int) -> None:
+        self._excluded.add(index)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"drawn": self._drawn}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._drawn = state["drawn"]
