@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any, TypeVar
 
+from etude.core.world import AbandonedError
+
 Result = TypeVar("Result")
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -21,10 +23,6 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal.Signals(signal_number).name)
         self.exit_status = 128 + signal_number
-
-
-class AbandonedError(Exception):
-    """The work under `Interruption.unless_stopped` was given up."""
 
 
 class Interruption:
