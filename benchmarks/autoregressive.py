@@ -95,9 +95,9 @@ def rows_of(folder: Path, name: str) -> list[dict[str, Any]]:
 
 def in_training_order(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The rows as etude will draw them, so that each of TRL's steps gets the same prompts."""
-    from etude.curricula.named.shuffle import ShuffleSelector
+    from etude.curricula.named.shuffle import Shuffle
 
-    return [rows[index] for index in ShuffleSelector(len(rows), seed=0).draw(len(rows), step=0)]
+    return [rows[index] for index in Shuffle().build(rows, seed=0).draw(len(rows), step=0)]
 
 
 def run_etude(folder: Path, name: str, steps: int, options: dict[str, Any]) -> dict[str, Any]:

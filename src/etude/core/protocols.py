@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from etude.core.blocks import BlockPlan
 from etude.core.decoding import Decoding
 from etude.core.needs import Needs
-from etude.core.records import Finish, Group, Prompt, Tokens
+from etude.core.records import Finish, Prompt, Tokens
 
 
 class Stateful(Protocol):
@@ -16,16 +16,6 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
-
-
-class Selector(Stateful, Protocol):
-    """A curriculum at work."""
-
-    def draw(self, count: int, step: int) -> list[int]:
-        """The places, in the training split, of the next `count` problems."""
-
-    def observe(self, step: int, groups: Sequence[Group]) -> None:
-        """Sees every finished group, with its advantages."""
 
 
 class Codec(Protocol):

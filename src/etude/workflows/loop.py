@@ -70,23 +70,26 @@ class Loop:
 
     async def _step(self) -> None:
         recipe, step, started = self.recipe, self.progress.step + 1, time.perf_counter()
-        draws = self.coordinator.draw(recipe.prompts_per_step, self.progress.step)
+        groups: list[Group] = []
         with self._saving_if_stopped():
-            groups = await self.interruption.unless_stopped(asyncio.gather(*map(self._roll_out, draws)))
-            groups = recipe.objective.credit(groups, recipe.sampling)
+            while count := self.coordinator.shortfall(recipe.prompts_per_step, groups):
+                draws = self.coordinator.draw(count, self.progress.step)
+                groups += await self.interruption.unless_stopped(asyncio.gather(*map(self._roll_out, draws)))
+                groups = recipe.objective.credit(groups, recipe.sampling)
             attempts = _records(groups)
             heldout.refuse_if_all_broken(attempts)
         self.coordinator.observe(self.progress.step, groups)
         rolled_out = time.perf_counter()
 
         rate = recipe.optimizer.rate(step, recipe.steps)
-        updates = recipe.objective.updates(groups, recipe.sampling, stream(recipe.seed, "updates", step))
+        kept = list(filter(self.coordinator.keeps, groups))
+        updates = recipe.objective.updates(kept, recipe.sampling, stream(recipe.seed, "updates", step))
         learnt = self.learner.learn(updates, rate)
         self.progress.step = step
 
         seconds = time.perf_counter() - started
         metrics = {"step": step, **step_measures(groups, recipe.objective.supervised), **learnt, "lr": rate}
-        metrics |= {"seconds": seconds, "rollout_seconds": rolled_out - started}
+        metrics |= {"seconds": seconds, "rollout_seconds": rolled_out - started, **self.coordinator.metrics()}
         metrics["tokens_per_second"] = metrics["tokens"] / seconds
         self.run.rollouts(step).append(attempts)
         self.run.metrics.append([metrics])

@@ -110,6 +110,8 @@ class Recipe(Settings):
         if objective.supervised:
             if "group_size" in self.model_fields_set and self.group_size > 1:
                 raise ValueError(f"{objective.name} has one solution per prompt. Set group_size=1.")
+            if setting := self.curriculum.needing_rewards():
+                raise ValueError(f"{objective.name} has no rewards for curriculum.{setting} to learn from. Remove it.")
             if sampling.temperature != 1:
                 raise ValueError(f"{objective.name} samples nothing, so sampling.temperature would do nothing.")
         elif sampling.temperature == 0:

@@ -28,5 +28,6 @@ def stage_tables(table: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         if Objective.parse(whole.get("objective", "grpo"), f"stages.{name}.objective.").supervised:
             unsampled = {"group_size": 1, "sampling.temperature": 1.0}
             whole = override(whole, {key: value for key, value in unsampled.items() if key not in own})
+            whole["curriculum"] = override({}, changes).get("curriculum", "shuffle")  # the run's may need rewards
         tables[name] = whole
     return tables

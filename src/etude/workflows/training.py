@@ -12,7 +12,6 @@ from etude.core.errors import EtudeError
 from etude.core.protocols import Stateful
 from etude.core.randomness import derive_seed
 from etude.core.records import Problem
-from etude.curricula.coordinator import Coordinator
 from etude.learner.learner import Learner
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.identity import model_fingerprint
@@ -32,6 +31,7 @@ def plan(recipe: Recipe, run: RunFolder, download: bool = True) -> Recipe:
     """The recipe, fitted to its model. It refuses whatever can be seen to fail before weights are loaded."""
     for stage in (*(recipe.stages or {}).values(), recipe):
         stage.task.check()
+        stage.curriculum.check()
     choose_device(recipe.model.device)
     model = reopened(recipe.model, run.starting_model(recipe.model.name))
     if download or model.scratch or model.adapt_block_size or Path(model.name).is_absolute():
@@ -66,6 +66,7 @@ def _train(recipe: Recipe, run: RunFolder, model: str, quiet: bool) -> None:
     display = TrainingDisplay(recipe.steps, quiet)
     with run.claim(recipe.to_table()):
         problems, held_out = _load_problems(recipe, display)
+        coordinator = recipe.curriculum.start(problems, recipe.seed, recipe.group_size)
         data = {"the training rows": fingerprint(problems), "the held-out rows": fingerprint(held_out)}
         if recipe.stages and not run.has_begun:
             model = _train_stages(recipe.stages, run, model, quiet)
@@ -82,7 +83,6 @@ def _train(recipe: Recipe, run: RunFolder, model: str, quiet: bool) -> None:
             display.note("Prompts cannot be shared exactly in this architecture, so its rows are computed separately.")
 
         progress = Progress()
-        coordinator = Coordinator(recipe.curriculum.build(problems, recipe.seed))
         learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference)
         parts: dict[str, Stateful] = {"progress": progress, "draws": coordinator}
         saver = Saver(run, policy, learner.optimizer, parts, recipe.keep_checkpoints)
