@@ -1,13 +1,21 @@
 """A rollout as it is stored, by training and evaluation alike."""
 
+import functools
+import itertools
+from collections.abc import Callable
+
 from etude.core.blocks import Denoising
-from etude.core.records import Problem, Rollout
+from etude.core.protocols import Codec
+from etude.core.records import Problem, Rollout, Tokens
+from etude.core.views import MASK
 from etude.runs.logs import Record
 
 _TRACED = ("block_size", "block_ends", "steps", "revealed_at", "approximations")
+_PART_OF_A_CHARACTER = "\ufffd"
 
 
-def attempt_record(problem: Problem, sample: int, rollout: Rollout) -> Record:
+def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec | None = None) -> Record:
+    """Of a confidential problem it holds figures alone, and so has no `prompt`."""
     record: Record = {
         "problem": problem.id,
         "domain": problem.domain,
@@ -21,9 +29,36 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout) -> Record:
         "length": len(rollout.tokens),
         "passes": rollout.passes,
     }
+    if rollout.shaping:
+        record["shaping"] = dict(rollout.shaping)
     if trace := rollout.extras.get(Denoising):
         record["denoising"] = {key: getattr(trace, key) for key in _TRACED}
-    if not problem.confidential:
-        prompt = problem.prompt if isinstance(problem.prompt, str) else [dict(message) for message in problem.prompt]
-        record |= {"prompt": prompt, "completion": rollout.text, "tokens": rollout.tokens}
+    if problem.confidential:
+        return record
+    prompt = problem.prompt if isinstance(problem.prompt, str) else [dict(message) for message in problem.prompt]
+    record |= {"prompt": prompt, "completion": rollout.text, "tokens": rollout.tokens}
+    if trace and rollout.passes and codec:
+        record["denoising"] |= _replay(trace, codec)
     return record
+
+
+def _replay(trace: Denoising, codec: Codec) -> Record:
+    """The canvas as text, position by position, so that the report can replay it without the tokenizer."""
+
+    def spelt(token: int) -> str | None:
+        return None if token == MASK else _spelling(codec.decode, token) or None
+
+    pieces: list[str | None] = []
+    for is_split, run in itertools.groupby(trace.canvas, lambda token: _PART_OF_A_CHARACTER in (spelt(token) or "")):
+        tokens = tuple(run)
+        pieces += [""] * (len(tokens) - 1) + [codec.decode(tokens)] if is_split else map(spelt, tokens)
+    return {
+        "pieces": pieces,
+        "withdrawn": [(place, spelt(token), *passes) for place, token, *passes in trace.withdrawn],
+    }
+
+
+@functools.lru_cache(maxsize=2**17)
+def _spelling(decode: Callable[[Tokens], str], token: int) -> str:
+    """The token as it reads after another, since some tokenizers drop a text's first space."""
+    return decode((token, token)).removeprefix(decode((token,)))
