@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from etude.core.blocks import Denoising
 from etude.core.protocols import Codec
+from etude.core.environment import Transcript
 from etude.core.records import Problem, Rollout, Tokens
 from etude.core.views import MASK
 from etude.runs.logs import Record
@@ -14,7 +15,7 @@ _TRACED = ("block_size", "block_ends", "steps", "revealed_at", "approximations")
 _PART_OF_A_CHARACTER = "\ufffd"
 
 
-def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec | None = None) -> Record:
+def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec) -> Record:
     """Of a confidential problem it holds figures alone, and so has no `prompt`."""
     record: Record = {
         "problem": problem.id,
@@ -37,7 +38,9 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec
         return record
     prompt = problem.prompt if isinstance(problem.prompt, str) else [dict(message) for message in problem.prompt]
     record |= {"prompt": prompt, "completion": rollout.text, "tokens": rollout.tokens}
-    if trace and rollout.passes and codec:
+        if episode := rollout.extras.get(Transcript):
+            record |= {"transcript": list(episode.messages), "artefacts": dict(episode.artefacts)}
+    if trace and rollout.passes:
         record["denoising"] |= _replay(trace, codec)
     return record
 
