@@ -1,10 +1,30 @@
 """How a diffusion model is asked to cut a completion into blocks, and the record of how it did."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from etude.core.records import Tokens
 from etude.core.views import MASK
+
+Vector = NDArray[np.float64]
+
+
+class Lexicon(Protocol):
+    """All that a block schedule may ask of a model."""
+
+    def token(self, text: str) -> int | None:
+        """The one token that spells `text`, if there is one."""
+
+    def tokens_ending(self, text: str) -> frozenset[int]: ...
+
+    def decode(self, tokens: Tokens) -> str: ...
+
+    def embed(self, tokens: Tokens) -> Vector:
+        """The mean of their input embeddings, under the present weights."""
 
 
 class Label(NamedTuple):
@@ -25,12 +45,25 @@ class BlockPlan:
     labels: tuple[Label, ...] = ()
     """The likeliest of these opens the canvas, as an extra block, and sets the size. Of equals, the first is taken.
 
-    `size` is one of theirs, and is the choice when their logits are not finite.
+    `size` is one of theirs, and is the choice when their logits are not finite. A single label is thus forced.
     """
+    leads: frozenset[int] = frozenset()
+    """If there are any, the closer counts only after one of them."""
 
     @property
     def is_uneven(self) -> bool:
         return self.closer is not None or bool(self.labels)
+
+    @property
+    def opening(self) -> Tokens:
+        """The label of `size`, if there are labels."""
+        return tuple(token for token, size in self.labels if size == self.size)
+
+    def closed(self, tokens: Sequence[int], block: range) -> range:
+        """The block up to its first closing token."""
+        closers = (place for place in block[1:] if tokens[place] == self.closer)
+        ends = (place + 1 for place in closers if not self.leads or tokens[place - 1] in self.leads)
+        return range(block.start, next(ends, block.stop))
 
 
 class Withdrawn(NamedTuple):
@@ -67,18 +100,23 @@ class Denoising:
     """Whether the plan had a closing token or labels."""
     body_start: int = 0
     """1 if the first token names the block size. Verifiers are not shown it."""
+    causal_ends: tuple[int, ...] = ()
+    """Where a block-causal model's attention blocks ended on the decoded canvas. Empty for a bidirectional one."""
 
     @classmethod
-    def given(cls, body: Tokens, plan: BlockPlan) -> "Denoising":
-        """Of a worked solution, which no pass revealed, in the blocks that `plan` would have decoded it in."""
-        label = tuple(token for token, size in plan.labels if size == plan.size)
-        canvas, ends = label + body, [len(label)]
+    def given(cls, canvas: Tokens, plan: BlockPlan) -> "Denoising":
+        """Of a worked solution after the plan's `opening`, in the blocks that `plan` would have decoded it in."""
+        ends = [len(plan.opening)]
         while (start := ends[-1]) < len(canvas):
-            ends.append(closed(canvas, range(start, min(start + plan.size, len(canvas))), plan.closer).stop)
+            ends.append(plan.closed(canvas, range(start, min(start + plan.size, len(canvas)))).stop)
         never = (None,) * len(canvas)
         return cls(
-            canvas, never, tuple(filter(None, ends)), plan.size, None, is_uneven=plan.is_uneven, body_start=len(label)
+            canvas, never, tuple(filter(None, ends)), plan.size, None, is_uneven=plan.is_uneven, body_start=ends[0]
         )
+
+    def blocks_in(self, length: int) -> int:
+        """How many blocks the first `length` positions reach into."""
+        return 1 + sum(end < length for end in self.block_ends)
 
     def seen_by(self, step: int) -> Tokens:
         """The canvas as it stood before that pass."""
@@ -98,11 +136,6 @@ class Denoising:
             block = self.open_blocks[step]
             ends = (*(end for end in ends if end <= block.start), block.stop)
         return continued(ends, self.block_size, len(self.canvas))
-
-
-def closed(tokens: Tokens | list[int], block: range, closer: int | None) -> range:
-    """The block up to its first closing token. One in its very first position does not count."""
-    return range(block.start, next((place + 1 for place in block[1:] if tokens[place] == closer), block.stop))
 
 
 def continued(ends: tuple[int, ...], size: int, length: int) -> tuple[int, ...]:

@@ -1,8 +1,8 @@
 from pydantic import Field
 
+from etude.blocks.planner import Choice, Occasion, Planner
 from etude.blocks.schedule import Schedule
-from etude.core.blocks import BlockPlan
-from etude.core.records import Problem
+from etude.core.blocks import BlockPlan, Lexicon
 
 
 class Fixed(Schedule):
@@ -12,5 +12,14 @@ class Fixed(Schedule):
     size: int | None = Field(None, ge=1)
     """By default, the model's own."""
 
-    def plan(self, problem: Problem, sample: int) -> BlockPlan | None:
-        return BlockPlan(self.size) if self.size else None
+    def build(self, model: Lexicon, seed: int) -> Planner:
+        return _Constant(model, BlockPlan(self.size) if self.size else None)
+
+
+class _Constant(Planner):
+    def __init__(self, model: Lexicon, plan: BlockPlan | None) -> None:
+        super().__init__(model)
+        self._choice = Choice(plan)
+
+    def plan(self, occasion: Occasion) -> list[Choice]:
+        return [self._choice] * occasion.count

@@ -25,20 +25,43 @@ class Grid(NamedTuple):
 
     origin: Any
     size: Any
-    """Both are integers or, after `stack`, columns of them."""
-
-    @classmethod
-    def stack(cls, grids: Iterable["Grid"]) -> "Grid":
-        """The grids of several rows as one, for positions of [rows, tokens]."""
-        return cls(*np.array(list(grids)).T[..., None])
+    """Both are integers or, within `bounds`, columns of them."""
+    cuts: tuple[int, ...] = ()
+    """For uneven blocks: the even ones stop at the first of these positions, and a block ends at each of the rest."""
 
     def start(self, position: Position) -> Position:
-        start: Position = position - (position >= self.origin) * ((position - self.origin) % self.size)
+        start: Position = self._even_start(position)
+        if self.cuts:
+            passed = np.searchsorted(self.cuts, position, "right")
+            start = np.where(passed, np.take(self.cuts, passed - 1), start).tolist()
         return start
 
     def end(self, position: Position) -> Position:
-        end: Position = self.start(position) + 1 + (position >= self.origin) * (self.size - 1)
+        end: Position = self._even_start(position) + 1 + (position >= self.origin) * (self.size - 1)
+        if self.cuts:
+            passed = np.searchsorted(self.cuts, position, "right")
+            following = np.take((*self.cuts, ONE_BLOCK.size), passed)
+            end = np.where(passed, following, np.minimum(end, following)).tolist()
         return end
+
+    @property
+    def of_prompt(self) -> "Grid":
+        """The same up to the first cut, and so equal among rows that share a prompt."""
+        return self._replace(cuts=self.cuts[:1]) if self.cuts else self
+
+    def _even_start(self, position: Position) -> Position:
+        start: Position = position - (position >= self.origin) * ((position - self.origin) % self.size)
+        return start
+
+
+def bounds(grids: Sequence[Grid], positions: Integers) -> tuple[Integers, Integers]:
+    """Where the block of each of [rows, tokens] positions starts, and where it ends."""
+    even = Grid(*np.array([grid[:2] for grid in grids]).T[..., None])
+    starts, ends = even.start(positions), even.end(positions)
+    for row, grid in enumerate(grids):
+        if grid.cuts:
+            starts[row], ends[row] = grid.start(positions[row]), grid.end(positions[row])
+    return starts, ends
 
 
 ONE_BLOCK = Grid(0, 2**40)

@@ -42,11 +42,13 @@ class DiffusionNetwork(Network):
     def device(self) -> torch.device:
         return self.module.model.norm.weight.device
 
-    def grid(self, prompt_length: int, block_size: int | None) -> Grid:
-        """The attention blocks of a row."""
+    def grid(self, prompt_length: int, block_size: int | None, block_ends: Sequence[int] = ()) -> Grid:
+        """The attention blocks of a row, given as a `View` gives them."""
         if not self.block_causal:
             return ONE_BLOCK
         origin = prompt_length if self.architecture.attention == "answer_blocks" else 0
+        if block_ends:
+            return Grid(origin, self.block_size, tuple(prompt_length + end for end in (0, *block_ends)))
         return Grid(origin, block_size or self.block_size)
 
     def run(self, layout: Layout, wanted: Sequence[int]) -> Tensor:
@@ -94,7 +96,7 @@ class DiffusionNetwork(Network):
     def _lay_out(self, view: View) -> Run:
         """A view's noised blocks, after the clean ones that they see: the two copies of block-diffusion training."""
         noised = view.prompt + view.tokens
-        grid = self.grid(len(view.prompt), view.block_size)
+        grid = self.grid(len(view.prompt), view.block_size, view.block_ends)
         if not self.block_causal:
             return Run(noised, 0, grid)
         positions = view.positions or (0,)
@@ -102,7 +104,7 @@ class DiffusionNetwork(Network):
         clean = view.prompt + (view.clean or view.tokens)
         shared = grid.start(len(view.prompt))
         past: tuple[Run, ...] = ()
-        for start, end in ((0, shared), (shared, grid.start(last))):
+        for start, end, own in ((0, shared, grid.of_prompt), (shared, grid.start(last), grid)):
             if start < end:
-                past += (Run(clean[start:end], start, grid, past),)
+                past += (Run(clean[start:end], start, own, past),)
         return Run(noised[grid.start(first) : grid.end(last)], grid.start(first), grid, past, is_noised=True)

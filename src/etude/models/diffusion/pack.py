@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from etude.core.records import Tokens
-from etude.models.diffusion.attention import Grid, as_rows, attend, bias_of, by_length, padded
+from etude.models.diffusion.attention import Grid, as_rows, attend, bias_of, bounds, by_length, padded
 
 
 class Run(NamedTuple):
@@ -54,8 +54,7 @@ class Pack:
         for group, (tokens, is_real) in zip(groups, rectangles, strict=True):
             positions = np.array([run.start for run in group])[:, None] + np.arange(tokens.shape[1])
             every_position.append(positions.ravel())
-            grid = Grid.stack(run.grid for run in group)
-            starts, ends = grid.start(positions)[..., None], grid.end(positions)[..., None]
+            starts, ends = (side[..., None] for side in bounds([run.grid for run in group], positions))
             is_noised = np.array([run.is_noised for run in group])[:, None, None]
             visible = is_real[:, None]
             if (starts != starts[:, :1]).any():

@@ -12,7 +12,9 @@ from etude.core.settings import Settings
 from etude.models.diffusion.network import DiffusionNetwork
 
 _STOP, _TURN, _MASK = "<|endoftext|>", "<|turn|>", "<|mask|>"
-_TOKENS = [*sorted(pre_tokenizers.ByteLevel.alphabet()), _STOP, _TURN, _MASK]
+_MARKER, _SPARE_BYTE = "\\block", "\xff"  # b1's marker takes the place of a byte that UTF-8 never uses
+_BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
+_TOKENS = [*(_MARKER if byte == _SPARE_BYTE else byte for byte in _BYTES), _STOP, _TURN, _MASK]
 _TEMPLATE = (
     "{% for message in messages %}{{ message.content }}"
     f"{{{{ '{_STOP}' if message.role == 'assistant' else '{_TURN}' }}}}"
@@ -42,10 +44,11 @@ class Size(Settings):
 
 
 def byte_tokenizer() -> PreTrainedTokenizerBase:
-    """One token per byte, and a chat template that spends one token per message."""
+    """One token per byte and one for b1's marker, and a chat template that spends one token per message."""
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(_TOKENS)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
+    backend.add_tokens([_MARKER])
     backend.add_special_tokens([_STOP, _TURN, _MASK])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=_TEMPLATE, eos_token=_STOP, pad_token=_STOP, mask_token=_MASK

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from etude.core.records import Tokens
-from etude.models.diffusion.attention import Grid, as_rows, attend, bias_of, by_length, padded
+from etude.models.diffusion.attention import Grid, as_rows, attend, bias_of, bounds, by_length, padded
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.sampling.shelf import Shelf, rounded
 
@@ -79,7 +79,7 @@ class _Windows:
             offsets |= zip(slots.tolist(), range(offset, offset + tokens.size, tokens.shape[1]), strict=True)
             offset += tokens.size
 
-            horizons = np.minimum(Grid.stack(window.grid for window in group).end(positions), reaches[:, None])
+            horizons = np.minimum(bounds([window.grid for window in group], positions)[1], reaches[:, None])
             bias = bias_of(np.arange(reaches.max()) < horizons[..., None], device)
             are_adjacent = slots[-1] - slots[0] + 1 == len(slots)  # and so are read without a copy
             index = slice(slots[0], slots[-1] + 1) if are_adjacent else torch.tensor(slots, device=device)

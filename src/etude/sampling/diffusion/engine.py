@@ -1,5 +1,6 @@
 """Denoising. Each row has its own blocks and pace; finished rows leave at once, and waiting ones take their place."""
 
+import itertools
 from collections import defaultdict, deque
 
 import numpy as np
@@ -16,7 +17,7 @@ from etude.models.readout import ACCELERATOR_CHUNK, CPU_CHUNK
 from etude.sampling.batcher import Job
 from etude.sampling.diffusion.canvas import Canvas
 from etude.sampling.diffusion.lanes import CachedLanes, Lane, PlainLanes
-from etude.sampling.diffusion.proposals import Proposal, propose
+from etude.sampling.diffusion.proposals import Proposal, propose, propose_label
 
 
 def check_decoding(network: DiffusionNetwork, decoding: Decoding) -> None:
@@ -42,16 +43,11 @@ class DenoisingEngine:
         computed = torch.cat([lanes.states() for lanes in busy])
         states = dict(zip(every_lane, computed.split([len(lane.canvas.wanted) for lane in every_lane]), strict=True))
 
-        alike: dict[Decoding, list[Canvas]] = defaultdict(list)
-        for canvas in self._rows:
-            alike[canvas.decoding].append(canvas)
-        for decoding, canvases in alike.items():
-            by_prompt = zip(*(self._rows[canvas][1] for canvas in canvases), strict=True)
-            stacked = [torch.cat([states[lane] for lane in lanes]) for lanes in by_prompt]
-            uniforms = np.concatenate([canvas.random.random(len(canvas.wanted), np.float32) for canvas in canvases])
-            proposals = iter(self._propose(decoding, torch.from_numpy(uniforms).to(computed.device), *stacked))
-            for canvas in canvases:
-                canvas.commit([next(proposals) for _ in canvas.wanted])
+        alike: dict[tuple[Decoding, bool], dict[Canvas, list[Tensor]]] = defaultdict(dict)
+        for canvas, (_, lanes) in self._rows.items():
+            alike[canvas.decoding, canvas.measures_entropy][canvas] = [states[lane] for lane in lanes]
+        for (decoding, with_entropy), rows in alike.items():
+            self._advance(rows, decoding, with_entropy)
 
         for lanes in busy:
             lanes.drop_finished()
@@ -70,14 +66,29 @@ class DenoisingEngine:
         for kind, lanes in joining.items():
             kind.add(lanes)
 
-    def _propose(self, decoding: Decoding, uniforms: Tensor, *states: Tensor) -> list[Proposal]:
-        """Runs the head in chunks, on the states with the prompt and, for guidance, those without."""
+    def _advance(self, rows: dict[Canvas, list[Tensor]], decoding: Decoding, with_entropy: bool) -> None:
+        """Takes each canvas's states with the prompt and, for guidance, those without. The head runs in chunks."""
         network, stops = self._network, sorted(self._codec.stop_tokens)
-        rows = max(1, (CPU_CHUNK if uniforms.is_cpu else ACCELERATOR_CHUNK) // network.vocabulary)
-        proposals = []
-        for chunk, prompted, *unprompted in zip(*(part.split(rows) for part in (uniforms, *states)), strict=True):
-            logits = network.logits(prompted).float()
-            if unprompted:
-                logits += decoding.guidance * (logits - network.logits(unprompted[0]))
-            proposals += propose(logits, chunk, decoding, network.mask_token, stops)
-        return proposals
+        labels: dict[Canvas, Proposal] = {}
+        for canvas in filter(lambda canvas: canvas.awaits_label, rows):
+            [logits] = self._logits(decoding, *(lane[:1] for lane in rows[canvas]))
+            labels[canvas] = propose_label(logits, canvas.plan, decoding, network.mask_token)
+            rows[canvas] = [lane[1:] for lane in rows[canvas]]
+
+        states = [torch.cat(lanes) for lanes in zip(*rows.values(), strict=True)]
+        drawn = np.concatenate([canvas.random.random(len(own), np.float32) for canvas, (own, *_) in rows.items()])
+        uniforms = torch.from_numpy(drawn).to(network.device)
+        size = max(1, (CPU_CHUNK if uniforms.is_cpu else ACCELERATOR_CHUNK) // network.vocabulary)
+        proposals = itertools.chain.from_iterable(
+            propose(self._logits(decoding, *own), chunk, decoding, network.mask_token, stops, with_entropy)
+            for chunk, *own in zip(*(part.split(size) for part in (uniforms, *states)), strict=True)
+        )
+        for canvas in rows:
+            label = [labels[canvas]] if canvas in labels else []
+            canvas.commit([*label, *itertools.islice(proposals, len(canvas.wanted) - len(label))])
+
+    def _logits(self, decoding: Decoding, prompted: Tensor, unprompted: Tensor | None = None) -> Tensor:
+        logits = self._network.logits(prompted).float()
+        if unprompted is not None:
+            logits += decoding.guidance * (logits - self._network.logits(unprompted))
+        return logits

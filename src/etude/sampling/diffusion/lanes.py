@@ -26,7 +26,7 @@ class Lane:
     @property
     def shareable(self) -> tuple[Tokens, Grid]:
         """A block-causal prompt's whole blocks, which nothing after them changes."""
-        grid = self.canvas.grid
+        grid = self.canvas.grid.of_prompt
         return self.prompt[: grid.start(len(self.prompt))], grid
 
 

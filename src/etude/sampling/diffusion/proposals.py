@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from etude.core.blocks import BlockPlan
 from etude.core.decoding import Decoding
 from etude.core.errors import DivergedError
 from etude.sampling.draw import draw, truncate
@@ -15,10 +16,15 @@ class Proposal(NamedTuple):
     token: int
     logprob: float
     confidence: float
+    entropy: float = 0.0
+    """Of the model's own distribution, where it is measured."""
 
 
-def propose(logits: Tensor, uniforms: Tensor, decoding: Decoding, mask: int, stops: Sequence[int]) -> list[Proposal]:
+def propose(
+    logits: Tensor, uniforms: Tensor, decoding: Decoding, mask: int, stops: Sequence[int], with_entropy: bool
+) -> list[Proposal]:
     """Takes [positions, vocabulary] logits in float32, which it overwrites, and a number in [0, 1) a position."""
+    entropies = [_entropy(logits).tolist()] if with_entropy else []
     if decoding.suppress_stop == "forbid":
         logits[:, stops] = -torch.inf
     belief = _belief(logits, decoding)
@@ -33,7 +39,21 @@ def propose(logits: Tensor, uniforms: Tensor, decoding: Decoding, mask: int, sto
         confidences = torch.xlogy(belief, belief).sum(-1)
     else:
         confidences = belief.gather(-1, tokens[:, None]).squeeze(-1)
-    return list(map(Proposal, tokens.tolist(), logprobs.tolist(), confidences.tolist()))
+    return list(map(Proposal, tokens.tolist(), logprobs.tolist(), confidences.tolist(), *entropies))
+
+
+def propose_label(logits: Tensor, plan: BlockPlan, decoding: Decoding, mask: int) -> Proposal:
+    """The token that opens a canvas, from the [vocabulary] logits of its first position."""
+    tokens, sizes = zip(*plan.labels, strict=True)
+    rivals = logits[list(tokens)]
+    token = tokens[int(rivals.argmax()) if rivals.isfinite().all() else sizes.index(plan.size)]
+    logits[mask] = -torch.inf
+    return Proposal(token, (logits / (decoding.temperature or 1)).log_softmax(-1)[token].item(), 1.0)
+
+
+def _entropy(logits: Tensor) -> Tensor:
+    chances = logits.softmax(-1)
+    return -(chances * (chances + 1e-9).log()).sum(-1)  # with b1's own epsilon
 
 
 def _belief(logits: Tensor, decoding: Decoding) -> Tensor:

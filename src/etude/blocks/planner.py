@@ -1,0 +1,109 @@
+"""A schedule at work."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from etude.core.advantages import Advantage
+from etude.core.blocks import BlockPlan, Lexicon, Vector
+from etude.core.records import Group, Problem, Prompt, Rollout, Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Occasion:
+    """A problem that is about to be attempted."""
+
+    problem: Problem
+    prompt: Tokens
+    length: int
+    """Of a completion."""
+    count: int = 1
+    """Of completions."""
+    draw: int | None = None
+    """The id of a draw in training. None in evaluation."""
+
+    def rotation(self, choices: int) -> list[int]:
+        """For each completion, its turn among so many choices. Each draw takes up where the one before left off."""
+        assert self.draw is not None
+        return [(self.draw * self.count + sample) % choices for sample in range(self.count)]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Choice:
+    """A completion's plan, and what an update must know of how it was chosen: an extra of its rollout."""
+
+    plan: BlockPlan | None
+    """None leaves the blocks to the model."""
+    sizes: tuple[int, ...] = ()
+    """Those that it was chosen among."""
+    embedding: Vector | None = None
+    """Of the prompt."""
+
+
+class Planner(ABC):
+    """Only `update` changes its state, so groups may be planned in any order and by any process."""
+
+    instruction: str | None = None
+
+    def __init__(self, model: Lexicon) -> None:
+        self.model = model
+
+    @abstractmethod
+    def plan(self, occasion: Occasion) -> Sequence[Choice]:
+        """One for each completion."""
+
+    def instruct(self, prompt: Prompt) -> Prompt:
+        """The prompt with the instruction after its last user message, in training and in evaluation alike."""
+        if not self.instruction:
+            return prompt
+        if isinstance(prompt, str):
+            return f"{prompt}\n\n{self.instruction}"
+        last = max((place for place, message in enumerate(prompt) if message["role"] == "user"), default=0)
+        instructed = {**prompt[last], "content": self.instruct(prompt[last]["content"])}
+        return [*prompt[:last], instructed, *prompt[last + 1 :]]
+
+    def teach(self, solution: str) -> str:
+        """A worked solution as supervised training shows it."""
+        return solution
+
+    def answer(self, tokens: Tokens) -> tuple[str, Tokens]:
+        """What a verifier is shown of a completion: nothing that only serves the schedule."""
+        return self.model.decode(tokens), tokens
+
+    def shape(self, rollout: Rollout) -> None:  # noqa: B027
+        """Adds the schedule's own reward to a training rollout, and marks any token that it forced."""
+
+    def update(self, groups: Sequence[Group]) -> None:  # noqa: B027
+        """Learns from a step's groups, once, however many passes the objective makes over them."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        pass
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """How the sizes that were tried on one prompt fared."""
+
+    domain: str
+    embedding: Vector
+    sizes: tuple[int, ...]
+    outcomes: list[tuple[int, float]]
+    """For each completion, its size and its advantage."""
+
+
+def trials(groups: Sequence[Group]) -> list[Trial]:
+    """Of the completions that were sampled and judged. Advantages are the group's z-scores under any objective."""
+    own = ([rollout for rollout in group.judged if any(rollout.sampled)] for group in groups)
+    sampled = [replace(group, rollouts=rollouts) for group, rollouts in zip(groups, own, strict=True) if rollouts]
+    found = []
+    for group in Advantage().assign(sampled) if sampled else ():
+        choices = [rollout.extra(Choice) for rollout in group.rollouts]
+        tried = [choice.plan.size for choice in choices if choice.plan]
+        assert choices[0].embedding is not None
+        outcomes = list(zip(tried, group.advantages, strict=True))
+        found.append(Trial(group.problem.domain, choices[0].embedding, choices[0].sizes, outcomes))
+    return found
