@@ -5,7 +5,7 @@ etude train quickstart objective.surrogate.name=examples/own_surrogate.py:Penali
 
 from torch import Tensor
 
-from etude.objectives.surrogates import Surrogate, bounded_exp
+from etude.objectives.surrogates import Row, Surrogate, bounded_exp
 
 
 class Penalised(Surrogate):
@@ -14,6 +14,7 @@ class Penalised(Surrogate):
     radius: float = 0.2
     """The loss is least when the ratio has moved this far in the advantage's direction."""
 
-    def losses(self, current: Tensor, old: Tensor, advantage: float) -> tuple[Tensor, dict[str, Tensor]]:
-        drift = bounded_exp(current - old) - 1
-        return -advantage * drift + abs(advantage) * drift.square() / (2 * self.radius), {"drift": drift.abs()}
+    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+        drift = bounded_exp(row.log_ratio) - 1
+        cost = abs(row.advantage) * drift.square() / (2 * self.radius)
+        return -row.advantage * drift + cost, {"drift": drift.abs()}

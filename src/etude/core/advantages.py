@@ -1,20 +1,42 @@
 """Credit: how much better each rollout did than the others for the same draw."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from etude.core.records import Group
+from etude.core.needs import StepRewards
+from etude.core.records import Group, Rollout
 from etude.core.settings import Settings
 
 ROUNDING = 1e-6
 """Rewards that differ by less than this share of their size (or of 1) are equal."""
 LARGEST_LEAD = 20
 """A rollout this many of the others' deviations away from them is not measured in those deviations."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepAdvantages:
+    """An advantage for each denoising pass: an extra of a rollout that has `StepRewards`."""
+
+    values: tuple[float, ...]
+
+
+class Best(Settings):
+    """Credits one rollout of a group, the best, with 1. Sampling stops at the first that is correct."""
+
+    least_score: float | None = None
+    """Where none is correct, the best still counts if the verifier gave it this much."""
+
+    def among(self, rollouts: Sequence[Rollout]) -> NDArray[np.float64]:
+        best = max(rollouts, key=lambda rollout: (rollout.verdict.correct, rollout.reward), default=None)
+        return np.array([rollout is best and self._accepts(rollout) for rollout in rollouts], dtype=float)
+
+    def _accepts(self, rollout: Rollout) -> bool:
+        return rollout.verdict.correct or (self.least_score is not None and rollout.verdict.score >= self.least_score)
 
 
 class Advantage(Settings):
@@ -28,11 +50,16 @@ class Advantage(Settings):
     """Added to the standard deviation."""
     outcome_filter: bool = False
     """Give no advantage in a group that is all right or all wrong, whatever partial credit and shaping say."""
+    softmax: bool = False
+    """Replace the group's advantages A by softmax(A) - softmax(-A)."""
+    best: Best | None = None
 
     @model_validator(mode="after")
     def _refuse_idle_scale(self) -> Self:
         if self.baseline == "none" and self.scale != "none":
             raise ValueError("without a baseline nothing is scaled. Set scale to none too.")
+        if self.best and (self.baseline != "none" or self.softmax or self.outcome_filter):
+            raise ValueError("best gives 1 or 0, so it needs baseline and scale none, and no softmax or filter.")
         return self
 
     def assign(self, groups: Sequence[Group]) -> list[Group]:
@@ -43,11 +70,32 @@ class Advantage(Settings):
         for group, own in zip(groups, rewards, strict=True):
             advantages = np.zeros(len(group.rollouts))
             if group.has_mixed_outcomes or not self.outcome_filter:
-                advantages[[rollout.judged for rollout in group.rollouts]] = self._within(own, batch_spread)
+                judged = [rollout.judged for rollout in group.rollouts]
+                advantages[judged] = self.best.among(group.judged) if self.best else self._within(own, batch_spread)
+                self._assign_steps([each for each in group.judged if StepRewards in each.extras], batch_spread)
             credited.append(replace(group, advantages=advantages.tolist()))
         return credited
 
+    def _assign_steps(self, rollouts: Sequence[Rollout], batch_spread: float) -> None:
+        """MDPO's credit: a pass's gain plus the mean score after it, compared across the group pass by pass."""
+        if not rollouts:
+            return
+        own = [rollout.extra(StepRewards).scores for rollout in rollouts]
+        passes = max(map(len, own))
+        scores = np.array([each + each[-1:] * (passes - len(each)) for each in own])  # a finished row keeps its score
+        later = scores.sum(1, keepdims=True) - scores.cumsum(1)
+        ahead = np.column_stack([later[:, :-1] / np.arange(passes - 1, 0, -1), scores[:, -1]])
+        shaping = np.array([[sum(rollout.shaping.values())] for rollout in rollouts])
+        returns = np.diff(scores, prepend=0) + ahead + shaping
+        advantages = np.column_stack([self._within(column, batch_spread) for column in returns.T])
+        for rollout, row, each in zip(rollouts, advantages.tolist(), own, strict=True):
+            rollout.extras[StepAdvantages] = StepAdvantages(tuple(row[: len(each)]))
+
     def _within(self, rewards: NDArray[np.float64], batch_spread: float) -> NDArray[np.float64]:
+        advantages = self._standardised(rewards, batch_spread)
+        return _softmax(advantages) - _softmax(-advantages) if self.softmax else advantages
+
+    def _standardised(self, rewards: NDArray[np.float64], batch_spread: float) -> NDArray[np.float64]:
         if self.baseline == "none":
             return rewards
         if not _spread(rewards):
@@ -66,6 +114,11 @@ class Advantage(Settings):
         # Their spread is then no scale at all. With 0/1 rewards this is the case only when it is exactly 0.
         others = np.array([_spread(np.delete(rewards, place)) for place in range(size)])
         return centred / np.where(others * LARGEST_LEAD > np.abs(centred), others + self.epsilon, 1.0)
+
+
+def _softmax(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    shares: NDArray[np.float64] = np.exp(values - np.logaddexp.reduce(values))
+    return shares
 
 
 def _spread(rewards: NDArray[np.float64]) -> float:

@@ -15,6 +15,12 @@ class Needs:
     """Each pass reveals exactly the first mask, whatever the blocks and the step budget."""
     predictions: bool = False
     """Each pass proposes a token for every mask, in later blocks too, and `Predictions` records them."""
+    step_rewards: bool = False
+    """Each of those predictions is verified, and `StepRewards` records the scores."""
+    until_correct: bool = False
+    """A group's rollouts are sampled one after another, and the first correct one is its last."""
+    teacher_prompt: str | None = None
+    """A template for a second prompt, which may hold `{solution}`. `TeacherPrompt` records its tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,3 +33,15 @@ class Predictions:
     """That canvas with the proposals in place of its masks."""
     logprobs: tuple[tuple[float, ...], ...]
     """Of each proposal, at the sampling temperature; 0 where there was no mask."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepRewards:
+    """The verifier's score for the prediction of each denoising pass."""
+
+    scores: tuple[float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TeacherPrompt:
+    tokens: Tokens

@@ -15,7 +15,7 @@ class Parameters(StrEnum):
     OLD = "old"
     """The weights as they were before this batch's first update."""
     REFERENCE = "reference"
-    """The weights at step 0."""
+    """The weights at step 0, unless the objective has them follow the policy."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +29,15 @@ class View:
     positions: tuple[int, ...]
     """The places in `tokens` to predict, in rising order. The model takes care of any shift."""
     targets: Tokens
-    """The token to score at each position."""
+    """The token to score at each position, or equally many for each, one position after another."""
     temperature: float = 1.0
     parameters: Parameters = Parameters.CURRENT
     entropy: bool = False
     """Whether to read the entropy at each position too."""
+    centred: bool = False
+    """Whether to read each logit less the vocabulary's mean logit, in place of the log-probability."""
+    top_k: int = 0
+    """Read this many of the likeliest tokens at each position, in place of targets. It carries no gradient."""
     clean: Tokens = ()
     """The completion without noise, which a block-causal model shows to later blocks. If empty, they see `tokens`."""
     block_size: int | None = None

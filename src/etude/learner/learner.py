@@ -13,7 +13,9 @@ from etude.learner.micro_batches import Item, cut, default_budget
 from etude.learner.optimizer import Optimizer, OptimizerSettings
 from etude.models.policy import Policy
 from etude.models.readout import Scores
-from etude.objectives.terms import Loss, Term, Update
+from etude.objectives.terms import Deferred, Loss, Term, Update
+
+_REFERENCE = "/reference"
 
 
 class Learner:
@@ -28,14 +30,19 @@ class Learner:
         self.optimizer = Optimizer(policy.trained, settings)
         self._policy = policy
         self._micro_batch_tokens = micro_batch_tokens
-        self._reference = reference
+        self._reference = dict(zip(policy.trained, reference, strict=True)) if reference else {}
+        self._has_reference_moved = False
 
     def learn(self, updates: Sequence[Update], rate: float) -> dict[str, float]:
         """Makes the updates in order, and returns their metrics."""
-        fixed = self._score_fixed(updates)
+        asked = self._score_fixed(view for update in updates for term in update for view in _asked(term))
+        settled = [[term.settle(asked) if isinstance(term, Deferred) else term for term in each] for each in updates]
+        # The first update's own pass gives the old scores of its views.
+        free = {view.under(Parameters.OLD) for term in settled[0] for view in _current(term)}
+        fixed = self._score_fixed(view for each in settled for term in each for view in term.views if view not in free)
         observed: dict[str, list[Tensor]] = defaultdict(list)
         losses, norms = [], []
-        for number, update in enumerate(updates):
+        for number, update in enumerate(settled):
             parts = self._accumulate(update, fixed, still_old=number == 0)
             total, count = _sum(part.total for part in parts), _sum(part.count for part in parts)
             norms.append(self.optimizer.step(rate, count))
@@ -52,20 +59,39 @@ class Learner:
         }
 
     @torch.no_grad()
-    def _score_fixed(self, updates: Sequence[Update]) -> dict[View, Scores]:
-        """Scores every old and reference view, except those that the first update's own pass will give."""
-        free = {view.under(Parameters.OLD) for term in updates[0] for view in _current(term)}
-        views = dict.fromkeys(view for update in updates for term in update for view in term.views if view not in free)
+    def move_reference(self, share: float) -> None:
+        """Moves the reference this share of the way to the present weights."""
+        if share:
+            for name, weight in self._reference.items():
+                weight.lerp_(self._policy.trained[name], share)
+            self._has_reference_moved = True
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The optimiser's state, and the reference once it is no longer the model that the run started from."""
+        moved = self._reference if self._has_reference_moved else {}
+        return self.optimizer.tensors() | {name + _REFERENCE: weight for name, weight in moved.items()}
+
+    def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        self.optimizer.load_tensors({key: value for key, value in tensors.items() if not key.endswith(_REFERENCE)})
+        self._has_reference_moved = any(key.endswith(_REFERENCE) for key in tensors)
+        if self._has_reference_moved:
+            for name, weight in self._reference.items():
+                weight.copy_(tensors[name + _REFERENCE])
+
+    @torch.no_grad()
+    def _score_fixed(self, views: Iterable[View]) -> dict[View, Scores]:
+        """Scores those of the views that are under the old or the reference weights."""
+        distinct = dict.fromkeys(view for view in views if view.parameters is not Parameters.CURRENT)
         scores: dict[View, Scores] = {}
-        for parameters, weights in ((Parameters.OLD, None), (Parameters.REFERENCE, self._reference)):
-            wanted = [view for view in views if view.parameters is parameters]
+        for parameters, weights in ((Parameters.OLD, None), (Parameters.REFERENCE, list(self._reference.values()))):
+            wanted = [view for view in distinct if view.parameters is parameters]
             assert not wanted or weights or parameters is Parameters.OLD, "the learner was given no reference"
             with self._policy.holding(weights) if weights else nullcontext():
                 for batch in self._cut(wanted, lambda view: [view]):
                     scores |= zip(batch, self._policy.score(batch), strict=True)
         return scores
 
-    def _accumulate(self, update: Update, fixed: dict[View, Scores], still_old: bool) -> list[Loss]:
+    def _accumulate(self, update: Sequence[Term], fixed: dict[View, Scores], still_old: bool) -> list[Loss]:
         """Adds up the gradient of the terms' totals, and returns their losses without it."""
         parts: list[Loss] = []
         for terms in self._cut(list(filter(_current, update)), _current):
@@ -86,6 +112,10 @@ class Learner:
 
 def _current(term: Term) -> list[View]:
     return [view for view in term.views if view.parameters is Parameters.CURRENT]
+
+
+def _asked(term: Term | Deferred) -> Sequence[View]:
+    return term.views if isinstance(term, Deferred) else ()
 
 
 def _detached(loss: Loss) -> Loss:

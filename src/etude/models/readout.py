@@ -1,6 +1,7 @@
 """Log-probabilities from hidden states, without ever holding the logits of every position."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,10 +19,15 @@ ACCELERATOR_CHUNK = 2**27
 
 @dataclass(frozen=True, slots=True)
 class Scores:
-    """What was read from one view: a float32 for each of its positions."""
+    """What was read from one view, in float32."""
 
     logprobs: Tensor
+    """One for each target. Under `top_k`, [positions, k] with the likeliest first."""
     entropy: Tensor | None = None
+    tokens: Tensor | None = None
+    """Under `top_k`, the tokens that `logprobs` are of."""
+    top_logits: Tensor | None = None
+    """Under `top_k`, each position's largest logit."""
 
     def detach(self) -> "Scores":
         return Scores(self.logprobs.detach())
@@ -31,9 +37,33 @@ def read_out(
     network: Network, states: Tensor, views: Sequence[View], frozen_head: bool = False, chunk_logits: int | None = None
 ) -> list[Scores]:
     """Scores `views` from their `network.read` states. No logits are kept for the backward pass."""
-    device = states.device
-    targets = torch.tensor([[target] for view in views for target in view.targets], device=device)
-    temperatures = torch.tensor([[view.temperature] for view in views for _ in view.targets], device=device)
+    rows = max(1, (chunk_logits or (CPU_CHUNK if states.is_cpu else ACCELERATOR_CHUNK)) // network.vocabulary)
+    runs = [list(alike) for _, alike in itertools.groupby(views, key=_kind)]
+    scores: list[Scores] = []
+    for run, own in zip(runs, states.split([sum(_sizes(run)) for run in runs]), strict=True):
+        scores += (
+            _likeliest(network, own, run, rows) if run[0].top_k else _targets(network, own, run, rows, frozen_head)
+        )
+    return scores
+
+
+def _kind(view: View) -> tuple[int, int, bool]:
+    return view.top_k, len(view.targets) // max(1, len(view.positions)), view.centred
+
+
+def _sizes(views: Sequence[View]) -> list[int]:
+    return [len(view.positions) for view in views]
+
+
+def _temperatures(views: Sequence[View], device: torch.device) -> Tensor:
+    return torch.tensor([[view.temperature] for view in views for _ in view.positions], device=device)
+
+
+def _targets(network: Network, states: Tensor, views: Sequence[View], rows: int, frozen_head: bool) -> list[Scores]:
+    _, width, is_centred = _kind(views[0])
+    every_target = [target for view in views for target in view.targets]
+    targets = torch.tensor(every_target, dtype=torch.long, device=states.device).view(len(states), width)
+    temperatures = _temperatures(views, states.device)
     is_tempered = any(view.temperature != 1 for view in views)
     with_entropy = any(view.entropy for view in views)
 
@@ -44,6 +74,8 @@ def read_out(
     def plain(states: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
         logprobs = logits_of(states, temperatures).log_softmax(-1, dtype=torch.float32)
         chosen = logprobs.gather(-1, targets)
+        if is_centred:
+            chosen = chosen - logprobs.mean(-1, keepdim=True)
         if not with_entropy:
             return chosen
         entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1, keepdim=True)
@@ -60,8 +92,19 @@ def read_out(
         return chosen - ((states - states.detach()).float() * descent).sum(-1, keepdim=True)
 
     recomputed = functools.partial(checkpoint, plain, use_reentrant=False, preserve_rng_state=False)
-    score = linearised if frozen_head and states.requires_grad and not with_entropy else recomputed
-    chunk_logits = chunk_logits or (CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK)
-    rows = max(1, chunk_logits // network.vocabulary)
+    is_one_logprob = width == 1 and not is_centred and not with_entropy
+    score = linearised if frozen_head and states.requires_grad and is_one_logprob else recomputed
     read = torch.cat(list(map(score, states.split(rows), targets.split(rows), temperatures.split(rows))))
-    return [Scores(*columns.unbind(-1)) for columns in read.split([len(view.targets) for view in views])]
+    logprobs = read[:, :width].flatten().split([len(view.targets) for view in views])
+    return list(map(Scores, logprobs, read[:, -1].split(_sizes(views)) if with_entropy else itertools.repeat(None)))
+
+
+@torch.no_grad()
+def _likeliest(network: Network, states: Tensor, views: Sequence[View], rows: int) -> list[Scores]:
+    chunks = []
+    for own, temperatures in zip(states.split(rows), _temperatures(views, states.device).split(rows), strict=True):
+        logits = network.logits(own).float() / temperatures
+        top, tokens = logits.topk(min(views[0].top_k, network.vocabulary))
+        chunks.append((top - logits.logsumexp(-1, keepdim=True), tokens, top[:, 0]))
+    columns = (torch.cat(column).split(_sizes(views)) for column in zip(*chunks, strict=True))
+    return [Scores(logprobs, None, tokens, top) for logprobs, tokens, top in zip(*columns, strict=True)]

@@ -1,8 +1,10 @@
 """An objective: advantage, estimator, surrogate and regularisers, joined into the terms of a loss."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
 
 import numpy as np
@@ -13,17 +15,48 @@ from torch import Tensor
 from etude.core.advantages import Advantage
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
+from etude.core.needs import Needs
 from etude.core.records import Group, Rollout
 from etude.core.settings import Component
 from etude.core.views import Parameters, View
 from etude.models.readout import Scores
 from etude.objectives.corrections import Correction
-from etude.objectives.estimators import Estimate, Estimator, Exact
-from etude.objectives.regularisers import Kl, LengthPenalty
-from etude.objectives.surrogates import Clip, Surrogate, bounded_exp
-from etude.objectives.terms import Loss, Term, Update
+from etude.objectives.estimators import Estimate, Estimator, Exact, Lesson
+from etude.objectives.regularisers import Kl, LengthPenalty, ReferenceSync
+from etude.objectives.surrogates import Clip, Row, Surrogate, bounded_exp
+from etude.objectives.terms import Deferred, Loss, Term, Update, joined
 
-Reduction = Literal["token", "sequence", "sum", "constant"]
+Reduction = Literal["token", "sequence", "sum", "constant", "group"]
+_Views = Mapping[Parameters, Sequence[View]]
+_Read = Mapping[Parameters, Sequence[Scores]]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Share:
+    """One estimate of a rollout, and what the loss needs to know of the whole."""
+
+    rollout: Rollout
+    row_advantage: float
+    count: float
+    row_tokens: int
+    estimate: Estimate
+
+    @property
+    def advantage(self) -> float:
+        return self.row_advantage if self.estimate.advantage is None else self.estimate.advantage
+
+    def under(self, parameters: Parameters) -> Estimate:
+        return (parameters is Parameters.OLD and self.estimate.old) or self.estimate
+
+    def combined(self, read: _Read, parameters: Parameters) -> Tensor:
+        return self.under(parameters).combine([each.logprobs for each in read[parameters]])
+
+    def row(self, read: _Read, on_policy: bool) -> Row:
+        estimate, newest = self.estimate, Parameters.CURRENT if Parameters.CURRENT in read else Parameters.OLD
+        current = self.combined(read, newest)
+        old = current.detach() if on_policy or Parameters.OLD not in read else self.combined(read, Parameters.OLD)
+        upper = estimate.upper([each.logprobs for each in read[newest]]) if estimate.upper else None
+        return Row(current, old, self.advantage, sum(self.rollout.trained), estimate.span, upper, estimate.teacher)
 
 
 class Objective(Component):
@@ -37,14 +70,17 @@ class Objective(Component):
     estimator: Estimator = Exact()
     surrogate: Surrogate = Clip()
     reduction: Reduction = "token"
-    """Divide the token losses by: all tokens; each row's tokens, then rows; rows; rows times `sampling.max_tokens`."""
+    """Divide by: all tokens; each row's tokens, then rows; rows; rows times `sampling.max_tokens`; groups."""
     correction: Correction | None = None
     kl: Kl | None = None
+    reference_sync: ReferenceSync | None = None
     entropy_bonus: float = Field(0.0, ge=0)
     """Rewards each token's entropy, with this weight."""
     length_penalty: LengthPenalty | None = None
     mask_truncated: bool = False
     """Leave rollouts that were cut off out of the loss. They still count in their group's baseline."""
+    mask_flat: bool = False
+    """Leave rollouts with no advantage out of the loss, its denominator included."""
     max_mismatch: float | None = Field(None, gt=1)
     """Leave a rollout out of the loss if the mean of exp|sampler - old| over its tokens exceeds this."""
     on_policy: bool = False
@@ -53,11 +89,23 @@ class Objective(Component):
     """Passes over each batch of rollouts."""
     minibatches: int = Field(1, ge=1)
     """Optimiser updates in each pass. Groups stay whole."""
+    slices: int = Field(1, ge=1)
+    """Cuts each of those updates again, into runs of each group's consecutive states or rollouts."""
 
     @model_validator(mode="after")
     def _refuse_clashes(self) -> Self:
-        if self.on_policy and self.epochs * self.minibatches > 1:
-            raise ValueError("on_policy holds for one update a batch. Set it to false, or epochs and minibatches to 1.")
+        if self.on_policy and self.epochs * self.minibatches * self.slices > 1:
+            raise ValueError("on_policy holds for one update a batch. Set it to false, or epochs and the like to 1.")
+        if self.reference_sync and not self.needs_reference:
+            raise ValueError(f"reference_sync would do nothing: {self.name} has no reference without a kl.")
+        if self.estimator.has_teacher != self.surrogate.needs_teacher:
+            raise ValueError("the divergence surrogate and the hindsight estimator work only together.")
+        if self.estimator.has_teacher and self.kl:
+            raise ValueError("the teacher is the reference already. Remove kl.")
+        if self.estimator.sums_tokens and self.kl and self.kl.form == "k3":
+            raise ValueError(f"k3 of {self.estimator.name}'s sum over the canvas would overflow. Set kl.form=k2.")
+        if self.supervised and self.estimator.replays:
+            raise ValueError(f"{self.name} samples nothing, so {self.estimator.name} has no passes to score.")
         if self.supervised and (self.length_penalty or self.advantage != Advantage(baseline="none", scale="none")):
             raise ValueError(f"{self.name} has no rewards for length_penalty or advantage to act on. Remove it.")
         needs_sampler: dict[str, object] = {"correction": self.correction, "max_mismatch": self.max_mismatch}
@@ -71,6 +119,10 @@ class Objective(Component):
     def _scores_as_sampled(self) -> bool:
         return not self.supervised and not self.estimator.denoises
 
+    @property
+    def _needs_old(self) -> bool:
+        return self.surrogate.needs_old or self._scores_as_sampled or bool(self.kl and self.kl.sampled_from)
+
     def suited_to(self, denoises: bool) -> Self:
         """This objective for a diffusion model, or for an autoregressive one."""
         if self.estimator.denoises != denoises:
@@ -83,7 +135,16 @@ class Objective(Component):
 
     @property
     def needs_reference(self) -> bool:
-        return self.kl is not None
+        return self.kl is not None or self.estimator.has_teacher
+
+    @property
+    def needs(self) -> Needs:
+        return replace(self.estimator.needs, until_correct=self.advantage.best is not None)
+
+    def reference_share(self, step: int) -> float:
+        """How far the reference moves towards the policy after this step."""
+        sync = self.reference_sync
+        return sync.share if sync and step % sync.every == 0 else 0.0
 
     def credit(self, groups: Sequence[Group], decoding: Decoding) -> list[Group]:
         """The groups with their rewards shaped and their advantages filled in."""
@@ -94,72 +155,102 @@ class Objective(Component):
 
     def updates(self, groups: Sequence[Group], decoding: Decoding, random: np.random.Generator) -> list[Update]:
         """The optimiser steps that a batch of credited groups feeds."""
-        return [
-            [term for place in minibatch for term in self.terms(groups[place], decoding, random)]
-            for _ in range(self.epochs)
-            for minibatch in np.array_split(random.permutation(len(groups)), self.minibatches)
-        ]
+        updates: list[Update] = []
+        for _ in range(self.epochs):
+            for minibatch in np.array_split(random.permutation(len(groups)), self.minibatches):
+                sliced = [_slices(self.terms(groups[place], decoding, random), self.slices) for place in minibatch]
+                updates += ([term for slices in sliced for term in slices[index]] for index in range(self.slices))
+        return updates
 
-    def terms(self, group: Group, decoding: Decoding, random: np.random.Generator) -> list[Term]:
-        """A term for each rollout that counts in the loss."""
-        return [
-            self._term(rollout, advantage, decoding, random)
-            for rollout, advantage in zip(group.rollouts, group.advantages, strict=True)
-            if rollout.judged and any(rollout.trained) and not (self.mask_truncated and rollout.finish.truncated)
-        ]
+    def terms(self, group: Group, decoding: Decoding, random: np.random.Generator) -> list[Term | Deferred]:
+        """The group's loss, cut as finely as the surrogate allows."""
+        counted = [pair for pair in zip(group.rollouts, group.advantages, strict=True) if self._counts(*pair)]
+        estimated = self.estimator.estimate_group([rollout for rollout, _ in counted], decoding.temperature, random)
+        shares, lessons = [], []
+        for (rollout, advantage), whole in zip(counted, estimated, strict=True):
+            estimates = [part for estimate in whole for part in self._split(estimate)]
+            tokens = sum(each.tokens if isinstance(each, Estimate) else 1 for each in estimates)
+            count = {"constant": decoding.max_tokens, "group": 1 / len(counted)}.get(self.reduction, 1)
+            for estimate in estimates:
+                share = functools.partial(_Share, rollout, advantage, count / len(estimates), tokens)
+                if isinstance(estimate, Lesson):
+                    lessons.append(Deferred([estimate.teacher], functools.partial(self._taught, share, estimate)))
+                else:
+                    shares.append(share(estimate))
+        together = [shares] if self.surrogate.couples == "group" and shares else [[share] for share in shares]
+        return [*map(self._term, together), *lessons]
 
-    def _term(self, rollout: Rollout, advantage: float, decoding: Decoding, random: np.random.Generator) -> Term:
-        estimate = self.estimator.estimate(rollout, decoding.temperature, random)
-        views = [replace(view, entropy=True) for view in estimate.views] if self.entropy_bonus else estimate.views
+    def _counts(self, rollout: Rollout, advantage: float) -> bool:
+        is_dropped = (self.mask_truncated and rollout.finish.truncated) or (self.mask_flat and not advantage)
+        return rollout.judged and any(rollout.trained) and not is_dropped
+
+    def _split(self, estimate: Estimate | Lesson) -> Sequence[Estimate | Lesson]:
+        """Views need not share a backward pass if each token has its own log-prob and its own loss."""
+        if isinstance(estimate, Estimate) and estimate.is_separable and self.surrogate.couples == "token":
+            return [Estimate([view], len(view.positions)) for view in estimate.views]
+        return [estimate]
+
+    def _taught(self, share: Callable[[Estimate], _Share], lesson: Lesson, scores: Mapping[View, Scores]) -> Term:
+        return self._term([share(lesson.estimate(scores[lesson.teacher]))])
+
+    def _term(self, shares: Sequence[_Share]) -> Term:
         needed = []
-        if advantage or self.kl or self.entropy_bonus:
-            needed = [Parameters.CURRENT, Parameters.OLD, *([Parameters.REFERENCE] if self.kl else [])]
+        has_signal = any(share.advantage for share in shares) or not self.surrogate.needs_advantage
+        if has_signal or self.kl or self.entropy_bonus:
+            needed = [Parameters.CURRENT, *[Parameters.OLD] * self._needs_old, *[Parameters.REFERENCE] * bool(self.kl)]
         elif self.max_mismatch:
             needed = [Parameters.OLD]  # no gradient, but its mismatch decides whether it counts
-        under = {parameters: [view.under(parameters) for view in views] for parameters in needed if views}
-        loss = functools.partial(self._loss, rollout, advantage, decoding.max_tokens, estimate, under)
-        return Term([view for views in under.values() for view in views], loss)
+        views = [{kind: self._views(share, kind) for kind in needed if share.estimate.views} for share in shares]
+        every_view = [view for under in views for own in under.values() for view in own]
+        return Term(every_view, functools.partial(self._loss, shares, views))
 
-    def _loss(
-        self,
-        rollout: Rollout,
-        advantage: float,
-        max_tokens: int,
-        estimate: Estimate,
-        views: Mapping[Parameters, Sequence[View]],
-        scores: Mapping[View, Scores],
-    ) -> Loss:
-        count = {"token": estimate.tokens, "constant": max_tokens}.get(self.reduction, 1)
-        if not views:
-            return Loss(count=count)
-        estimates = {
-            parameters: estimate.combine([scores[view].logprobs for view in own]) for parameters, own in views.items()
+    def _views(self, share: _Share, parameters: Parameters) -> list[View]:
+        views = share.under(parameters).views
+        return [replace(view, parameters=parameters, entropy=bool(self.entropy_bonus)) for view in views]
+
+    def _loss(self, shares: Sequence[_Share], views: Sequence[_Views], scores: Mapping[View, Scores]) -> Loss:
+        read = {
+            share: {kind: [scores[view] for view in own] for kind, own in under.items()}
+            for share, under in zip(shares, views, strict=True)
+            if under
         }
-        before = estimates[Parameters.OLD]
-        current = estimates.get(Parameters.CURRENT, before)
-        old = current.detach() if self.on_policy else before
-        sampler = _sampler_logprobs(rollout, given=before) if self._scores_as_sampled else before
-        gap = (sampler - before).abs()
+        rows = self.surrogate.reweigh([share.row(own, self.on_policy) for share, own in read.items()]) if read else []
+        losses = [self._row_loss(share, row, own) for (share, own), row in zip(read.items(), rows, strict=True)]
+        return joined([*losses, *(Loss(count=self._count(share)) for share in shares if share not in read)])
 
-        losses, metrics = self.surrogate.losses(current, old, advantage)
+    def _count(self, share: _Share) -> float:
+        return share.estimate.tokens if self.reduction == "token" else share.count
+
+    def _row_loss(self, share: _Share, row: Row, read: _Read) -> Loss:
+        estimate, count = share.estimate, self._count(share)
+        before = share.combined(read, Parameters.OLD) if self.on_policy and self._needs_old else row.old
+        sampler = _sampler_logprobs(share.rollout, given=before) if self._scores_as_sampled else before
+
+        losses, metrics = self.surrogate.losses(row)
         if self._scores_as_sampled:
-            metrics["sampler_gap"] = gap
+            metrics["sampler_gap"] = (sampler - before).abs()
         if self.correction:
-            weights, metrics["is_oob_ratio"] = self.correction.weights(old, sampler)
+            weights, metrics["is_oob_ratio"] = self.correction.weights(row.old, sampler)
             losses = losses * weights
         if self.kl:
-            metrics["kl"] = self.kl.divergence(current, estimates[Parameters.REFERENCE])
-            losses = losses + self.kl.weights(current, old, sampler) * metrics["kl"]
-        total = losses.sum()
+            divergence = self.kl.divergence(row.current, share.combined(read, Parameters.REFERENCE))
+            metrics["kl"] = estimate.kl_weight * divergence
+            losses = losses + self.kl.weights(row.current, row.old, sampler) * metrics["kl"]
+        total = losses.sum() if estimate.weights is None else losses @ estimate.weights.to(losses.device)
         if self.entropy_bonus:
-            entropies = [entropy for view in views[Parameters.CURRENT] if (entropy := scores[view].entropy) is not None]
+            entropies = [each.entropy for each in read[Parameters.CURRENT] if each.entropy is not None]
             total = total - self.entropy_bonus * torch.cat(entropies).sum()
         if self.reduction == "sequence":
-            total = total / estimate.tokens
+            total = total / share.row_tokens
         if self.max_mismatch:
-            kept = bounded_exp(gap).mean() <= self.max_mismatch
+            kept = bounded_exp(metrics["sampler_gap"]).mean() <= self.max_mismatch
             return Loss(total * kept, count * kept, {**metrics, "mismatch_masked": ~kept})
         return Loss(total, count, metrics)
+
+
+def _slices(terms: Sequence[Term | Deferred], count: int) -> list[Sequence[Term | Deferred]]:
+    bounds = [math.ceil(len(terms) * index / count) for index in range(count + 1)]
+    return [terms[start:end] for start, end in itertools.pairwise(bounds)]
 
 
 def _sampler_logprobs(rollout: Rollout, given: Tensor) -> Tensor:

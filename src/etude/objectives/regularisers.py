@@ -11,7 +11,7 @@ from etude.objectives.surrogates import LARGEST_LOG_RATIO, bounded_exp
 
 
 class Kl(Settings):
-    """A penalty on each token's divergence from the policy of step 0."""
+    """A penalty on each token's divergence from the reference."""
 
     beta: float = Field(0.04, gt=0)
     form: Literal["k3", "k2"] = "k3"
@@ -28,6 +28,15 @@ class Kl(Settings):
             return self.beta
         source = {"current": current.detach(), "old": old, "sampler": sampler}[self.sampled_from]
         return self.beta * bounded_exp(current - source)
+
+
+class ReferenceSync(Settings):
+    """Has the reference follow the policy (arXiv:2404.09656)."""
+
+    every: int = Field(64, ge=1)
+    """Steps, that is batches of rollouts, between moves."""
+    share: float = Field(0.6, gt=0, le=1)
+    """How much of the way to the policy each trained weight moves. 1 is a copy."""
 
 
 class LengthPenalty(Settings):

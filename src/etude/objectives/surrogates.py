@@ -2,25 +2,69 @@
 
 import math
 from abc import abstractmethod
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from etude.core.settings import Component
 
 LARGEST_LOG_RATIO = 20.0
 
+Span = Literal["token", "rollout", "group"]
+
 
 def bounded_exp(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO).exp()
 
 
+@dataclass(frozen=True, slots=True)
+class Row:
+    """What a surrogate sees of a rollout: a log-prob for each token or, from an ELBO, one for them all."""
+
+    current: Tensor
+    old: Tensor
+    advantage: float
+    tokens: int
+    """How many of the rollout's tokens are trained."""
+    span: int = 1
+    """How many positions each log-prob sums over."""
+    upper: Tensor | None = None
+    """An upper bound beside `current`, if the estimator has one."""
+    teacher: Tensor | None = None
+    """[positions, k]: a teacher's log-probs of its likeliest tokens, which `current` then scores too."""
+
+    @property
+    def log_ratio(self) -> Tensor:
+        """Of current to old, for each position."""
+        return (self.current - self.old) / self.span
+
+
 class Surrogate(Component):
+    needs_advantage: ClassVar[bool] = True
+    """Whether its gradient vanishes with the advantage, so that such rows need no pass."""
+    needs_teacher: ClassVar[bool] = False
+
     @abstractmethod
-    def losses(self, current: Tensor, old: Tensor, advantage: float) -> tuple[Tensor, dict[str, Tensor]]:
-        """A loss per token, and metrics. The gradient must vanish with the advantage, as such rows get no pass."""
+    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+        """A loss for each log-prob, and metrics."""
+
+    @property
+    def couples(self) -> Span:
+        """What must share a backward pass. `token` lets a rollout's views go one by one, in far less memory."""
+        return "rollout"
+
+    @property
+    def needs_old(self) -> bool:
+        """If not, the old weights get no pass, and `old` is `current` without its gradient."""
+        return True
+
+    def reweigh(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """The rows that share a backward pass, as `losses` is to see them."""
+        return rows
 
 
 class Clip(Surrogate):
@@ -34,33 +78,121 @@ class Clip(Surrogate):
     ratio: Literal["token", "sequence"] = "token"
     """`sequence` gives every token the geometric mean of its rollout's ratios."""
 
-    def losses(self, current: Tensor, old: Tensor, advantage: float) -> tuple[Tensor, dict[str, Tensor]]:
-        log_ratio = current - old
-        ratio = bounded_exp(log_ratio.mean().expand_as(current) if self.ratio == "sequence" else log_ratio)
-        if advantage >= 0:
+    @property
+    def couples(self) -> Span:
+        return "token" if self.ratio == "token" else "rollout"
+
+    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+        log_ratio = row.log_ratio
+        ratio = bounded_exp(log_ratio.mean().expand_as(log_ratio) if self.ratio == "sequence" else log_ratio)
+        if row.advantage >= 0:
             clipped = ratio.clamp(max=1 + self.high)
         else:
             clipped = ratio.clamp(min=1 - self.low, max=self.dual or math.inf)
-        return -advantage * clipped, {"clip_fraction": clipped != ratio}
+        return -row.advantage * clipped, {"clip_fraction": clipped != ratio}
 
 
 class ClippedWeight(Surrogate):
     """REINFORCE weighted by clip(r, 1 - low, 1 + high). A clipped token keeps its gradient."""
 
+    couples: ClassVar[Span] = "token"
+
     name: str = "clipped_weight"
     low: float = Field(1.0, ge=0, le=1)
     high: float = Field(4.0, ge=0)
 
-    def losses(self, current: Tensor, old: Tensor, advantage: float) -> tuple[Tensor, dict[str, Tensor]]:
-        ratio = bounded_exp(current.detach() - old)
+    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+        ratio = bounded_exp(row.log_ratio.detach())
         weight = torch.clamp(ratio, 1 - self.low, 1 + self.high)
-        return -advantage * weight * current, {"clip_fraction": weight != ratio}
+        return -row.advantage * weight * row.current, {"clip_fraction": weight != ratio}
 
 
 class Reinforce(Surrogate):
     """-A log p."""
 
+    couples: ClassVar[Span] = "token"
+    needs_old: ClassVar[bool] = False
+
     name: str = "reinforce"
 
-    def losses(self, current: Tensor, old: Tensor, advantage: float) -> tuple[Tensor, dict[str, Tensor]]:
-        return -advantage * current, {}
+    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+        return -row.advantage * row.current, {}
+
+
+class SquaredError(Surrogate):
+    """(log r - tilt A)²: regresses the policy onto the old one times exp(tilt A) (arXiv:2605.29398)."""
+
+    needs_advantage: ClassVar[bool] = False
+
+    name: str = "squared_error"
+    tilt: float = Field(10.0, gt=0)
+    clamp: float | None = Field(None, gt=0, lt=1)
+    """No gradient once the whole sequence's ratio is further than this from 1. The authors' code has 4e-4."""
+
+    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+        moved = kept = row.current - row.old
+        if self.clamp:
+            kept = moved.clamp(math.log1p(-self.clamp), math.log1p(self.clamp))
+        return (kept / row.span - self.tilt * row.advantage).square(), {"clip_fraction": kept != moved}
+
+
+class Sandwich(Surrogate):
+    """-w A s, where s is a lower bound on log p if A > 0, and otherwise leans on an upper one (arXiv:2510.09541)."""
+
+    couples: ClassVar[Span] = "group"
+
+    name: str = "sandwich"
+    upper_share: float = Field(0.5, ge=0, le=1)
+    weights: Literal["self_normalised", "length"] = "self_normalised"
+    """A group's w sum to 1. They are in proportion to the capped ratios (arXiv:2603.06743), or to the lengths."""
+    cap: float = Field(5.0, ge=1)
+
+    @model_validator(mode="after")
+    def _refuse_idle_cap(self) -> Self:
+        if self.is_changed("cap") and not self.needs_old:
+            raise ValueError("cap does nothing unless weights is 'self_normalised'. Remove it.")
+        return self
+
+    @property
+    def needs_old(self) -> bool:
+        return self.weights == "self_normalised"
+
+    def reweigh(self, rows: Sequence[Row]) -> Sequence[Row]:
+        if self.needs_old:
+            log_weights = torch.stack([row.log_ratio.detach().mean() for row in rows]).clamp(max=math.log(self.cap))
+        else:
+            log_weights = torch.tensor([math.log(row.tokens) for row in rows])
+        weights = log_weights.softmax(0).tolist()
+        return [replace(row, advantage=weight * row.advantage) for row, weight in zip(rows, weights, strict=True)]
+
+    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+        bound = row.current if row.advantage > 0 or row.upper is None else row.current.lerp(row.upper, self.upper_share)
+        return -row.advantage * bound, {}
+
+
+class Divergence(Surrogate):
+    """A times the student's divergence from its teacher, both renormalised over the teacher's likeliest tokens."""
+
+    needs_teacher: ClassVar[bool] = True
+    needs_old: ClassVar[bool] = False
+
+    name: str = "divergence"
+    mix: float = Field(1.0, ge=0, le=1)
+    """1 is KL(student, teacher) and 0 the reverse. Between them: Jensen-Shannon, with this weight on the teacher."""
+    cap: float | None = Field(0.05, gt=0)
+    """The most that one token adds. Negative terms are not capped, so the loss can be below 0."""
+
+    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+        assert row.teacher is not None
+        student, teacher = row.current.view_as(row.teacher).log_softmax(-1), row.teacher.log_softmax(-1)
+        if self.mix in (0, 1):
+            terms = _kl_terms(student, teacher) if self.mix else _kl_terms(teacher, student)
+        else:
+            middle = torch.logaddexp(student + math.log1p(-self.mix), teacher + math.log(self.mix))
+            terms = _kl_terms(student, middle).lerp(_kl_terms(teacher, middle), self.mix)
+        capped = terms.clamp(max=self.cap or math.inf)
+        return row.advantage * capped.flatten(), {"clip_fraction": capped != terms, "divergence": terms.sum(-1)}
+
+
+def _kl_terms(first: Tensor, second: Tensor) -> Tensor:
+    return first.exp() * (first - second)

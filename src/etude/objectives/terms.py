@@ -1,8 +1,10 @@
 """The form in which an objective hands its loss to the learner."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from etude.core.views import View
@@ -23,6 +25,17 @@ class Loss:
     """Each is reported as the mean of its elements over the step."""
 
 
+def joined(losses: Sequence[Loss]) -> Loss:
+    if len(losses) == 1:
+        return losses[0]
+    metrics = defaultdict(list)
+    for loss in losses:
+        for name, values in loss.metrics.items():
+            metrics[name].append(values.flatten())
+    total, count = sum(loss.total for loss in losses), sum(loss.count for loss in losses)
+    return Loss(total, count, {name: torch.cat(values) for name, values in metrics.items()})
+
+
 @dataclass(frozen=True, slots=True)
 class Term:
     """A share of the loss that cannot be cut further: its views go through one backward pass."""
@@ -31,5 +44,14 @@ class Term:
     loss: Callable[[Mapping[View, Scores]], Loss]
 
 
-Update = Sequence[Term]
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    """A term whose views depend on what the old or the reference weights say, as a student's do on its teacher."""
+
+    views: Sequence[View]
+    """None of them is under the current weights."""
+    settle: Callable[[Mapping[View, Scores]], Term]
+
+
+Update = Sequence[Term | Deferred]
 """The terms of one optimiser step."""

@@ -1,0 +1,158 @@
+"""Estimates on the states that the sampler went through: the first, some, or all of them."""
+
+import bisect
+import functools
+from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from etude.core.advantages import StepAdvantages
+from etude.core.needs import Needs, Predictions, TeacherPrompt
+from etude.core.records import Finish, Rollout
+from etude.core.views import MASK, Parameters, View
+from etude.models.readout import Scores
+from etude.objectives.canvas import Canvas, exactly, some
+from etude.objectives.estimators.estimator import Estimate, Estimator, Lesson
+
+
+class OneStep(Estimator):
+    """Each answer token's log-prob with the whole canvas masked, at temperature 1 (d1, arXiv:2504.12216).
+
+    A block-causal model sees the blocks before each token's own, as it does when it decodes.
+    """
+
+    name: str = "one_step"
+    prompt_masking: float = Field(0.15, ge=0, lt=1)
+    """The chance that each prompt token is masked too. At 0, a group shares its prompt and every epoch its view."""
+
+    def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Estimate]:
+        canvas = Canvas(rollout, some(random, len(rollout.prompt), self.prompt_masking))
+        view = canvas.noised(np.ones(canvas.length, bool), canvas.answer)
+        return [Estimate([view], len(view.positions))]
+
+
+class StepMerge(Estimator):
+    """Cuts the passes into segments, and scores each token on the canvas before its segment (arXiv:2509.21474)."""
+
+    replays: ClassVar[bool] = True
+
+    name: str = "step_merge"
+    segments: int | None = Field(8, ge=1)
+    """1 is `one_step`. `false` is one for each pass: the likelihood of the tokens, given their order."""
+    prompt_masking: float = Field(0.15, ge=0, lt=1)
+    """The chance that each prompt token is masked, alike in all segments."""
+    left_to_right: bool = False
+    """Sample one token a pass, in order."""
+    padding: bool = False
+    """Decode and score what follows the stop token too."""
+    tempered: bool = False
+    """Score at the sampling temperature, in place of 1."""
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(whole_canvas=self.padding, left_to_right=self.left_to_right)
+
+    def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Estimate]:
+        hidden_prompt = some(random, len(rollout.prompt), self.prompt_masking)
+        canvas = Canvas(rollout, hidden_prompt, temperature if self.tempered else 1.0)
+        steps = {place: step for place, step in enumerate(canvas.trace.revealed_at) if step is not None}
+        passes = max(canvas.trace.steps or 0, max(steps.values()) + 1)
+        segments = min(self.segments or passes, passes)
+        bounds = [index * passes // segments for index in range(segments + 1)]
+        revealed = defaultdict(list)
+        for place, step in steps.items():
+            if self.padding or canvas.answer[place]:
+                index = bisect.bisect_right(bounds, step)
+                revealed[range(bounds[index - 1], bounds[index])].append(place)
+        return [Estimate(canvas.segments(revealed), sum(map(len, revealed.values())), is_separable=True)]
+
+
+class RecordedSteps(Estimator):
+    """What the passes with the largest advantages proposed for every mask, by its confidence (arXiv:2508.13148)."""
+
+    needs: ClassVar[Needs] = Needs(whole_canvas=True, predictions=True, step_rewards=True)
+    replays: ClassVar[bool] = True
+
+    name: str = "recorded_steps"
+    kept: int = Field(8, ge=1)
+    """How many passes of each rollout. Of equals, the later are taken."""
+
+    def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Estimate]:
+        canvas, record = Canvas(rollout, temperature=temperature), rollout.extra(Predictions)
+        credit = rollout.extras.get(StepAdvantages)
+        advantages = credit.values if credit else (0.0,) * len(record.filled)
+        estimates: list[Estimate] = []
+        for step in np.abs(advantages).argsort(kind="stable")[::-1].tolist():
+            state, filled = record.states[step], record.filled[step]
+            places = [place for place, token in enumerate(filled) if state[place] == MASK != token]
+            if places and len(estimates) < self.kept:
+                view = canvas.state(step, places, tuple(filled[place] for place in places))
+                masks = len(places) + 1e-4
+                confidence = torch.tensor([record.logprobs[step][place] for place in places]).exp()
+                advantage = advantages[step] * canvas.length / masks
+                estimates.append(Estimate([view], 1, weights=confidence / masks, advantage=advantage))
+        return estimates
+
+
+class Hindsight(Estimator):
+    """Each state of the sampler, beside the reference's reading of it with part of the future shown (arXiv:2606.18195).
+
+    A block-causal teacher would not see that future, so its open block is stretched to the end of the canvas.
+    """
+
+    has_teacher: ClassVar[bool] = True
+    replays: ClassVar[bool] = True
+
+    name: str = "hindsight"
+    shown: float = Field(0.25, ge=0, le=1)
+    """The share of the tokens after the open block that the teacher sees."""
+    teacher_prompt: str | None = None
+    """The teacher's own prompt: a template with `{question}`, the worked `{solution}` and any `{column}`."""
+    top_k: int = Field(20, ge=2)
+    """How many of the teacher's likeliest tokens are compared."""
+    rank_by: Literal["logit", "probability"] = "logit"
+    """Picks the masks to learn at, as many as the pass revealed, by this measure of the teacher's best token."""
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(whole_canvas=self.shown > 0, teacher_prompt=self.teacher_prompt)
+
+    def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Lesson]:
+        canvas, lessons = Canvas(rollout), []
+        counts = Counter(canvas.trace.revealed_at)
+        for step, block in enumerate(canvas.trace.open_blocks):
+            state = canvas.trace.seen_by(step)
+            if rollout.finish is Finish.STOP and MASK not in state[: len(rollout.tokens)]:
+                break
+            # After the last block there is nothing to show, so only a prompt of its own can make the teacher wiser.
+            if counts[step] and (block.stop < canvas.length or self.teacher_prompt):
+                student = canvas.state(step, [place for place in block if state[place] == MASK], ())
+                teacher = self._teacher(rollout, canvas, student, block, random)
+                lessons.append(Lesson(teacher, functools.partial(self._lesson, student, counts[step])))
+        return lessons
+
+    def _teacher(
+        self, rollout: Rollout, canvas: Canvas, student: View, block: range, random: np.random.Generator
+    ) -> View:
+        prompt = rollout.extra(TeacherPrompt).tokens if self.teacher_prompt else student.prompt
+        view = replace(student, prompt=prompt, parameters=Parameters.REFERENCE, top_k=self.top_k)
+        future = canvas.trace.canvas[block.stop :]
+        count = int(self.shown * len(future))
+        if not count or block.stop >= len(rollout.tokens) - (rollout.finish is Finish.STOP):
+            return view
+        shown = np.where(exactly(random, len(future), count), future, MASK).tolist()
+        earlier = (end for end in canvas.trace.causal_ends if end <= block.start)
+        return replace(view, tokens=(*view.tokens[: block.stop], *shown), block_ends=(*earlier, canvas.length))
+
+    def _lesson(self, student: View, count: int, teacher: Scores) -> Estimate:
+        assert teacher.tokens is not None
+        assert teacher.top_logits is not None
+        certainty = teacher.top_logits if self.rank_by == "logit" else teacher.logprobs[:, 0]
+        chosen = certainty.topk(count).indices.sort().values
+        positions = tuple(student.positions[index] for index in chosen.tolist())
+        view = replace(student, positions=positions, targets=tuple(teacher.tokens[chosen].flatten().tolist()))
+        return Estimate([view], 1, teacher=teacher.logprobs[chosen])
