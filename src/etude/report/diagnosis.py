@@ -1,68 +1,215 @@
-"""Why a run is not learning, from its recent metrics."""
+"""Why a run is not learning, from its metrics. The terminal, the summary and the page all give these warnings."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from etude.report.measures import mean
 from etude.runs.logs import Record
 
 WINDOW = 5
 """Steps to look back over. One step without signal is ordinary."""
+LONG_WINDOW = 20
+"""For trends, and for what is a fault only if it lasts."""
+SOLVED = 0.9
+"""Above this pass rate, a model that is sure of its answers and gets little signal has finished, not failed."""
+
+TITLES = {
+    "no_signal": "Groups with no signal",
+    "empty": "Empty updates",
+    "truncation": "Truncation",
+    "entropy_collapse": "Entropy collapse",
+    "mismatch": "Sampler-trainer mismatch",
+    "gamed_reward": "Reward rises, correctness does not",
+    "verifier_errors": "Verifier errors",
+    "long_prompts": "Prompts too long",
+    "nonfinite": "Gradients not finite",
+}
 
 
-def diagnose(steps: Sequence[Record]) -> Iterator[tuple[str, str]]:
-    """The name of each fault that these steps show, and a warning with the setting to try."""
+@dataclass
+class Fault:
+    name: str
+    advice: str
+    """What was last seen, and the setting to try."""
+    first_step: int
+    last_step: int
 
-    def average(key: str) -> float:
-        return mean(step[key] for step in steps if step.get(key) is not None) or 0.0
 
-    def total(key: str) -> int:
-        return sum(step[key] for step in steps)
+class Diagnosis:
+    """Is shown a run's steps in order, and remembers only the first and the latest few."""
 
+    def __init__(self, steps: int) -> None:
+        self.faults: dict[str, Fault] = {}
+        self.recent: deque[Record] = deque(maxlen=LONG_WINDOW)
+        self._opening: list[Record] = []
+        self._seen = 0
+        self._steps = steps
+
+    @classmethod
+    def of(cls, metrics: Iterable[Record], steps: int) -> Self:
+        diagnosis = cls(steps)
+        for step in metrics:
+            diagnosis.observe(step)
+        return diagnosis
+
+    def observe(self, metrics: Record) -> list[Fault]:
+        """The faults that this step is the first to show."""
+        step = metrics["step"]
+        self._seen += 1
+        self.recent.append(metrics)
+        if self._seen <= LONG_WINDOW:
+            self._opening.append(metrics)
+        if self._seen < WINDOW and step != self._steps:
+            return []
+        new = []
+        for name, advice in self._check():
+            if name not in self.faults:
+                new.append(self.faults.setdefault(name, Fault(name, advice, step, step)))
+            self.faults[name].advice, self.faults[name].last_step = advice, step
+        return new
+
+    def lasting(self) -> list[Fault]:
+        """The faults that the latest step still shows."""
+        return [fault for fault in self.faults.values() if fault.last_step == self.recent[-1]["step"]]
+
+    def _check(self) -> Iterator[tuple[str, str]]:
+        recent, span = list(self.recent), min(LONG_WINDOW, self._seen // 2)
+        now, long = recent[-WINDOW:], recent if len(recent) == LONG_WINDOW else []
+        found = {
+            "truncation": _truncation(now, long),
+            "no_signal": _no_signal(self._opening[:WINDOW], now, long),
+            "empty": _empty_updates(now),
+            "entropy_collapse": _entropy_collapse(self._opening[:WINDOW], now),
+            "mismatch": _mismatch(now),
+            "gamed_reward": _gamed_reward(self._opening[:span], recent[-span:]) if span >= WINDOW else None,
+        }
+        yield from ((name, advice) for name, advice in found.items() if advice)
+        for name, (key, advice) in _COUNTED.items():
+            if count := sum(_values(now, key)):
+                yield name, advice.format(count=count, steps=f"{len(now)} step{'s' * (len(now) > 1)}")
+
+
+_COUNTED = {
+    "long_prompts": (
+        "long_prompts",
+        "{count} prompts filled the model's context in {steps}, and were left out. Shorten them, or raise "
+        "model.context if it is set.",
+    ),
+    "verifier_errors": (
+        "verifier_errors",
+        "The verifier broke on {count} rollouts in {steps}, which were left out. Mend task.verifier or what it runs "
+        "on: each rollout keeps the cause, under `error`.",
+    ),
+    "nonfinite": ("nonfinite_updates", "{count} updates in {steps} had no finite gradient. Lower optimizer.lr."),
+}
+
+
+def _truncation(now: Sequence[Record], long: Sequence[Record]) -> str | None:
     # A model that starts out wordy may still learn from the few answers that fit.
-    if average("truncated") == 1 or (average("truncated") > 0.5 and not average("grad_norm")):
-        yield (
-            "truncation",
-            (
-                f"{average('truncated'):.0%} of completions were cut off before they ended, so the verifier sees "
-                "unfinished answers. Raise sampling.max_tokens, or ask for shorter answers."
-            ),
+    share = _average(now, "truncated")
+    is_stuck = share == 1 or (share > 0.5 and not _average(now, "grad_norm") and not _is_solved(now))
+    earlier, later = (_average(half, "truncated") for half in (long[: len(long) // 2], long[len(long) // 2 :]))
+    if is_stuck or (min(share, later) > 0.5 and later > earlier - 0.05 and not _is_solved(long)):
+        return (
+            f"{share:.0%} of completions were cut off before they ended, so the verifier sees unfinished answers. "
+            "Raise sampling.max_tokens, or ask for shorter answers."
         )
-    if average("no_signal") == 1 and not total("long_prompts"):
-        if average("pass_rate") == 1:
-            cause = "every answer is right. Use harder problems."
-        elif average("pass_rate") == 0:
-            cause = (
-                "no answer is right. Read the rollouts to see that the verifier accepts the model's format; then try "
-                "easier problems, a larger group_size, or SFT first."
-            )
-        else:
-            cause = "each problem is always or never solved. Raise sampling.temperature or group_size."
-        yield "no_signal", f"Nothing is being learnt: the rewards in every group are equal, because {cause}"
-    elif all(step["grad_norm"] == 0 and not step["nonfinite_updates"] for step in steps):
-        yield (
-            "empty",
-            (
-                "Nothing is being learnt: every update was skipped, because no rollout with an advantage was left in "
-                "the loss. They were too long, or masked by objective.mask_truncated, max_mismatch or correction."
-            ),
+    return None
+
+
+def _no_signal(opening: Sequence[Record], now: Sequence[Record], long: Sequence[Record]) -> str | None:
+    if _average(now, "no_signal") < 1 or _average(now, "long_prompts"):
+        if (share := _average(long, "no_signal")) < 0.9 or _is_solved(long) or _average(now, "long_prompts"):
+            return None
+        return (
+            f"In {share:.0%} of the groups every reward is the same, so they give no gradient. Raise group_size or "
+            "sampling.temperature, or draw others in their place with curriculum.refill=true."
         )
-    if average("is_oob_ratio") > 0.5:
-        yield (
-            "mismatch",
-            (
-                f"{average('is_oob_ratio'):.0%} of the importance weights fell outside their band. Short rollouts in "
-                "bfloat16 need a wider one: set objective.correction.low and objective.correction.high."
-            ),
+    if _average(now, "pass_rate") == 1:
+        # A model that has just mastered its task often has a few perfect steps.
+        if not _is_solved(opening) and _average(long, "no_signal") < 1:
+            return None
+        cause = "every answer is right. Use harder problems."
+    elif _average(now, "pass_rate") == 0:
+        cause = (
+            "no answer is right. Read the rollouts to see that the verifier accepts the model's format; then try "
+            "easier problems, a larger group_size, or SFT first."
         )
-    if total("long_prompts"):
-        yield "long_prompts", f"{total('long_prompts')} prompts filled the model's context and were left out."
-    if total("verifier_errors"):
-        yield (
-            "verifier_errors",
-            (
-                f"The verifier broke on {total('verifier_errors')} rollouts, which were left out. "
-                "The cause is under `error` in the run's rollouts."
-            ),
+    else:
+        cause = "each problem is always or never solved. Raise sampling.temperature or group_size."
+    return f"Nothing is being learnt: the rewards in every group are equal, because {cause}"
+
+
+def _empty_updates(now: Sequence[Record]) -> str | None:
+    if _average(now, "no_signal") == 1 and not _average(now, "long_prompts"):
+        return None
+    if any(step.get("grad_norm") != 0 or step.get("nonfinite_updates") for step in now):
+        return None
+    return (
+        "Nothing is being learnt: every update was skipped, because no rollout with an advantage was left in the "
+        "loss. They were too long, or masked by objective.mask_truncated, max_mismatch or correction."
+    )
+
+
+def _entropy_collapse(opening: Sequence[Record], now: Sequence[Record]) -> str | None:
+    before, after = _average(opening, "entropy"), mean(_values(now, "entropy"))
+    if after is None or after >= min(0.05, before / 5) or _average(now, "no_signal") <= 0.5 or _is_solved(now):
+        return None
+    return (
+        f"Entropy fell from {before:.2f} to {after:.3f} nats a token with {_average(now, 'pass_rate'):.0%} of answers "
+        "right, so the model has stopped trying other answers. Lower optimizer.lr, or set objective.entropy_bonus or "
+        "objective.kl."
+    )
+
+
+def _mismatch(now: Sequence[Record]) -> str | None:
+    if (gap := _average(now, "sampler_gap")) > 0.1:  # rounding in bfloat16 gives about 0.02
+        return (
+            f"The sampler's log-probs differ from the trainer's by {gap:.2f} a token, so the model is trained on "
+            "another policy's samples. Lower max_lag or optimizer.lr, or set model.dtype=float32; "
+            "objective.correction=true reweights what is left."
         )
-    if total("nonfinite_updates"):
-        yield "nonfinite", f"{total('nonfinite_updates')} updates had no finite gradient. Lower optimizer.lr."
+    if (share := _average(now, "is_oob_ratio")) > 0.5:
+        return (
+            f"{share:.0%} of the importance weights fell outside their band. Short rollouts in bfloat16 need a wider "
+            "one: set objective.correction.low and objective.correction.high."
+        )
+    return None
+
+
+def _gamed_reward(before: Sequence[Record], after: Sequence[Record]) -> str | None:
+    right = [_average(steps, "pass_rate") for steps in (before, after)]
+    if right[1] > right[0] + 0.01 or _is_solved(after):
+        return None
+    rewards = [_values(steps, "reward") for steps in (before, after)]
+    if min(map(len, rewards)) < 2:
+        return None
+    first, last = (sum(values) / len(values) for values in rewards)
+    error = math.hypot(*map(_standard_error, rewards))
+    if last - first <= 4 * error + 1e-9:  # wide, since it is tested at every step
+        return None
+    return (
+        f"Reward rose from {first:.2f} to {last:.2f} while the pass rate went from {right[0]:.0%} to {right[1]:.0%}, "
+        "so something other than being right is paying. Read the best-rewarded wrong answers; then lower "
+        "task.partial_credit or task.format_reward, or set objective.advantage.outcome_filter=true."
+    )
+
+
+def _is_solved(steps: Sequence[Record]) -> bool:
+    return _average(steps, "pass_rate") >= SOLVED
+
+
+def _values(steps: Sequence[Record], key: str) -> list[float]:
+    return [value for step in steps if (value := step.get(key)) is not None]
+
+
+def _average(steps: Sequence[Record], key: str) -> float:
+    return mean(_values(steps, key)) or 0.0
+
+
+def _standard_error(values: Sequence[float]) -> float:
+    centre = sum(values) / len(values)
+    return math.hypot(*(value - centre for value in values)) / math.sqrt(len(values) * (len(values) - 1))

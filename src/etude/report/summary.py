@@ -1,9 +1,11 @@
 """What a run changed, in a few lines."""
 
+import shlex
 import textwrap
 from collections.abc import Sequence
 
-from etude.report.diagnosis import WINDOW, diagnose
+from etude.report.diagnosis import WINDOW, Diagnosis
+from etude.report.learning import is_it_learning
 from etude.report.measures import mean
 from etude.report.terminal import percent, printable
 from etude.runs.logs import Record
@@ -22,12 +24,14 @@ def summarise(run: RunFolder) -> str:
         first, last = (mean(step[key] or 0.0 for step in part) for part in (steps[:span], steps[-span:]))
         lines.append(f"Training {key}: {first:.3f} -> {last:.3f}")
     if evals:
-        lines += _changes(evals) + _examples(run, evals[0]["step"], evals[-1]["step"])
+        learning = is_it_learning(run, evals)
+        lines += [*_changes(evals), f"Is it learning? {learning.headline} {learning.sentence}"]
+        lines += _examples(run, evals[0]["step"], evals[-1]["step"])
     if kept := run.checkpoints.steps():
         best = run.checkpoints.state(kept[-1])["progress"]["best_step"]
         lines += ["", f"Latest checkpoint: step {kept[-1]}" + ("" if best is None else f"; best: step {best}")]
-    if steps:
-        lines += [f"warning: {warning}" for _, warning in diagnose(steps[-WINDOW:])]
+    lines += [f"warning: {fault.advice}" for fault in Diagnosis.of(steps, len(steps)).lasting()]
+    lines.append(f"For curves and rollouts: etude report {shlex.quote(str(run.path))}")
     return printable("\n".join(lines))
 
 

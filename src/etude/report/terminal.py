@@ -1,8 +1,9 @@
 """Progress on standard error: a live display in a terminal, and plain lines anywhere else."""
 
 import re
-from collections import deque
+from collections.abc import Iterable
 from datetime import timedelta
+from statistics import fmean
 from typing import Self
 
 from rich.console import Console, Group, RenderableType
@@ -11,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from etude.report.diagnosis import WINDOW, diagnose
+from etude.report.diagnosis import WINDOW, Diagnosis
 from etude.runs.logs import Record
 
 _FIGURES = (
@@ -75,24 +76,23 @@ class TrainingDisplay(Display):
     def __init__(self, steps: int, quiet: bool = False) -> None:
         super().__init__(quiet)
         self._steps = steps
-        self._recent: deque[Record] = deque(maxlen=WINDOW)
-        self._warned: set[str] = set()
+        self._diagnosis = Diagnosis(steps)
 
-    def start(self, step: int) -> None:
+    def start(self, step: int, past: Iterable[Record] = ()) -> None:
+        """`past` holds the metrics of a run that is being resumed."""
+        self._diagnosis = Diagnosis.of(past, self._steps)
+        self._diagnosis.faults.clear()  # so that a fault which is still there is told again
         self.advance("step", step, self._steps, None, {})
 
     def step(self, metrics: Record) -> None:
-        self._recent.append(metrics)
+        faults = self._diagnosis.observe(metrics)
         figures = {label: form.format(metrics[key]) for key, label, form in _FIGURES if metrics[key] is not None}
         if metrics["empty_updates"]:
             figures["skipped updates"] = str(metrics["empty_updates"])
-        pace = sum(step["seconds"] for step in self._recent) / len(self._recent)
+        pace = fmean(step["seconds"] for step in list(self._diagnosis.recent)[-WINDOW:])
         self.advance("step", metrics["step"], self._steps, pace, figures)
-        if len(self._recent) == WINDOW or metrics["step"] == self._steps:
-            for fault, warning in diagnose(self._recent):
-                if fault not in self._warned:
-                    self._warned.add(fault)
-                    self.warn(warning)
+        for fault in faults:
+            self.warn(fault.advice)
 
     def evaluation(self, record: Record) -> None:
         self.note(
