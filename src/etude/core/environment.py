@@ -58,6 +58,15 @@ class Observation:
     """Shaping for this turn. It moves advantages, never pass rates."""
 
 
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    """An extra of a rollout: its episode as a person would read it."""
+
+    messages: Sequence[Message]
+    """All that followed the prompt."""
+    artefacts: Mapping[str, str]
+
+
 class Limits(Settings):
     """What an episode may use. Its tokens are limited by `model.context`, and a reply's by `sampling.max_tokens`."""
 
@@ -71,6 +80,8 @@ class Limits(Settings):
     """Whether to end and grade an episode that goes round in circles."""
     at_once: int = Field(256, ge=1)
     """The most environments that are open together."""
+    lockstep: bool = False
+    """Start each round of replies together. Batches are fuller and runs repeat exactly, but a slow tool delays all."""
     crash_is_failure: bool = False
     """Score an episode 0 when its environment breaks. Otherwise it is left out of baselines and pass rates."""
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from etude.core.blocks import BlockPlan
 from etude.core.decoding import Decoding
+from etude.core.environment import Call, Message, Tool
 from etude.core.needs import Needs
 from etude.core.records import Finish, Prompt, Tokens
 
@@ -21,7 +22,13 @@ class Stateful(Protocol):
 class Codec(Protocol):
     """A model's text format."""
 
-    def encode_prompt(self, prompt: Prompt, *, raw: bool = False) -> Tokens: ...
+    tool_format: str
+    describes_tools: bool
+
+    def encode_prompt(self, prompt: Prompt, *, raw: bool = False, tools: Sequence[Tool] = ()) -> Tokens: ...
+
+    def extend(self, tokens: Tokens, calls: Sequence[Call], observations: Sequence[Message]) -> Tokens:
+        """Ids that end in a reply with these calls, then the observations and the start of the next reply."""
 
     def encode_answer(self, answer: str) -> Tokens:
         """The ids that the model would sample to give `answer` and stop."""
@@ -48,6 +55,8 @@ class Request:
     needs: Needs = field(default_factory=Needs)
     watch: Callable[[Tokens], None] | None = None
     """Is shown the canvas after each denoising pass, with `MASK` where nothing is revealed yet."""
+    episode: int | None = None
+    """Shared by requests of which each extends the last. The sampler may keep their cache until told to `forget`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,5 +75,8 @@ class Sampler(Protocol):
     async def sample(self, request: Request) -> Generation:
         """One completion. Concurrent calls are batched."""
 
-    def refresh(self, version: int) -> None:
-        """Takes up the policy's present weights, under this version number."""
+    def forget(self, episode: int) -> None:
+        """Drops whatever was kept for an episode's next request."""
+
+    async def refresh(self, version: int) -> None:
+        """Takes up the policy's present weights, under this version number. Requests may be under way."""

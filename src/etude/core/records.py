@@ -58,6 +58,10 @@ class Finish(StrEnum):
     MAX_TOKENS = "max_tokens"
     CONTEXT_FULL = "context_full"
     PROMPT_TOO_LONG = "prompt_too_long"
+    MAX_TURNS = "max_turns"
+    LOOP = "loop"
+    TIMEOUT = "timeout"
+    CRASHED = "crashed"
 
     @property
     def truncated(self) -> bool:

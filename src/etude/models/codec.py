@@ -1,7 +1,7 @@
 """Text to token ids and back, the same way for sampling, training and evaluation."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from etude.core.environment import Call, Message, Reply, Tool
 from etude.core.errors import EtudeError
 from etude.core.records import Prompt, Tokens
 from etude.models.settings import InferenceSettings
@@ -16,6 +17,10 @@ from etude.models.settings import InferenceSettings
 UNLIMITED_CONTEXT = 2**24
 TEMPLATE_DATE = datetime(2025, 1, 1)
 """For templates that print today's date, which would change a run's prompts at midnight."""
+
+_CALL_MARKERS = ("<tool_call>", "</tool_call>")
+_BREAK = "\ufdd0"
+"""A noncharacter. No token spans one, and it is not itself encoded."""
 
 
 class TokenizerCodec:
@@ -38,16 +43,30 @@ class TokenizerCodec:
         if settings.context and declared_context and settings.context > declared_context:
             raise EtudeError(f"model.context is {settings.context}, but the model holds {declared_context} tokens.")
         self.context = settings.context or declared_context or UNLIMITED_CONTEXT
-        stops = [token for token in (self._end_of_turn(), tokenizer.eos_token_id, *declared_stops) if token is not None]
+        self._turn_end = self._end_of_turn()
+        stops = [token for token in (self._turn_end, tokenizer.eos_token_id, *declared_stops) if token is not None]
         self.stop_tokens = frozenset(stops)
         self._closing = tuple(stops[:1])
         self._padding = (tokenizer.eos_token_id,) if tokenizer.eos_token_id is not None else self._closing
+        self.tool_format = _tool_format(settings.tool_format, self._template)
+        self.describes_tools = settings.describe_tools
 
-    def encode_prompt(self, prompt: Prompt, *, raw: bool = False) -> Tokens:
+        added = tokenizer.added_tokens_decoder
+        special = {token for token, own in added.items() if own.special}.union(tokenizer.all_special_ids)
+        self._unspoken = special - {token for token, own in added.items() if own.content in _CALL_MARKERS} | {*stops}
+        # Markers such as <tool_response> are seldom declared special, but the template gives them a meaning.
+        control = [
+            own.content
+            for own in added.values()
+            if own.special or (own.content.strip() and own.content in self._template)
+        ]
+        self._control_start = re.compile(f"(?={'|'.join(map(re.escape, control)) or '(?!)'}).")
+
+    def encode_prompt(self, prompt: Prompt, *, raw: bool = False, tools: Sequence[Tool] = ()) -> Tokens:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self._chat and not raw:
             # The template writes every special token that the model expects, BOS included.
-            return self._encode(self._render(messages, add_generation_prompt=True), add_special_tokens=False)
+            return self._encode(self._render(messages, True, tools), add_special_tokens=False)
         text = "\n\n".join(message["content"] for message in messages)
         bos = self._tokenizer.bos_token
         tokens = self._encode(text, add_special_tokens=not (bos and text.startswith(str(bos))))
@@ -58,12 +77,26 @@ class TokenizerCodec:
     def encode_answer(self, answer: str) -> Tokens:
         return self._encode(answer, add_special_tokens=False) + self._closing
 
+    def extend(self, tokens: Tokens, calls: Sequence[Call], observations: Sequence[Message]) -> Tokens:
+        if self._turn_end is None:
+            raise EtudeError("Episodes of several turns need a chat template that ends a reply with a control token.")
+        # Only what follows the last reply is taken, so a stand-in does for the history, however long that is.
+        history = [{"role": "user", "content": "?"}, Reply("?", [Call(call.name, {}) for call in calls]).message()]
+        inert = [{**message, "content": self._defused(message["content"])} for message in observations]
+        first, *others = self._render([*history, *inert], add_generation_prompt=True).split(_BREAK)
+        full = list(self._encode(first, add_special_tokens=False))
+        anchor = self._tokenizer.added_tokens_decoder[self._turn_end].content
+        for piece in others:  # some tokenizers put a space before a text's start
+            full += self._encode(anchor + piece, add_special_tokens=False)[1:]
+        to_reply = self._encode(self._render(history, add_generation_prompt=False), add_special_tokens=False)
+        return splice(tokens, to_reply, tuple(full), self._turn_end)
+
     def pad(self, tokens: Tokens, length: int) -> Tokens:
         return tokens + self._padding * (length - len(tokens))
 
     def decode(self, tokens: Tokens) -> str:
-        text_tokens = [token for token in tokens if token not in self.stop_tokens]
-        return str(self._tokenizer.decode(text_tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        spoken = [token for token in tokens if token not in self._unspoken]
+        return str(self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False))
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
@@ -71,10 +104,16 @@ class TokenizerCodec:
     def _encode(self, text: str, add_special_tokens: bool) -> Tokens:
         return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def _render(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool) -> str:
+    def _defused(self, text: str) -> str:
+        """With a break inside whatever spells a control token. All other text is tokenised as usual."""
+        text = re.sub(f"[{_BREAK}\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
+        return self._control_start.sub(rf"\g<0>{_BREAK}", text)
+
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool, tools: Sequence[Tool] = ()) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
                 [dict(message) for message in messages],
+                tools=[tool.schema() for tool in tools] or None,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 chat_template=self._template,
@@ -93,6 +132,26 @@ class TokenizerCodec:
         closing = self._render(exchange, add_generation_prompt=False).rpartition("REPLY")[2]
         control = {token for token, added in self._tokenizer.added_tokens_decoder.items() if added.special}
         return next((token for token in self._encode(closing, add_special_tokens=False) if token in control), None)
+
+
+def splice(so_far: Tokens, to_reply: Tokens, full: Tokens, turn_end: int) -> Tokens:
+    """An episode's ids, untouched, and then what the template puts after its last reply.
+
+    `to_reply` and `full` render one conversation, up to that reply and to its end. Turns are counted rather than
+    tokens, since a template may write a reply in another way once more follows it.
+    """
+    if not so_far:
+        return full
+    ends = [place for place, token in enumerate(full) if token == turn_end]
+    return so_far + full[ends[to_reply.count(turn_end) - 1] + (so_far[-1] == turn_end) :]
+
+
+def _tool_format(chosen: str, template: str) -> str:
+    if chosen == "auto":
+        return "qwen3_xml" if "<function=" in template else "hermes" if _CALL_MARKERS[0] in template else "plain"
+    if chosen != "plain" and not re.search(r"\btools\b", template):
+        raise EtudeError(f"model.tool_format={chosen} needs a chat template that takes tools. Use plain.")
+    return chosen
 
 
 def _with_fixed_date(template: str) -> str:

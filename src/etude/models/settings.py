@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from etude.core.paths import Source
 from etude.core.settings import Settings
-from etude.models.diffusion.scratch import Size
+from etude.models.causal.scratch import Scratch
 
 
 class Lora(Settings):
@@ -36,6 +36,10 @@ class InferenceSettings(Settings):
     """Put prompts in the model's chat template, if it has one."""
     chat_options: dict[str, bool | int | str] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
+    tool_format: Literal["auto", "qwen3_xml", "hermes", "plain"] = "auto"
+    """How replies spell tool calls. `auto` follows the chat template, and is `plain` if that knows neither."""
+    describe_tools: bool = True
+    """List an environment's tools in the prompt. A model that was trained on them can do without."""
 
 
 class ModelSettings(InferenceSettings):
@@ -43,12 +47,14 @@ class ModelSettings(InferenceSettings):
 
     name: Source = ""
     """A hub id, a model's or an adapter's folder, a run, or one of a run's checkpoints."""
-    scratch: Size | None = None
-    """In place of a name: a diffusion model of this size with random weights, and a tokenizer of bytes."""
+    scratch: Scratch | None = None
+    """In place of a name: a model of this size with random weights, and a tokenizer of bytes."""
     adapt_block_size: int | None = Field(None, ge=1)
     """Open an autoregressive Llama or Qwen as a diffusion model with blocks of this size, to be adapted by SFT."""
     lora: Lora | None = Lora()
     """`false` trains every weight."""
+    freeze_router: bool = False
+    """In a mixture of experts, leave the routers untrained and compute them in float32."""
     activation_checkpointing: bool | Annotated[float, Field(gt=0, le=1)] = False
     """Recompute every layer in the backward pass, or this share of them, trading time for memory."""
 

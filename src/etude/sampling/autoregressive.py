@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -31,6 +31,12 @@ class Cache(Protocol):
 
     def add(self, prompts: Sequence[Tokens]) -> Tensor:
         """Appends a row per prompt, and returns their states."""
+
+    def park(self, row: int) -> object:
+        """A copy of what the row has been fed, which outlives this cache. None if the architecture allows none."""
+
+    def resume(self, parked: Sequence[Any], additions: Sequence[Tokens]) -> Tensor:
+        """Appends parked rows, feeds each its addition, and returns their states."""
 
     def keep(self, rows: Sequence[int]) -> None:
         """Keeps these rows, in this order."""
@@ -62,13 +68,26 @@ class AutoregressiveEngine:
             last_tokens = torch.tensor([row.tokens[-1] for row in self._rows], device=self._network.module.device)
             states.append(self._cache.advance(last_tokens))
         room = self._batch_size - len(self._rows) if self._cache.admits else 0
-        if joining := [_Row(waiting.popleft()) for _ in range(min(room, len(waiting)))]:
-            states.append(self._cache.add([row.job.request.prompt for row in joining]))
-            self._rows += joining
+        states += self._admit([waiting.popleft() for _ in range(min(room, len(waiting)))])
         if not self._rows:
             return []
         self._extend(self._network.logits(torch.cat(states)))
         return self._retire()
+
+    def _admit(self, jobs: Sequence[Job]) -> list[Tensor]:
+        new, known, parked, additions = [], [], [], []
+        for job in jobs:
+            if (memory := job.memory) and memory.serves(job.request.prompt, self._version):
+                known.append(job)
+                parked.append(memory.state)
+                additions.append(job.request.prompt[len(memory.tokens) :])
+            else:
+                new.append(job)
+            if memory:
+                memory.state = None
+        self._rows += map(_Row, new + known)
+        states = [self._cache.add([job.request.prompt for job in new])] if new else []
+        return [*states, self._cache.resume(parked, additions)] if known else states
 
     def _extend(self, logits: Tensor) -> None:
         alike: dict[Decoding, list[int]] = defaultdict(list)
@@ -85,14 +104,19 @@ class AutoregressiveEngine:
                 row.logprobs.append(logprob)
 
     def _retire(self) -> list[tuple[Job, Generation]]:
-        finishes = [self._finish(row) for row in self._rows]
-        finished = [
-            (row.job, Generation(tuple(row.tokens), row.logprobs, [self._version] * length, finish, passes=length))
-            for row, finish in zip(self._rows, finishes, strict=True)
-            if finish and (length := len(row.tokens))
-        ]
-        if finished:
-            staying = fill_gaps([finish is None for finish in finishes])
+        finished, stays = [], []
+        for index, row in enumerate(self._rows):
+            finish, length = self._finish(row), len(row.tokens)
+            stays.append(not finish and not row.job.result.cancelled())
+            if not finish:
+                continue
+            generation = Generation(tuple(row.tokens), row.logprobs, [self._version] * length, finish, passes=length)
+            finished.append((row.job, generation))
+            if memory := row.job.memory:
+                memory.tokens = row.job.request.prompt + generation.tokens[:-1]  # the last was drawn, but not fed
+                memory.state, memory.version = self._cache.park(index), self._version
+        if not all(stays):
+            staying = fill_gaps(stays)
             self._cache.keep(staying)
             self._rows = [self._rows[index] for index in staying]
         return finished

@@ -1,16 +1,22 @@
 """The model's own cache, for architectures whose state is more than keys and values, as with linear attention."""
 
+import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from etude.core.errors import EtudeError
 from etude.core.records import Tokens
 from etude.models.causal.network import CausalNetwork
 from etude.models.causal.probe import agree
+
+_Rows = tuple[Any, Tensor]
+"""A transformers cache and its attention mask."""
 
 
 class ModelCache:
@@ -39,6 +45,24 @@ class ModelCache:
         self.keep(rows)
         return states[rows]
 
+    def park(self, row: int) -> _Rows | None:
+        # Only these two kinds of layer are known to come apart by row. Other models read their history again.
+        if {type(layer) for layer in self._cache.layers} != {DynamicLayer, LinearAttentionLayer}:
+            return None
+        length = int(self._mask[row].sum())
+        keys, states = _tensors(self._cache)
+        own = [*(part[row, :, -length:] for part in keys), *(part[row] for part in states)]
+        return _holding(self._cache, (part[None].clone() for part in own)), self._mask.new_ones(1, length)
+
+    def resume(self, parked: Sequence[_Rows], additions: Sequence[Tokens]) -> Tensor:
+        """Each addition runs alone: padding between it and its row's past would enter the recurrent state."""
+        batches, states = [] if self._cache is None else [(self._cache, self._mask)], []
+        for (self._cache, self._mask), addition in zip(parked, additions, strict=True):
+            states.append(self._feed(torch.tensor([addition], device=self._device)))
+            batches.append((self._cache, self._mask))
+        self._cache, self._mask = _joined(batches)
+        return torch.cat(states)
+
     def keep(self, rows: Sequence[int]) -> None:
         if not rows:
             self._cache = None
@@ -48,8 +72,11 @@ class ModelCache:
         self._mask = self._mask[index]
 
     def advance(self, tokens: Tensor) -> Tensor:
-        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-        return self._run(tokens[:, None])
+        return self._feed(tokens[:, None])
+
+    def _feed(self, tokens: Tensor) -> Tensor:
+        self._mask = F.pad(self._mask, (0, tokens.shape[1]), value=1)
+        return self._run(tokens)
 
     def _run(self, tokens: Tensor) -> Tensor:
         positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
@@ -65,9 +92,36 @@ class ModelCache:
         return states[:, -1]
 
 
+def _tensors(cache: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """Keys and values, which grow with each token, and convolution and recurrent states, which do not."""
+    keys, states = [], []
+    for layer in cache.layers:
+        if isinstance(layer, DynamicLayer):
+            keys += [layer.keys, layer.values]
+        else:
+            states += [*layer.conv_states.values(), *layer.recurrent_states.values()]
+    return [part for part in keys if part is not None], [part for part in states if part is not None]
+
+
+def _holding(cache: Any, tensors: Iterable[Tensor]) -> Any:
+    """A copy of the cache with these in place of its `_tensors`."""
+    keys, states = _tensors(cache)
+    return copy.deepcopy(cache, dict(zip(map(id, keys + states), tensors, strict=True)))
+
+
+def _joined(batches: Sequence[_Rows]) -> _Rows:
+    width = max(mask.shape[1] for _, mask in batches)
+    tensors, masks = [], []
+    for cache, mask in batches:
+        (keys, states), padding = _tensors(cache), width - mask.shape[1]
+        tensors.append([F.pad(part, (0, 0, padding, 0)) for part in keys] + states)
+        masks.append(F.pad(mask, (padding, 0)))
+    return _holding(batches[0][0], map(torch.cat, zip(*tensors, strict=True))), torch.cat(masks)
+
+
 @torch.inference_mode()
 def check_model_cache(network: CausalNetwork) -> None:
-    """Refuses an architecture in which padding, or a neighbour's leaving, changes a row."""
+    """Refuses an architecture in which padding, a neighbour's leaving or a pause changes a row."""
     refusal = f"etude cannot sample from {type(network.module).__name__}"
     probe = network.probe
     short = [probe[start : start + 2] for start in range(6, 16, 2)]
@@ -77,6 +131,9 @@ def check_model_cache(network: CausalNetwork) -> None:
         batched.keep(range(1, len(short) + 1))
         states = batched.advance(torch.tensor(probe[: len(short)], device=network.module.device))
         unpadded = ModelCache(network).add([(*prompt, token) for prompt, token in zip(short, probe, strict=False)])
+        if parked := batched.park(0):
+            states = torch.cat([states, ModelCache(network).resume([parked], [probe[1:4]])])
+            unpadded = torch.cat([unpadded, ModelCache(network).add([short[0] + probe[:4]])])
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise EtudeError(f"{refusal}: its cache does not work in a batch ({error}).") from error
     if not agree(states, unpadded, network.module.dtype):

@@ -2,7 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -32,11 +33,32 @@ class SharedCache:
 
     def add(self, prompts: Sequence[Tokens]) -> Tensor:
         known = {prompt.tokens: prompt for prompt in self.prompts}
-        for batch in _within_budget([tokens for tokens in dict.fromkeys(prompts) if tokens not in known]):
-            known |= {prompt.tokens: prompt for prompt in self._prefill(batch)}
+        new = [tokens for tokens in dict.fromkeys(prompts) if tokens not in known]
+        for batch in _within_budget(map(len, new)):
+            known |= {prompt.tokens: prompt for prompt in self._prefill(new[batch])}
         self.rows += [(known[tokens], 0) for tokens in prompts]
         self._newest = known[prompts[-1]]
         return torch.stack([known[tokens].state for tokens in prompts])
+
+    def park(self, row: int) -> "_Parked":
+        prompt, length = self.rows[row]
+        if not prompt.parked:
+            prompt.parked = self.prompt_shelf.copy(self.prompts.index(prompt), len(prompt.tokens))
+        return _Parked(prompt, self.own_shelf.copy(row, length) if length else [part[:, :0] for part in prompt.parked])
+
+    def resume(self, parked: Sequence["_Parked"], additions: Sequence[Tokens]) -> Tensor:
+        known, states = {prompt.tokens: prompt for prompt in self.prompts}, []
+        for batch in _within_budget(map(len, additions)):
+            layout = _Resumption(parked[batch], additions[batch], self.device)
+            output = self.network.run_body(layout.tokens, position_ids=layout.positions, layout=layout)
+            states.append(output.last_hidden_state[0, layout.last_places])
+            for row, own in zip(parked[batch], layout.own, strict=True):
+                if row.prompt.tokens not in known:
+                    self.prompt_shelf.put(len(self.prompts), row.prompt.parked)
+                    self.prompts.append(known.setdefault(row.prompt.tokens, row.prompt))
+                self.own_shelf.put(len(self.rows), own)
+                self.rows.append((known[row.prompt.tokens], own[0].shape[1]))
+        return torch.cat(states)
 
     def keep(self, rows: Sequence[int]) -> None:
         self.own_shelf.keep(rows)
@@ -68,6 +90,40 @@ class _Prompt:
         self.tokens = tokens
         self.state = state
         """Predicts the first token of every completion."""
+        self.parked: list[Tensor] = []
+        """Its keys and values, copied off the shelf once for all the episodes that will return to it."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Parked:
+    prompt: _Prompt
+    own: list[Tensor]
+    """The keys and values of what follows the prompt, layer by layer: [heads, length, dim]."""
+
+
+class _Resumption:
+    """The `Layout` of what parked rows have yet to see, laid end to end."""
+
+    def __init__(self, rows: Sequence[_Parked], additions: Sequence[Tokens], device: torch.device) -> None:
+        self._rows, self._sizes = rows, list(map(len, additions))
+        starts = [len(row.prompt.tokens) + row.own[0].shape[1] for row in rows]
+        positions = [start + place for start, size in zip(starts, self._sizes, strict=True) for place in range(size)]
+        self.tokens = torch.tensor([list(itertools.chain(*additions))], device=device)
+        self.positions = torch.tensor([positions], device=device)
+        self.last_places = [end - 1 for end in itertools.accumulate(self._sizes)]
+        self.own: list[list[Tensor]] = [[] for _ in rows]
+        """Each row's `own` with its addition, filled in as the layers pass."""
+
+    def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        outputs = []
+        split = (part[0].split(self._sizes, dim=1) for part in (query, key, value))
+        for row, own, queries, *added in zip(self._rows, self.own, *split, strict=True):
+            seen = []
+            for name, part in enumerate(added, len(own)):
+                seen.append(torch.cat([row.prompt.parked[name], row.own[name], part], dim=1)[None])
+                own.append(torch.cat([row.own[name], part], dim=1))
+            outputs.append(kernel.causal(queries[None], *seen))
+        return torch.cat(outputs, dim=2).transpose(1, 2)
 
 
 class _Prefill(Pack):
@@ -156,12 +212,12 @@ def _attend(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, *, bias: 
     return (weights.to(value.dtype).flatten(2, -2) @ value).unflatten(2, queries), log_mass
 
 
-def _within_budget(prompts: Sequence[Tokens]) -> Iterator[list[Tokens]]:
-    batch: list[Tokens] = []
-    for prompt in prompts:
-        if batch and sum(map(len, batch)) + len(prompt) > PREFILL_TOKENS:
-            yield batch
-            batch = []
-        batch.append(prompt)
-    if batch:
-        yield batch
+def _within_budget(lengths: Iterable[int]) -> Iterator[slice]:
+    first = end = total = 0
+    for length in lengths:
+        if total and total + length > PREFILL_TOKENS:
+            yield slice(first, end)
+            first, total = end, 0
+        end, total = end + 1, total + length
+    if total:
+        yield slice(first, end)

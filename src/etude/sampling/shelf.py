@@ -31,11 +31,23 @@ class Shelf:
         held = self._tensors.get(name)
         held_rows, held_length = (0, 0) if held is None else (held.shape[0], held.shape[2])
         if held is None or rows > held_rows or length > held_length:
-            grown = like.new_zeros(max(rows, held_rows), like.shape[1], max(length, held_length), like.shape[3])
+            # Rows that return one at a time would otherwise each copy all the others.
+            room = max(rows, held_rows * 5 // 4) if rows > held_rows else held_rows
+            grown = like.new_zeros(room, like.shape[1], max(length, held_length), like.shape[3])
             if held is not None:
                 grown[:held_rows, :, :held_length] = held
             held = self._tensors[name] = grown
         return held[:rows, :, :length]
+
+    def copy(self, row: int, length: int) -> list[Tensor]:
+        """The start of a row in each tensor, as [heads, length, dim]."""
+        return [tensor[row, :, :length].clone() for tensor in self._tensors.values()]
+
+    def put(self, row: int, parts: Sequence[Tensor]) -> None:
+        """The inverse of `copy`, for tensors whose names count from 0."""
+        for name, part in enumerate(parts):
+            length = part.shape[1]
+            self.get(name, part[None], row + 1, rounded(length))[row, :, :length] = part
 
     def keep(self, rows: Sequence[int]) -> None:
         """Keeps these rows, in this order."""

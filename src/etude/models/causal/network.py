@@ -17,9 +17,8 @@ from etude.models.causal.attention import IMPLEMENTATION, Kernel, UnsupportedAtt
 from etude.models.causal.head import without_body
 from etude.models.causal.pack import Pack
 from etude.models.causal.probe import agree, probe_tokens
+from etude.models.causal.routers import ROUTERS
 from etude.models.network import Network, declared_stops
-
-_ROUTERS = ("gate", "router")
 
 
 class CausalNetwork(Network):
@@ -69,7 +68,7 @@ class CausalNetwork(Network):
         return [
             name
             for name, child in self.module.named_modules()
-            if isinstance(child, nn.Linear | Conv1D) and child in inside and name.rpartition(".")[2] not in _ROUTERS
+            if isinstance(child, nn.Linear | Conv1D) and child in inside and name.rpartition(".")[2] not in ROUTERS
         ]
 
     def save(self, folder: Path) -> None:

@@ -1,0 +1,167 @@
+"""The episode loop: a reply, its calls, what they give back, and at the end a verdict.
+
+A single turn is an episode whose environment has no tools and ends at the first reply.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from etude.core.environment import Call, Environment, Limits, Message, Observation, Reply, Transcript
+from etude.core.errors import EtudeError, suggest
+from etude.core.records import Finish, Rollout, Tokens, Verdict
+from etude.episodes.floor import Floor
+from etude.episodes.tool_formats import UNREADABLE
+
+_ONE_TURN = Limits(turns=1, seconds=None)
+
+
+@dataclass(frozen=True, slots=True)
+class Speech:
+    text: str
+    """As written, calls and all."""
+    reply: Reply
+    finish: Finish
+    tokens: Tokens = ()
+
+
+class Speaker(Protocol):
+    """The policy's side of one episode. It remembers the conversation."""
+
+    async def speak(self, observations: Sequence[Message]) -> Speech | None:
+        """The reply to these, or None if they leave no room for one."""
+
+    def close(self, finish: Finish, verdict: Verdict) -> Rollout:
+        """Lets go of what was kept for the next turn, and gives the record of all of them."""
+
+
+@dataclass
+class Arena:
+    """Plays episodes, as many at once as their limits allow."""
+
+    _floors: dict[Limits, Floor] = field(default_factory=dict)
+
+    async def play(self, environment: Environment, speaker: Speaker) -> Rollout:
+        limits = environment.limits
+        episode = _Episode(environment, speaker, limits or _ONE_TURN)
+        place = self._floors.setdefault(limits, Floor(limits)).place() if limits else contextlib.nullcontext()
+        finish, verdict = Finish.CRASHED, Verdict.broken("The episode was abandoned.")
+        try:
+            async with place as await_round:
+                finish, verdict = await episode.run(await_round)
+        finally:
+            rollout = speaker.close(finish, verdict)
+        if episode.reward:
+            rollout.shaping["turns"] = episode.reward
+        if limits:
+            if verdict.error is not None and limits.crash_is_failure:
+                episode.artefacts["crash"] = verdict.error
+                rollout.finish, verdict = Finish.CRASHED, Verdict.of(False)
+            rollout.verdict = replace(verdict, metrics={**verdict.metrics, "turns": len(episode.steps)})
+            rollout.extras[Transcript] = Transcript(episode.messages, episode.artefacts)
+        return rollout
+
+
+class _SpeakerError(Exception):
+    """Carries a fault of the model or its sampler past the handling of the environment's."""
+
+
+class _Episode:
+    def __init__(self, environment: Environment, speaker: Speaker, limits: Limits) -> None:
+        self._environment, self._speaker, self._limits = environment, speaker, limits
+        self._last = Speech("", Reply(""), Finish.STOP)
+        self.steps: list[tuple[Call | str, Observation]] = []
+        self.messages: list[Message] = []
+        self.artefacts: dict[str, str] = {}
+
+    @property
+    def reward(self) -> float:
+        return sum(observation.reward for _, observation in self.steps)
+
+    async def run(self, await_round: Callable[[], Awaitable[None]] | None) -> tuple[Finish, Verdict]:
+        try:
+            async with self._environment:
+                finish, verdict = await self._play_and_grade(await_round)
+            self.artefacts |= self._environment.artefacts()
+        except _SpeakerError as error:
+            raise error.args[0] from None
+        except Exception as error:
+            cause = str(error) if isinstance(error, EtudeError) else f"{type(error).__name__}: {error}"
+            return Finish.CRASHED, Verdict.broken(cause)
+        return finish, verdict
+
+    async def _play_and_grade(self, await_round: Callable[[], Awaitable[None]] | None) -> tuple[Finish, Verdict]:
+        try:
+            async with asyncio.timeout(self._limits.seconds) as deadline:
+                finish = await self._converse(await_round)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            return Finish.TIMEOUT, Verdict.of(False)
+        if finish is Finish.PROMPT_TOO_LONG:
+            return finish, Verdict.of(False)
+        verdict = await self._environment.grade(self._last.text, self._last.tokens)
+        if not isinstance(verdict, Verdict) or not math.isfinite(verdict.score):
+            raise EtudeError(f"The environment's `grade` must give a Verdict with a finite score, not {verdict!r:.80}.")
+        return finish, verdict
+
+    async def _converse(self, await_round: Callable[[], Awaitable[None]] | None) -> Finish:
+        told: list[Message] = []
+        while True:
+            if await_round:
+                await await_round()
+            try:
+                speech = await self._speaker.speak(told)
+            except Exception as error:
+                raise _SpeakerError(error) from error
+            if speech is None:
+                return Finish.CONTEXT_FULL if told else Finish.PROMPT_TOO_LONG
+            self._last, told = speech, []
+            self.messages.append(speech.reply.message())
+            actions: Sequence[Call | str] = speech.reply.calls or [speech.text]
+            for action in actions:
+                observation = await self._act(action)
+                self.steps.append((action, observation))
+                if observation.ends:
+                    return speech.finish
+                role = {"role": "tool", "name": action.name} if isinstance(action, Call) else {"role": "user"}
+                told.append({**role, "content": observation.text})
+                self.messages.append(told[-1])
+                if len(self.steps) >= self._limits.turns:
+                    return speech.finish if speech.finish is Finish.CONTEXT_FULL else Finish.MAX_TURNS
+                if self._limits.stop_loops and is_stuck(self.steps):
+                    return Finish.LOOP
+
+    async def _act(self, action: Call | str) -> Observation:
+        names = [tool.name for tool in self._environment.tools]
+        if isinstance(action, str):
+            observation = await self._environment.respond(action)
+        elif action == UNREADABLE:
+            observation = Observation("That tool call is malformed or unfinished, so nothing ran.", failed=True)
+        elif action.name not in names:
+            name = action.name[:80]
+            observation = Observation(f"There is no tool '{name}'. {suggest(name, names)}", failed=True)
+        else:
+            observation = await self._environment.call(action)
+        if not isinstance(observation, Observation) or not math.isfinite(observation.reward):
+            raise EtudeError(f"The environment must give an Observation with a finite reward, not {observation!r:.80}.")
+        return replace(observation, text=clipped(observation.text, self._limits.observation))
+
+
+def clipped(text: str, limit: int) -> str:
+    half = limit // 2
+    return text if len(text) <= limit else f"{text[:half]}\n[... the middle is left out ...]\n{text[-half:]}"
+
+
+def is_stuck(steps: Sequence[tuple[Call | str, Observation]]) -> bool:
+    """OpenHands' four rules: one step four times, one failing call or one message three, two steps in turn for six."""
+    action, three = steps[-1][0], steps[-3:]
+    is_repeated = [own for own, _ in three] == [action] * 3
+    return (
+        list(steps[-4:]) == [steps[-1]] * 4
+        or (is_repeated and (isinstance(action, str) or all(observation.failed for _, observation in three)))
+        or (len(steps) >= 6 and list(steps[-6:]) == list(steps[-2:]) * 3)
+    )
