@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable
 
 from etude.core.blocks import Denoising
-from etude.core.protocols import Codec
 from etude.core.environment import Transcript
+from etude.core.protocols import Codec
 from etude.core.records import Problem, Rollout, Tokens
 from etude.core.views import MASK
 from etude.runs.logs import Record
@@ -38,8 +38,8 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec
         return record
     prompt = problem.prompt if isinstance(problem.prompt, str) else [dict(message) for message in problem.prompt]
     record |= {"prompt": prompt, "completion": rollout.text, "tokens": rollout.tokens}
-        if episode := rollout.extras.get(Transcript):
-            record |= {"transcript": list(episode.messages), "artefacts": dict(episode.artefacts)}
+    if episode := rollout.extras.get(Transcript):
+        record |= {"transcript": list(episode.messages), "artefacts": dict(episode.artefacts)}
     if trace and rollout.passes:
         record["denoising"] |= _replay(trace, codec)
     return record
