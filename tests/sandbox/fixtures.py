@@ -1,5 +1,6 @@
 import pytest
 
+from etude.sandbox.backends import Bubblewrap
 from etude.sandbox.bubblewrap import SandboxError
 from etude.sandbox.programs import Sandbox
 
@@ -11,3 +12,12 @@ def sandbox():
     except SandboxError as error:
         pytest.skip(str(error).splitlines()[0])
     return Sandbox()
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    try:
+        Bubblewrap().check()
+    except SandboxError as error:
+        pytest.skip(str(error).splitlines()[0])
+    return Bubblewrap()

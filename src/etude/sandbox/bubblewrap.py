@@ -13,7 +13,7 @@ WORKING_FOLDER = "/scratch"
 """Not /tmp, where an interpreter that lives under it would show as a folder."""
 
 # Not the whole of /usr: containers often keep the user's project in /usr/src.
-_SYSTEM = ("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache")
+SYSTEM = ("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache")
 
 
 class SandboxError(EtudeError):
@@ -33,16 +33,24 @@ def command(readable: Iterable[Path], disk_bytes: int) -> list[str]:
 
     The command becomes process 1. If `throwaway_user` gives an id, it starts as root and must change to that id.
     """
+    words = isolation((WORKING_FOLDER, "/tmp", "/dev/shm"), disk_bytes)
+    for path in (*map(Path, SYSTEM), *readable):
+        # Without --dir, the folders above a mount are made private to root.
+        words += ["--dir", str(path.parent), "--ro-bind-try", str(path), str(path)]
+    return [*words, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", WORKING_FOLDER, "--"]
+
+
+def isolation(writable: Iterable[str], disk_bytes: int) -> list[str]:
+    """The start of every sandbox's command: its namespaces, /proc, /dev and some empty folders."""
     words = [executable(), "--as-pid-1", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-cgroup-try"]
     words += ["--unshare-uts", "--hostname", "sandbox", "--cap-drop", "ALL"]
     words += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if _is_root() else ["--unshare-user"]
     words += ["--proc", "/proc", "--dev", "/dev"]
-    for folder in (WORKING_FOLDER, "/tmp", "/dev/shm"):
-        words += ["--perms", "1777", "--size", str(disk_bytes), "--tmpfs", folder]
-    for path in (*map(Path, _SYSTEM), *readable):
-        # Without --dir, the folders above a mount are made private to root.
-        words += ["--dir", str(path.parent), "--ro-bind-try", str(path), str(path)]
-    return [*words, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", WORKING_FOLDER, "--"]
+    return words + [word for folder in writable for word in memory_folder(folder, disk_bytes)]
+
+
+def memory_folder(path: str, size: int) -> list[str]:
+    return ["--perms", "1777", "--size", str(size), "--tmpfs", path]
 
 
 def throwaway_user() -> int | None:

@@ -1,0 +1,1 @@
+"""Repairing code with tools: the agent, its workspace, and the grading of its patch."""
