@@ -11,7 +11,7 @@ from pydantic import Field
 from etude.core.errors import EtudeError
 from etude.core.records import Row
 from etude.core.settings import Settings
-from etude.curricula.columns import value_at
+from etude.curricula.columns import as_count, value_at
 
 BATCH = 16
 QUOTAS = {"warmup": (6, 8, 2), "core": (4, 8, 4), "hardening": (2, 8, 6)}
@@ -68,9 +68,9 @@ class StagedOrder(Settings):
             )
             if group not in self.pass_rates:
                 raise EtudeError(f"pass_rates has no rate for the group '{group}', of row {place + 1}. Add one.")
-            if not lines.removesuffix(".0").isdecimal():
+            if (count := as_count(lines)) is None:
                 raise EtudeError(f"Row {place + 1}: '{self.lines_column}' must be a count, not {lines!r:.40}.")
-            size = min(float(lines), _MOST_LINES) / _MOST_LINES
+            size = min(count, _MOST_LINES) / _MOST_LINES
             items.append(
                 Item(0.75 * (1 - self.pass_rates[group]) + 0.25 * size, generator.random(), name, group, place)
             )
@@ -96,7 +96,7 @@ def group_cap(items: Sequence[Item]) -> int:
 def _cell(row: Row, place: int, column: str) -> str:
     if (value := value_at(row, column)) is None:
         raise EtudeError(f"Row {place + 1} has no '{column}' to be ordered by. Its columns are: {list(row)[:30]}.")
-    return str(value).strip()
+    return str(value)
 
 
 def _cut(items: Sequence[Item]) -> list[Sequence[Item]]:

@@ -1,0 +1,120 @@
+"""Reads a difficulty map, and matches its rows to the training problems by id, never by position."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from pydantic import model_validator
+
+from etude.core.errors import EtudeError
+from etude.core.paths import LocalPath
+from etude.core.records import Problem, Row
+from etude.core.rows import read_rows
+from etude.core.settings import Settings
+from etude.curricula.columns import as_count, as_number, value_at
+
+MOST_BUCKETS = 1000
+OWN_ID = "problem"
+"""The column in which a map that was made from etude's attempts has each `Problem.id`."""
+_OPEN_INSTRUCT_ID = "extra_info.index"
+
+
+class Difficulty(NamedTuple):
+    """A problem's entry in a map. Whatever is missing or malformed is None."""
+
+    mean: float | None = None
+    quantile: float | None = None
+    bucket: int | None = None
+    bucket_count: int | None = None
+    attempts: int | None = None
+
+    @classmethod
+    def of(cls, row: Row) -> Self:
+        if not isinstance(table := row.get("difficulty"), Mapping):
+            table = {key.removeprefix("difficulty."): row[key] for key in row if str(key).startswith("difficulty.")}
+        mean, quantile = as_number(table.get("posterior_mean")), as_number(table.get("expected_quantile"))
+        return cls(
+            None if mean is None else min(max(mean, 0.0), 1.0),
+            quantile if quantile is not None and 0 <= quantile <= 1 else None,
+            as_count(table.get("bucket_index")),
+            as_count(table.get("bucket_count")) or None,
+            as_count(row.get("num_samples")),
+        )
+
+
+class Mapped(Settings):
+    """The settings of a curriculum that reads a map."""
+
+    map: LocalPath | None = None
+    """From `etude difficulty` or open-instruct: a file, or a folder. By default, the rows' own `difficulty`."""
+    id_column: str | None = None
+    """What the map's rows and the training rows share. By default etude's own ids, or else `extra_info.index`."""
+    strict_metadata: bool = True
+    """Whether every problem must have a sound entry."""
+
+    @model_validator(mode="after")
+    def _refuse_idle_id(self) -> Self:
+        if self.id_column and not self.map:
+            raise ValueError("id_column would do nothing without a map. Remove it, or set curriculum.map.")
+        return self
+
+    def check(self) -> None:
+        if self.map and not self.map.exists():
+            raise EtudeError(f"curriculum.map: {self.map} does not exist. `etude difficulty` makes one.")
+
+    def difficulties(self, problems: Sequence[Problem]) -> list[Difficulty]:
+        if not self.map:
+            return [Difficulty.of(problem.row) for problem in problems]
+        column, entries = self._entries()
+        keys = [problem.id if column is None else _key(problem.row, column) for problem in problems]
+        missing = [key for key in keys if key not in entries]
+        if missing and (self.strict_metadata or len(missing) == len(keys)):
+            remedy = "Make it from the task and rows that you train on, or set curriculum.id_column to a shared column"
+            raise EtudeError(
+                f"The map {self.map} does not match the training data: by {column or 'problem id'}, it has "
+                f"{len(keys) - len(missing):,} of the {len(keys):,} problems, and {len(entries.keys() - keys):,} of "
+                f"its {len(entries):,} rows match none. The first id missing is {missing[0]!r:.80}.\n{remedy}"
+                + ("." if len(missing) == len(keys) else "; curriculum.strict_metadata=false allows gaps.")
+            )
+        return [entries.get(key, Difficulty()) for key in keys]
+
+    def _entries(self) -> tuple[str | None, dict[str | None, Difficulty]]:
+        """The training rows' column to match, None for their ids, and the entries by its values."""
+        column = self.id_column
+        entries: dict[str | None, Difficulty] = {}
+        for place, row in self._rows():
+            if not entries and not column and (_key(row, _OPEN_INSTRUCT_ID) or not _key(row, OWN_ID)):
+                column = _OPEN_INSTRUCT_ID
+            if (key := _key(row, column or OWN_ID)) is None:
+                raise EtudeError(
+                    f"{place}: the row has no '{column or OWN_ID}' to match a problem by. Set curriculum.id_column; "
+                    "or, if the map holds the training rows themselves, give it as task.train and not as a map."
+                )
+            if key in entries:
+                raise EtudeError(
+                    f"{place}: the id {key!r:.80} comes twice. If the map covers several models or tasks, "
+                    "make one for yours alone, with `etude difficulty ... model=NAME task=NAME`."
+                )
+            entries[key] = Difficulty.of(row)
+        return column, entries
+
+    def _rows(self) -> Iterator[tuple[str, Row]]:
+        assert self.map
+        for file in sorted(self.map.glob("[!.]*.jsonl")) if self.map.is_dir() else [self.map]:
+            yield from read_rows(file, [self.id_column or OWN_ID], ".jsonl")
+
+
+def fingerprint(*arrays: Any) -> str:
+    """Of what a selector took from its map, as buffers of numbers."""
+    return hashlib.blake2b(b"".join(map(bytes, arrays)), digest_size=8).hexdigest()
+
+
+def refuse_if_changed(saved: str, now: str) -> None:
+    if saved != now:
+        raise EtudeError("The difficulty map has changed since the run was begun. Restore it, or choose another --out.")
+
+
+def _key(row: Row, column: str) -> str | None:
+    """As text, so that a CSV file's 7 is a JSON file's."""
+    value = value_at(row, column)
+    return None if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value)
