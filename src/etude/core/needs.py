@@ -23,6 +23,9 @@ class Needs:
     """A template for a second prompt, which may hold `{solution}`. `TeacherPrompt` records its tokens."""
 
 
+NO_NEEDS = Needs()
+
+
 @dataclass(frozen=True, slots=True)
 class Predictions:
     """What each denoising pass proposed: an extra of its rollout. Every field has an entry for each pass."""

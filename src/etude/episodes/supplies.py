@@ -17,8 +17,8 @@ class Supplies:
     problem: Problem
     needs: Needs
     codec: Codec
-    play: Callable[[Problem, Request], Awaitable[Rollout]]
-    judge: Callable[[Problem, Tokens], Awaitable[Verdict]]
+    play: Callable[[Request], Awaitable[Rollout]]
+    judge: Callable[[Tokens], Awaitable[Verdict]]
 
     async def roll_out(self, requests: Sequence[Request]) -> list[Rollout]:
         """A rollout for each of a group's requests or, under `until_correct`, for the first few."""
@@ -27,7 +27,7 @@ class Supplies:
         if self.needs.until_correct:
             rollouts = await self._until_correct(requests)
         else:
-            rollouts = await asyncio.gather(*(self.play(self.problem, request) for request in requests))
+            rollouts = await asyncio.gather(*map(self.play, requests))
         if self.needs.step_rewards:
             await self._verify_steps([rollout for rollout in rollouts if rollout.judged], max_tokens)
         for rollout in rollouts if teacher else ():
@@ -38,7 +38,7 @@ class Supplies:
         """The sampler batches each try with those of the step's other problems."""
         rollouts: list[Rollout] = []
         for request in requests:
-            rollouts.append(await self.play(self.problem, request))
+            rollouts.append(await self.play(request))
             if rollouts[-1].verdict.correct:
                 break
         return rollouts
@@ -48,7 +48,7 @@ class Supplies:
         predicted = [self._predicted_answers(rollout, max_tokens) for rollout in rollouts]
         verdicts = {rollout.tokens: rollout.verdict for rollout in rollouts}
         new = list(dict.fromkeys(answer for answers in predicted for answer in answers if answer not in verdicts))
-        verdicts |= zip(new, await asyncio.gather(*(self.judge(self.problem, answer) for answer in new)), strict=True)
+        verdicts |= zip(new, await asyncio.gather(*map(self.judge, new)), strict=True)
         for rollout, answers in zip(rollouts, predicted, strict=True):
             rollout.extras[StepRewards] = StepRewards(tuple(verdicts[answer].score for answer in answers))
             if error := next(filter(None, (verdicts[answer].error for answer in answers)), None):
