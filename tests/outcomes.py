@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import safetensors
+
 from etude import Run
 
 
@@ -13,7 +15,10 @@ def outcome(folder):
         "metrics": [{key: value for key, value in step.items() if "second" not in key} for step in run.metrics],
         "evals": run.evals,
         "rollouts": {file.name: file.read_text() for file in (run.path / "rollouts").iterdir()},
-        "tensors": {(last.name, file.name): file.read_bytes() for file in last.glob("*.safetensors")},
+        "tensors": {
+            str(file.relative_to(run.path)): dict(safetensors.deserialize(file.read_bytes()))
+            for file in last.rglob("*.safetensors")
+        },
     }
 
 

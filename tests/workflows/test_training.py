@@ -132,7 +132,7 @@ def test_a_start_that_fails_can_be_mended_in_the_same_folder(recipe):
 def test_a_checkpoint_that_fails_halfway_leaves_the_one_before(recipe, monkeypatch):
     train(recipe, steps=2, eval=False)
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "save_file", lambda tensors, path: Path("/dev/full").write_bytes(b"moments"))
+        patch.setattr(saving, "save_tensors", lambda *arguments: Path("/dev/full").write_bytes(b"moments"))
         with pytest.raises(EtudeError, match="step 3 could not be written"):
             train(recipe, eval=False)
     assert [path.name for path in (recipe.parent / "run/checkpoints").iterdir()] == ["step-000002"]
@@ -141,9 +141,10 @@ def test_a_checkpoint_that_fails_halfway_leaves_the_one_before(recipe, monkeypat
     assert outcome(train(recipe, eval=False).path) == outcome(train(recipe, "unbroken", eval=False).path)
 
 
-@pytest.mark.parametrize("file", ["optimizer.safetensors", "state.json", "adapter_model.safetensors"])
+@pytest.mark.parametrize("file", ["optimizer/*.safetensors", "state.json", "adapter_model.safetensors"])
 def test_a_damaged_checkpoint_is_named(recipe, file):
-    (train(recipe, steps=1).path / "checkpoints/step-000001" / file).write_bytes(b"{torn")
+    [path] = (train(recipe, steps=1).path / "checkpoints/step-000001").glob(file)
+    path.write_bytes(b"{torn")
     with pytest.raises(EtudeError, match="step-000001"):
         train(recipe)
 
@@ -228,7 +229,7 @@ def test_an_adapter_exports_for_peft_and_nothing_is_overwritten(recipe, model):
     exported = run.export(recipe.parent / "adapter", adapter=True)
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model()), exported)
     torch.testing.assert_close(tiny.plain_logprobs(adapted, VIEW.prompt, VIEW.tokens), logprobs(run.path))
-    assert not (exported / "optimizer.safetensors").exists()
+    assert not (exported / "optimizer").exists()
     with pytest.raises(EtudeError, match="already exists"):
         run.export(exported)
     small = run.export(recipe.parent / "small", dtype="bfloat16")

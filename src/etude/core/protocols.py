@@ -22,6 +22,7 @@ class Stateful(Protocol):
 class Codec(Protocol):
     """A model's text format."""
 
+    stop_tokens: frozenset[int]
     tool_format: str
     describes_tools: bool
 
@@ -80,3 +81,6 @@ class Sampler(Protocol):
 
     async def refresh(self, version: int) -> None:
         """Takes up the policy's present weights, under this version number. Requests may be under way."""
+
+    async def aclose(self) -> None:
+        """Lets go of caches, connections and files."""

@@ -72,4 +72,6 @@ class World:
         return [outcome for outcome in outcomes if not isinstance(outcome, Exception)]
 
 
+ALONE = World()
+
 _SHARED = (EtudeError, OSError, AbandonedError)

@@ -1,17 +1,22 @@
-"""Episodes of one turn: a prompt, a completion, a verdict."""
+"""From a problem to its rollouts: played by the model, or given as a worked example."""
 
 import asyncio
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from etude.blocks.schedule import Schedule
+from etude.blocks.planner import Choice, Occasion, Planner
 from etude.core.blocks import BlockPlan, Denoising
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
+from etude.core.needs import NO_NEEDS, Needs
 from etude.core.protocols import Codec, Request, Sampler
 from etude.core.randomness import derive_seed
 from etude.core.records import Finish, Problem, Rollout, Tokens, Verdict
+from etude.episodes.dialogue import Dialect, Dialogue
+from etude.episodes.supplies import Supplies
+from etude.episodes.turns import Arena
 from etude.tasks.task import Task
 
 
@@ -20,66 +25,84 @@ class Episodes:
     task: Task
     codec: Codec
     sampler: Sampler
-    blocks: Schedule
+    planner: Planner
     own_blocks: BlockPlan | None
     """A diffusion model's own, for where the schedule gives none. None for an autoregressive model."""
+    arena: Arena = field(default_factory=Arena)
 
-    async def attempt(self, problem: Problem, decoding: Decoding, seeds: Sequence[int]) -> list[Rollout]:
-        """A sampled and judged rollout for each seed."""
-        prompt = self.codec.encode_prompt(problem.prompt)
+    async def attempt(
+        self,
+        problem: Problem,
+        decoding: Decoding,
+        seeds: Sequence[int],
+        draw: int | None = None,
+        needs: Needs = NO_NEEDS,
+    ) -> list[Rollout]:
+        """A sampled and judged rollout for each seed. `draw` is the draw's id in training, and None in evaluation."""
+        dialect = self._dialect(problem)
+        prompt = dialect.opening(self.planner.instruct(problem.prompt))
         if len(prompt) >= self.codec.context:
             return [_too_long(prompt) for _ in seeds]
-        requests = (
-            Request(prompt, decoding, derive_seed(seed, "turn", 0), self.blocks.plan(problem, sample))
-            for sample, seed in enumerate(seeds)
-        )
-        return await asyncio.gather(*(self._play(problem, request) for request in requests))
+        choices = self.planner.plan(Occasion(problem, prompt, decoding.max_tokens, len(seeds), draw))
+        requests = [
+            Request(prompt, decoding, derive_seed(seed, "turn", 0), choice.plan, needs)
+            for seed, choice in zip(seeds, choices, strict=True)
+        ]
+        play, judge = functools.partial(self._play, problem, dialect), functools.partial(self.judge, problem)
+        rollouts = await Supplies(problem, needs, self.codec, play, judge).roll_out(requests)
+        if draw is not None:
+            for rollout, choice in zip(rollouts, choices, strict=False):
+                rollout.extras[Choice] = choice
+                self.planner.shape(rollout)
+        return rollouts
 
-    def demonstrate(self, problem: Problem, decoding: Decoding) -> Rollout:
+    async def judge(self, problem: Problem, tokens: Tokens) -> Verdict:
+        return await asyncio.to_thread(self.task.judge, problem, *self.planner.answer(tokens))
+
+    def demonstrate(self, problem: Problem, decoding: Decoding, draw: int = 0) -> Rollout:
         """The problem's worked solution as a rollout: trained on, though not sampled."""
-        if problem.solution is None:
+        taught = (
+            problem if problem.solution is None else replace(problem, solution=self.planner.teach(problem.solution))
+        )
+        if not (transcript := self.task.transcript(taught)):
             raise EtudeError(f"Problem {problem.id} of {problem.domain} has no worked solution to train on.")
-        prompt, answer = self.codec.encode_prompt(problem.prompt), self.codec.encode_answer(problem.solution)
+        dialect = self._dialect(problem)
+        prompt = dialect.opening(self.planner.instruct(problem.prompt))
+        answer, is_own, text = dialect.worked(transcript)
         if len(prompt) >= self.codec.context:
             return _too_long(prompt)
         room, limit = self.codec.context - len(prompt), Finish.CONTEXT_FULL
         extras: dict[type, Any] = {}
         if self.own_blocks:
-            if decoding.max_tokens <= room:
-                room, limit = decoding.max_tokens, Finish.MAX_TOKENS
-            plan = self.blocks.plan(problem, 0) or self.own_blocks
+            plan = self.planner.plan(Occasion(problem, prompt, decoding.max_tokens, 1, draw))[0].plan or self.own_blocks
+            answer, length = plan.opening + answer, len(plan.opening) + decoding.max_tokens
+            is_own = [True] * len(answer)
+            if length <= room:
+                room, limit = length, Finish.MAX_TOKENS
             extras[Denoising] = Denoising.given(self.codec.pad(answer[:room], room), plan)
         tokens = answer[:room]
         return Rollout(
             prompt,
             tokens,
             sampled=[False] * len(tokens),
-            trained=[True] * len(tokens),
+            trained=is_own[:room],
             logprobs=[0.0] * len(tokens),
             versions=[0] * len(tokens),
             finish=Finish.STOP if tokens == answer else limit,
-            text=problem.solution,
+            text=text,
             verdict=Verdict.of(True),
             extras=extras,
         )
 
-    async def _play(self, problem: Problem, request: Request) -> Rollout:
-        generation = await self.sampler.sample(request)
-        text = self.codec.decode(generation.tokens)
-        verdict = await asyncio.to_thread(self.task.judge, problem, text, generation.tokens)
-        return Rollout(
-            request.prompt,
-            generation.tokens,
-            sampled=[True] * len(generation.tokens),
-            trained=[True] * len(generation.tokens),
-            logprobs=generation.logprobs,
-            versions=generation.versions,
-            finish=generation.finish,
-            text=text,
-            verdict=verdict,
-            passes=generation.passes,
-            extras=generation.extras,
-        )
+    async def _play(self, problem: Problem, dialect: Dialect, request: Request) -> Rollout:
+        dialogue = Dialogue(dialect, self.sampler, request, self.planner.answer)
+        return await self.arena.play(self.task.environment(problem), dialogue)
+
+    def _dialect(self, problem: Problem) -> Dialect:
+        environment = self.task.environment(problem)
+        if self.own_blocks and environment.limits:
+            raise EtudeError(f"The task {self.task.name} takes several turns, which a diffusion model cannot play.")
+        return Dialect(self.codec, environment)
 
 
 def _too_long(prompt: Tokens) -> Rollout:

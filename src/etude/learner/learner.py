@@ -1,21 +1,26 @@
 """Scores the views that an objective asks for, and steps the optimiser. It knows no objective."""
 
 import math
-from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import ChainMap, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from etude.core.views import Parameters, View
+from etude.learner.division import divide
 from etude.learner.micro_batches import Item, cut, default_budget
 from etude.learner.optimizer import Optimizer, OptimizerSettings
+from etude.learner.reference import Reference
+from etude.learner.tally import Tally
+from etude.models.hardware import enter_device
 from etude.models.policy import Policy
 from etude.models.readout import Scores
 from etude.objectives.terms import Deferred, Loss, Term, Update
 
-_REFERENCE = "/reference"
+_IDLE_VIEW = View(prompt=(0, 0), tokens=(0,), positions=(0,), targets=(0,))
+_IDLE_TERM = Term([_IDLE_VIEW], lambda scores: Loss(0 * scores[_IDLE_VIEW].logprobs.sum()))
 
 
 class Learner:
@@ -25,76 +30,66 @@ class Learner:
         settings: OptimizerSettings,
         micro_batch_tokens: int | None,
         reference: Sequence[Tensor] | None = None,
+        versions_kept: int = 0,
     ) -> None:
-        """`reference` holds the trained weights as they were at step 0, if any view will ask for them."""
-        self.optimizer = Optimizer(policy.trained, settings)
-        self._policy = policy
-        self._micro_batch_tokens = micro_batch_tokens
-        self._reference = dict(zip(policy.trained, reference, strict=True)) if reference else {}
-        self._has_reference_moved = False
+        """`reference` holds the trained weights as they were at step 0, if any view will ask for them.
 
-    def learn(self, updates: Sequence[Update], rate: float) -> dict[str, float]:
-        """Makes the updates in order, and returns their metrics."""
-        asked = self._score_fixed(view for update in updates for term in update for view in _asked(term))
-        settled = [[term.settle(asked) if isinstance(term, Deferred) else term for term in each] for each in updates]
+        With `versions_kept`, the old weights of a late batch are those that sampled it, which is how a ratio corrects
+        for lag where the sampler has no log-probs to compare with.
+        """
+        self.optimizer = Optimizer(policy.trained, settings, policy.world)
+        self.reference = Reference(policy, reference or ())
+        self._policy, self._world = policy, policy.world
+        self._micro_batch_tokens = micro_batch_tokens
+        self._past: deque[Sequence[Tensor]] = deque(maxlen=versions_kept)
+
+    def learn(self, updates: Sequence[Update], rate: float, lag: int = 0) -> dict[str, float]:
+        """Makes the updates in order, and returns their metrics. Every process is given all, and computes a share."""
+        policy, world = self._policy, self._world
+        enter_device(policy.device)
+        old = self._past[-lag] if lag and self._past else None
+        if self._past.maxlen:
+            self._past.append(policy.copy_weights())
+        own = [divide(update, world.size, policy.network.shares_prompts)[world.rank] for update in updates]
+
+        asked = self._score_fixed((view for update in own for term in update for view in _asked(term)), old)
+        settled = [[term.settle(asked) if isinstance(term, Deferred) else term for term in each] for each in own]
         # The first update's own pass gives the old scores of its views.
-        free = {view.under(Parameters.OLD) for term in settled[0] for view in _current(term)}
-        fixed = self._score_fixed(view for each in settled for term in each for view in term.views if view not in free)
-        observed: dict[str, list[Tensor]] = defaultdict(list)
-        losses, norms = [], []
+        free = set() if old else {view.under(Parameters.OLD) for term in settled[0] for view in _current(term)}
+        views = (view for update in settled for term in update for view in term.views)
+        fixed = self._score_fixed((view for view in views if view not in free), old)
+
+        tallies, norms = [], []
         for number, update in enumerate(settled):
-            parts = self._accumulate(update, fixed, still_old=number == 0)
-            total, count = _sum(part.total for part in parts), _sum(part.count for part in parts)
-            norms.append(self.optimizer.step(rate, count))
-            losses.append(total / count if count else 0.0)
-            for part in parts:
-                for name, values in part.metrics.items():
-                    observed[name].append(values.flatten())
+            losses = self._accumulate(update, fixed, still_old=number == 0 and not old)
+            tallies.append(sum(world.gather(Tally.of(losses)), Tally()))
+            norms.append(self.optimizer.step(rate, tallies[-1].count))
         return {
-            "loss": _finite_mean(losses),
+            "loss": _finite_mean([tally.total / tally.count if tally.count else 0.0 for tally in tallies]),
             "grad_norm": _finite_mean(norms),
             "empty_updates": sum(norm == 0 for norm in norms),
             "nonfinite_updates": sum(not math.isfinite(norm) for norm in norms),
-            **{name: torch.cat(values).float().mean().item() for name, values in observed.items()},
+            **sum(tallies, Tally()).means(),
         }
 
     @torch.no_grad()
-    def move_reference(self, share: float) -> None:
-        """Moves the reference this share of the way to the present weights."""
-        if share:
-            for name, weight in self._reference.items():
-                weight.lerp_(self._policy.trained[name], share)
-            self._has_reference_moved = True
-
-    def tensors(self) -> dict[str, Tensor]:
-        """The optimiser's state, and the reference once it is no longer the model that the run started from."""
-        moved = self._reference if self._has_reference_moved else {}
-        return self.optimizer.tensors() | {name + _REFERENCE: weight for name, weight in moved.items()}
-
-    def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        self.optimizer.load_tensors({key: value for key, value in tensors.items() if not key.endswith(_REFERENCE)})
-        self._has_reference_moved = any(key.endswith(_REFERENCE) for key in tensors)
-        if self._has_reference_moved:
-            for name, weight in self._reference.items():
-                weight.copy_(tensors[name + _REFERENCE])
-
-    @torch.no_grad()
-    def _score_fixed(self, views: Iterable[View]) -> dict[View, Scores]:
+    def _score_fixed(self, views: Iterable[View], old: Sequence[Tensor] | None) -> dict[View, Scores]:
         """Scores those of the views that are under the old or the reference weights."""
         distinct = dict.fromkeys(view for view in views if view.parameters is not Parameters.CURRENT)
         scores: dict[View, Scores] = {}
-        for parameters, weights in ((Parameters.OLD, None), (Parameters.REFERENCE, list(self._reference.values()))):
+        for parameters, weights in ((Parameters.OLD, old), (Parameters.REFERENCE, self.reference.weights)):
             wanted = [view for view in distinct if view.parameters is parameters]
             assert not wanted or weights or parameters is Parameters.OLD, "the learner was given no reference"
-            with self._policy.holding(weights) if weights else nullcontext():
-                for batch in self._cut(wanted, lambda view: [view]):
+            batches = self._cut(wanted, lambda view: [view], _IDLE_VIEW)
+            with self._policy.holding(weights) if weights and batches else nullcontext():
+                for batch in batches:
                     scores |= zip(batch, self._policy.score(batch), strict=True)
         return scores
 
     def _accumulate(self, update: Sequence[Term], fixed: dict[View, Scores], still_old: bool) -> list[Loss]:
         """Adds up the gradient of the terms' totals, and returns their losses without it."""
         parts: list[Loss] = []
-        for terms in self._cut(list(filter(_current, update)), _current):
+        for terms in self._cut(list(filter(_current, update)), _current, _IDLE_TERM):
             views = list(dict.fromkeys(view for term in terms for view in _current(term)))
             scores = dict(zip(views, self._policy.score(views), strict=True))
             if still_old:
@@ -104,10 +99,13 @@ class Learner:
             parts += map(_detached, losses)
         return parts + [term.loss(fixed) for term in update if not _current(term)]
 
-    def _cut(self, items: Sequence[Item], views_of: Callable[[Item], Sequence[View]]) -> Iterator[list[Item]]:
+    def _cut(self, items: Sequence[Item], views_of: Callable[[Item], Sequence[View]], idle: Item) -> list[list[Item]]:
+        """The passes. Where weights are sliced, a process with fewer makes idle ones, to lend the others its slices."""
         views = (view for item in items for view in views_of(item))
         budget = self._micro_batch_tokens or default_budget(views, self._policy.device.type)
-        return cut(items, views_of, budget, self._policy.network.shares_prompts)
+        batches = list(cut(items, views_of, budget, self._policy.network.shares_prompts))
+        most = max(self._world.gather(len(batches))) if self._policy.sharding else 0
+        return batches + [[idle]] * (most - len(batches))
 
 
 def _current(term: Term) -> list[View]:
@@ -121,10 +119,6 @@ def _asked(term: Term | Deferred) -> Sequence[View]:
 def _detached(loss: Loss) -> Loss:
     metrics: Mapping[str, Tensor] = {name: values.detach() for name, values in loss.metrics.items()}
     return Loss(torch.as_tensor(loss.total).detach(), loss.count, metrics)
-
-
-def _sum(values: Iterable[Tensor | float]) -> float:
-    return float(sum(values))
 
 
 def _finite_mean(values: Sequence[float]) -> float:

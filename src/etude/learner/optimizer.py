@@ -1,14 +1,17 @@
 """AdamW on float32 weights, with its schedule and its saved state."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal
 
 import torch
+import torch.distributed as dist
 from pydantic import Field
 from torch import Tensor, nn
 
 from etude.core.settings import Settings
+from etude.core.world import ALONE, World
+from etude.models.sharding import own_slice, placed_like, split_by_slicing
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -34,37 +37,64 @@ class OptimizerSettings(Settings):
 
 
 class Optimizer:
-    def __init__(self, weights: Mapping[str, nn.Parameter], settings: OptimizerSettings) -> None:
+    """Adam treats each element alone, so it steps this process's slices as plain tensors, however they were cut."""
+
+    def __init__(self, weights: Mapping[str, nn.Parameter], settings: OptimizerSettings, world: World = ALONE) -> None:
         self._weights = weights
+        self._slices = {name: own_slice(weight) for name, weight in weights.items()}
+        self._world = world
         self._max_norm = settings.max_grad_norm or math.inf
         self._adam = torch.optim.AdamW(
-            weights.values(), betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay, fused=True
+            self._slices.values(),
+            betas=settings.betas,
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            fused=True,
         )
 
     def step(self, rate: float, denominator: float) -> float:
-        """Divides the gradients, clips and applies them, and returns their norm.
+        """Sums the processes' gradients, divides, clips and applies them, and returns their norm.
 
         A gradient that is zero or not finite moves neither the weights nor the moments.
         """
-        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
-        norm = nn.utils.get_total_norm(gradients).item() / denominator if denominator else 0.0
+        sliced, copied = map(_take_gradients, split_by_slicing(self._weights.values()))
+        if copied and self._world.size > 1:
+            flat = torch.cat([gradient.flatten() for gradient in copied.values()])
+            dist.all_reduce(flat)
+            parts = flat.split([gradient.numel() for gradient in copied.values()])
+            copied = {weight: part.view_as(weight) for weight, part in zip(copied, parts, strict=True)}
+        counted = sliced | copied if self._world.is_leader else sliced
+        norms = self._world.gather(nn.utils.get_total_norm(counted.values()).item())
+        norm = math.hypot(*norms) / denominator if denominator else 0.0
         if 0 < norm < math.inf:
-            torch._foreach_mul_(gradients, min(1.0, self._max_norm / norm) / denominator)
+            gradients = sliced | copied
+            torch._foreach_mul_(list(gradients.values()), min(1.0, self._max_norm / norm) / denominator)
+            for name, weight in self._weights.items():
+                self._slices[name].grad = gradients[weight]
             self._adam.param_groups[0]["lr"] = rate
             self._adam.step()
-        self._adam.zero_grad()
+            self._adam.zero_grad()
         return norm
 
     def tensors(self) -> dict[str, Tensor]:
         """The moments and step counts, keyed `weight's name/kind`."""
         return {
-            f"{name}/{kind}": value
+            f"{name}/{kind}": value if kind == "step" else placed_like(weight, value)
             for name, weight in self._weights.items()
-            for kind, value in self._adam.state.get(weight, {}).items()
+            for kind, value in self._adam.state.get(self._slices[name], {}).items()
         }
 
-    def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        for key, value in tensors.items():
-            name, _, kind = key.rpartition("/")
-            weight = self._weights[name]
-            self._adam.state[weight][kind] = value.to(weight.device, copy=True)
+    def allocate(self) -> None:
+        """Makes the tensors of a saved state, for them to be read into."""
+        for own in self._slices.values():
+            moments = {kind: torch.zeros_like(own) for kind in ("exp_avg", "exp_avg_sq")}
+            self._adam.state[own] = {"step": own.new_zeros(()), **moments}
+
+
+def _take_gradients(weights: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """A weight that no token reached gets zeros, so that the step does not depend on how the work was divided."""
+    gradients = {}
+    for weight in weights:
+        gradients[weight] = torch.zeros_like(own_slice(weight)) if weight.grad is None else own_slice(weight.grad)
+        weight.grad = None
+    return gradients

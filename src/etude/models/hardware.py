@@ -21,6 +21,12 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def enter_device(device: torch.device) -> None:
+    """Makes it this thread's default, which collectives and some kernels go by."""
+    if device.type not in ("cpu", "mps") and device.index is not None:
+        torch.accelerator.set_device_index(device.index)
+
+
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     use_bfloat16 = _has_bfloat16(device) if name == "auto" else name == "bfloat16"
     return torch.bfloat16 if use_bfloat16 else torch.float32

@@ -1,5 +1,6 @@
 """Makes a policy of a model's name: its network of either kind, its tokenizer and its adapters."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,11 @@ from peft import PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
 
 from etude.core.errors import EtudeError
+from etude.core.world import ALONE, World
 from etude.models import adapters
 from etude.models.causal import loading as causal
+from etude.models.causal.routers import freeze_routers
+from etude.models.causal.scratch import causal_from_scratch
 from etude.models.codec import TokenizerCodec
 from etude.models.cpu import keep_freed_memory
 from etude.models.diffusion import loading as diffusion
@@ -20,6 +24,7 @@ from etude.models.hardware import choose_device, choose_dtype
 from etude.models.network import Network
 from etude.models.policy import Policy
 from etude.models.settings import InferenceSettings, Lora, ModelSettings
+from etude.models.sharding import Sharding
 from etude.models.source import SavedAdapter, load_config, reading, unstack
 from etude.models.tokenizers import load_tokenizer
 
@@ -27,7 +32,7 @@ from etude.models.tokenizers import load_tokenizer
 def denoises(settings: InferenceSettings) -> bool:
     """Whether the settings give a diffusion model. It reads no weights but an adapter's."""
     if isinstance(settings, ModelSettings) and (settings.scratch or settings.adapt_block_size):
-        return True
+        return not (settings.scratch and settings.scratch.causal)
     base, stack = unstack(settings.name)
     return is_diffusion(load_config(base)) or any(saved.block_size for saved in stack)
 
@@ -41,7 +46,9 @@ def reopened(settings: ModelSettings, name: str) -> ModelSettings:
     return settings.model_copy(update={"name": name}) if still_to_adapt else saved
 
 
-def load_policy(settings: InferenceSettings, seed: int = 0) -> Policy:
+def load_policy(
+    settings: InferenceSettings, seed: int = 0, world: World = ALONE, sharding: Sharding | None = None
+) -> Policy:
     """A saved adapter stays an adapter if it has the form of `settings.lora`, and is merged into its base otherwise.
 
     Without the settings for training, a policy keeps whatever form it was saved in.
@@ -52,18 +59,61 @@ def load_policy(settings: InferenceSettings, seed: int = 0) -> Policy:
         keep_freed_memory()
     training = settings if isinstance(settings, ModelSettings) else None
     if training and training.scratch:
-        network: Network = from_scratch(training.scratch, seed, device, torch.float32)
-        policy = Policy(network, TokenizerCodec(byte_tokenizer(), settings, (), network.context), None, dtype)
+        network = _from_scratch(training, seed, device)
+        if sharding:
+            sharding.apply(network.module, network.layers())
+            sharding.settle(lambda: None)
+        codec, adapter, adapted_size = TokenizerCodec(byte_tokenizer(), settings, (), network.context), None, None
     else:
-        policy = _load_saved(settings, training, seed, device, dtype)
+        network, codec, adapter, adapted_size = _load_saved(settings, training, seed, device, dtype, sharding)
+    unsliced = functools.partial(_load_unsliced, training, seed, device, dtype) if training else None
+    policy = Policy(network, codec, adapter, dtype, adapted_size, world, sharding, unsliced)
     if training and training.activation_checkpointing:
         policy.checkpoint_activations(float(training.activation_checkpointing))
     return policy
 
 
+def _from_scratch(settings: ModelSettings, seed: int, device: torch.device) -> Network:
+    assert settings.scratch
+    if settings.scratch.causal:
+        network: Network = causal_from_scratch(settings.scratch, seed, device, settings.share_prompts)
+    else:
+        network = from_scratch(settings.scratch, seed, device, torch.float32)
+    if settings.freeze_router:
+        freeze_routers(network.module)
+    return network
+
+
+def _load_unsliced(settings: ModelSettings, seed: int, device: torch.device, dtype: torch.dtype) -> Network:
+    """The model once more, whole and in the precision that it is sampled in."""
+    if settings.scratch:
+        network = _from_scratch(settings, seed, device)
+        for weight in filter(lambda weight: weight.requires_grad, network.module.parameters()):
+            weight.data = weight.data.to(dtype)
+    else:
+        base, _ = unstack(settings.name)
+        network = _load_network(base, settings, settings.adapt_block_size, device, dtype, None)
+        if settings.freeze_router:
+            freeze_routers(network.module)
+    network.module.requires_grad_(False)
+    return network
+
+
+def load_adapter(adapter: PeftModel, saved: SavedAdapter) -> None:
+    with reading(saved.name):
+        report: Any = set_peft_model_state_dict(adapter, load_file(saved.weights))
+        if faulty := [*report.unexpected_keys, *(key for key in report.missing_keys if ".lora_" in key)]:
+            raise EtudeError(f"it does not fit its base model, at {faulty[0]}.")
+
+
 def _load_saved(
-    settings: InferenceSettings, training: ModelSettings | None, seed: int, device: torch.device, dtype: torch.dtype
-) -> Policy:
+    settings: InferenceSettings,
+    training: ModelSettings | None,
+    seed: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    sharding: Sharding | None,
+) -> tuple[Network, TokenizerCodec, PeftModel | None, int | None]:
     base, stack = unstack(settings.name)
     adapted_size = next((saved.block_size for saved in stack if saved.block_size), None)
     if training and training.adapt_block_size:
@@ -71,7 +121,7 @@ def _load_saved(
             raise EtudeError(f"model.adapt_block_size would do nothing: {settings.name} is a diffusion model already.")
         adapted_size = training.adapt_block_size
     trains_base = training is not None and training.lora is None
-    network = _load_network(base, settings, adapted_size, device, torch.float32 if trains_base else dtype)
+    network = _load_network(base, settings, adapted_size, device, torch.float32 if trains_base else dtype, sharding)
 
     with_tokenizer = (saved.name for saved in reversed(stack) if Path(saved.name, "tokenizer_config.json").is_file())
     tokenizer = load_tokenizer(next(with_tokenizer, base))
@@ -79,33 +129,42 @@ def _load_saved(
 
     lora = training.lora if training else adapters.form_of(stack[-1].config) if stack else None
     continued = stack.pop() if stack and lora and adapters.continues(network, lora, stack[-1].config) else None
-    _merge(network, stack, settings.quantise)
+    _merge(network, stack, "4-bit" if settings.quantise else "sharded" if sharding else None)
     network.module.requires_grad_(trains_base)
+    if training and training.freeze_router:
+        freeze_routers(network.module)
     adapter = None
     if lora and (training or continued):
         adapter = _attach(network, lora, seed, stack[-1].name if stack else base, continued)
-    return Policy(network, codec, adapter, dtype, adapted_size)
+    return network, codec, adapter, adapted_size
 
 
 def _load_network(
-    name: str, settings: InferenceSettings, adapted_size: int | None, device: torch.device, dtype: torch.dtype
+    name: str,
+    settings: InferenceSettings,
+    adapted_size: int | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    sharding: Sharding | None,
 ) -> Network:
     is_native = is_diffusion(load_config(name))
     if (is_native or adapted_size) and not settings.share_prompts:
         raise EtudeError("model.share_prompts is for autoregressive models. Remove it.")
     if is_native:
-        return diffusion.load_network(name, device, dtype, quantise=settings.quantise)
+        return diffusion.load_network(name, device, dtype, quantise=settings.quantise, sharding=sharding)
     if adapted_size:
-        return diffusion.from_autoregressive(name, adapted_size, device, dtype, quantise=settings.quantise)
+        return diffusion.from_autoregressive(
+            name, adapted_size, device, dtype, quantise=settings.quantise, sharding=sharding
+        )
     if settings.quantise:
         raise EtudeError(f"model.quantise is for diffusion models, and {name} is autoregressive. Remove it.")
-    return causal.load_network(name, device, dtype, settings.share_prompts)
+    return causal.load_network(name, device, dtype, settings.share_prompts, sharding)
 
 
-def _merge(network: Network, stack: Sequence[SavedAdapter], is_quantised: bool) -> None:
+def _merge(network: Network, stack: Sequence[SavedAdapter], obstacle: str | None) -> None:
     for saved in stack:
-        if is_quantised:
-            raise EtudeError(f"The adapter {saved.name} cannot be merged into 4-bit weights. Export it first.")
+        if obstacle:
+            raise EtudeError(f"The adapter {saved.name} cannot be merged into {obstacle} weights. Export it first.")
         with reading(saved.name):
             PeftModel.from_pretrained(network.module, saved.name).merge_and_unload()
         vars(network.module).pop("peft_config", None)
@@ -115,8 +174,5 @@ def _attach(network: Network, lora: Lora, seed: int, base: str, continued: Saved
     adapter = adapters.attach(network, lora, seed)
     adapter.active_peft_config.base_model_name_or_path = base
     if continued:
-        with reading(continued.name):
-            report: Any = set_peft_model_state_dict(adapter, load_file(continued.weights))
-            if faulty := [*report.unexpected_keys, *(key for key in report.missing_keys if ".lora_" in key)]:
-                raise EtudeError(f"it does not fit its base model, at {faulty[0]}.")
+        load_adapter(adapter, continued)
     return adapter

@@ -4,20 +4,23 @@ import copy
 import functools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from peft import PeftModel
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from etude.core.views import View
+from etude.core.world import ALONE, World
 from etude.models.codec import TokenizerCodec
 from etude.models.cpu import pack_for_decoding
 from etude.models.network import Network
 from etude.models.readout import Scores, read_out
+from etude.models.sharding import Sharding, own_slice, whole, with_weights
 from etude.models.source import ADAPTATION_FILE
 
 
@@ -29,22 +32,41 @@ class Policy:
         adapter: PeftModel | None,
         dtype: torch.dtype,
         adapted_block_size: int | None = None,
+        world: World = ALONE,
+        sharding: Sharding | None = None,
+        load_unsliced: Callable[[], Network] | None = None,
     ) -> None:
         self.network = network
         self.codec = codec
         self.adapter = adapter
         self.dtype = dtype
         """Of matrix work. Trained weights are float32 whatever it is."""
+        self.world = world
+        self.sharding = sharding
+        self._load_unsliced = load_unsliced
         self._adapted_block_size = adapted_block_size
         self.device = next(network.module.parameters()).device
         self.trained = {name: weight for name, weight in network.module.named_parameters() if weight.requires_grad}
 
+    @functools.cached_property
+    def unsliced(self) -> Network:
+        """A network that this process can run alone. For a sharded policy it is a copy, which a `Snapshot` updates."""
+        return self._load_unsliced() if self.sharding and self._load_unsliced else self.network
+
     def score(self, views: Sequence[View]) -> list[Scores]:
-        """Scores views in one pass, under the weights that the policy holds now."""
+        """Scores views in one pass, under the weights that the policy holds now.
+
+        With `sharding`, every process must score, and go backward, as often as the others.
+        """
+        read = functools.partial(self.network.read, views)
         # An adapter casts its own weights, and its base is held in `dtype` already.
         casts_weights = self.adapter is None and self.dtype is not torch.float32
         with torch.autocast(self.device.type, torch.bfloat16, enabled=casts_weights):
-            return read_out(self.network, self.network.read(views), views, frozen_head=self.adapter is not None)
+            states = self.sharding.run(read) if self.sharding else read()
+            scores = read_out(self.network, states, views, frozen_head=self.adapter is not None)
+        if self.sharding and not states.requires_grad:
+            self.sharding.release()
+        return scores
 
     def checkpoint_activations(self, share: float = 1.0) -> None:
         """Has the first layers recomputed. By the time the backward pass reaches them, the others' memory is free."""
@@ -54,20 +76,38 @@ class Policy:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
     def copy_weights(self) -> list[Tensor]:
-        return [weight.detach().clone() for weight in self.trained.values()]
+        """This process's slices of the trained weights."""
+        return [own_slice(weight).clone() for weight in self.trained.values()]
 
     @contextmanager
     def holding(self, weights: Sequence[Tensor]) -> Iterator[None]:
         """Puts weights from `copy_weights` in place of the trained ones for a while."""
-        own = [weight.data for weight in self.trained.values()]
+        self._swap(weights)
         try:
-            self._hold(weights)
             yield
         finally:
-            self._hold(own)
+            self._swap(weights)
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights, gathered one at a time. Every process must go through them."""
+        return ((name, whole(weight)) for name, weight in self.trained.items())
 
     def save(self, folder: Path) -> None:
-        """Writes a folder that transformers, or for an adapter peft, opens."""
+        """Has the leader write a folder that transformers, or for an adapter peft, opens."""
+        write = functools.partial(self._write, folder)
+        if self.sharding and self.adapter is None:
+            gathered = ((name, whole(weight)) for name, weight in self.network.module.named_parameters())
+            weights = {name: weight.cpu() for name, weight in gathered if self.world.is_leader}
+            write = functools.partial(with_weights, self.network.module, weights, write)
+        self.world.lead(write)
+
+    def _write(self, folder: Path) -> None:
+        try:
+            self._write_files(folder)
+        except SafetensorError as error:  # which is how a full disk shows
+            raise OSError(str(error)) from error
+
+    def _write_files(self, folder: Path) -> None:
         self.codec.save(folder)
         if self.adapter is None:
             self.network.save(folder)
@@ -77,26 +117,36 @@ class Policy:
             if self._adapted_block_size:
                 (folder / ADAPTATION_FILE).write_text(json.dumps({"block_size": self._adapted_block_size}))
 
-    def _hold(self, weights: Sequence[Tensor]) -> None:
-        for weight, data in zip(self.trained.values(), weights, strict=True):
-            weight.data = data
+    def _swap(self, weights: Sequence[Tensor]) -> None:
+        for own, other in zip(map(own_slice, self.trained.values()), weights, strict=True):
+            before = own.clone()
+            own.copy_(other)
+            other.copy_(before)
 
 
 class Snapshot:
-    """A policy's network as a sampler reads it. Frozen weights are shared; trained ones are copies, in `dtype`."""
+    """A policy's network as a sampler reads it: whole, in `dtype`, and with trained weights of its own."""
 
     def __init__(self, policy: Policy) -> None:
-        self._sources = list(policy.trained.values())
-        self._copies = [nn.Parameter(weight.detach().to(policy.dtype, copy=True), False) for weight in self._sources]
-        module = policy.network.module
-        kept = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
-        copied = dict(zip(map(id, self._sources), self._copies, strict=True))
-        self.network = copy.deepcopy(policy.network, kept | copied)
+        self._policy = policy
+        self.network = policy.unsliced if policy.sharding else _twin(policy)
+        self._copies = {name: self.network.module.get_parameter(name) for name in policy.trained}
         linear = (layer for layer in self.network.module.modules() if type(layer) is nn.Linear)
-        frozen = {id(weight) for weight in module.parameters() if not weight.requires_grad}
-        pack_for_decoding([layer for layer in linear if id(layer.weight) in frozen])
+        changing = set(map(id, self._copies.values()))
+        pack_for_decoding([layer for layer in linear if id(layer.weight) not in changing])
 
     @torch.no_grad()
     def refresh(self) -> None:
-        for target, source in zip(self._copies, self._sources, strict=True):
-            target.copy_(source)
+        for name, weight in self._policy.whole_weights():
+            self._copies[name].copy_(weight)
+
+
+def _twin(policy: Policy) -> Network:
+    """It shares the frozen weights."""
+    module = policy.network.module
+    kept = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    copied = {
+        id(weight): nn.Parameter(weight.detach().to(policy.dtype, copy=True), requires_grad=False)
+        for weight in policy.trained.values()
+    }
+    return copy.deepcopy(policy.network, kept | copied)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from etude.core.errors import EtudeError
 from etude.runs import atomic
 
 STATE = "state.json"
-OPTIMIZER = "optimizer.safetensors"
+OPTIMIZER = "optimizer"
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,16 @@ class Checkpoints:
             raise EtudeError(f"The run {self.folder.parent} has no checkpoint '{choice}'. Use latest, best, or {kept}.")
         return int(choice)
 
-    def save(self, step: int, state: dict[str, Any], write_tensors: Callable[[Path], None]) -> None:
-        if self.path(step).exists():  # its weights are these, but an evaluation or a draw has happened since
+    @contextmanager
+    def writing(self, step: int, state: dict[str, Any]) -> Iterator[Path | None]:
+        """The folder to put the tensors in, which becomes the checkpoint at the end. None if they are saved already."""
+        if self.path(step).exists():  # an evaluation or a draw has happened since
             atomic.write_text(self.path(step) / STATE, json.dumps(state))
+            yield None
             return
         with atomic.replacing(self.path(step)) as draft:
             draft.mkdir()
-            write_tensors(draft)
+            yield draft
             (draft / STATE).write_text(json.dumps(state))
 
     def prune(self, newest: int, also: Iterable[int | None]) -> None:

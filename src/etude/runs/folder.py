@@ -26,6 +26,8 @@ class Folder:
     """Names the file that marks such a folder, and the folder itself in messages."""
     may_rise: ClassVar[tuple[str, ...]] = ()
     """The settings that can be raised after the start."""
+    may_change: ClassVar[tuple[str, ...]] = ()
+    """The tables that do not shape the results, in any stage."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -61,6 +63,8 @@ class Folder:
         before, now = flatten(self.config()), flatten(settings)
 
         def is_kept(key: str) -> bool:
+            if any(table in self.may_change for table in key.split(".")[:-1]):
+                return True
             if key in self.may_rise and not is_final:
                 return bool(now[key] >= before[key])
             # A relative path that no longer exists reads as a hub id.

@@ -11,14 +11,14 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 def is_checkpoint(model: str) -> bool:
-    return bool(model) and Path(model, STATE).is_file() and Path(model, OPTIMIZER).is_file()
+    return bool(model) and Path(model, STATE).is_file() and Path(model, OPTIMIZER).is_dir()
 
 
 def copy_model(source: Path, target: Path) -> None:
     """Copies a checkpoint's model, with any base that it names relatively. Weights are linked where that works."""
     target.mkdir()
     for file in source.iterdir():
-        if file.is_file() and file.name not in (STATE, OPTIMIZER):
+        if file.is_file() and file.name != STATE:
             (_link if file.suffix == ".safetensors" else shutil.copyfile)(file, target / file.name)
     if (base := base_of(source)) and base.startswith("."):
         copy_model(source / base, target / "base")

@@ -15,6 +15,7 @@ from etude.runs.logs import Log
 class RunFolder(Folder):
     kind: ClassVar[str] = "run"
     may_rise: ClassVar[tuple[str, ...]] = ("steps",)
+    may_change: ClassVar[tuple[str, ...]] = ("trackers", "parallel", "servers")
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)

@@ -9,6 +9,7 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from etude.blocks.named.fixed import Fixed
+from etude.blocks.planner import Occasion
 from etude.blocks.schedule import Schedule
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
@@ -20,10 +21,12 @@ from etude.core.settings import Settings
 from etude.core.views import MASK
 from etude.models.loading import denoises, load_policy
 from etude.models.settings import InferenceSettings
+from etude.report.terminal import Display
 from etude.sampling.local import local_sampler
 from etude.workflows.interruption import run_blocking
 from etude.workflows.opening import model_table
 from etude.workflows.pairing import refuse_unless_diffusion
+from etude.workflows.planning import learnt_planner
 
 
 class GenerateSettings(Settings):
@@ -60,16 +63,17 @@ def generate(
     settings = GenerateSettings.parse(override(model_table(model, checkpoint), overrides))
     refuse_unless_diffusion(denoises(settings.model), settings.sampling, settings.blocks)
     policy = load_policy(settings.model)
-    tokens = policy.codec.encode_prompt(prompt, raw=raw)
+    planner = learnt_planner(settings.blocks, policy, settings.model.name, Display().warn)
+    tokens = policy.codec.encode_prompt(planner.instruct(prompt), raw=raw)
     if len(tokens) >= policy.codec.context:
         raise EtudeError(
             f"The prompt has {len(tokens)} tokens, which fills the model's context of {policy.codec.context}."
         )
-    plan = settings.blocks.plan(Problem("prompt", "generate", prompt, {}), sample=0)
+    [choice] = planner.plan(Occasion(Problem("prompt", "generate", prompt, {}), tokens, settings.sampling.max_tokens))
     show = (lambda canvas: watch(_with_masks(canvas, policy.codec))) if watch else None
-    request = Request(tokens, settings.sampling, derive_seed(settings.seed, "generate"), plan, watch=show)
+    request = Request(tokens, settings.sampling, derive_seed(settings.seed, "generate"), choice.plan, watch=show)
     generation = run_blocking(local_sampler(policy, batch_size=1).sample(request))
-    return Completion(policy.codec.decode(generation.tokens), generation.tokens, generation.passes, generation.finish)
+    return Completion(planner.answer(generation.tokens)[0], generation.tokens, generation.passes, generation.finish)
 
 
 def _with_masks(canvas: Tokens, codec: Codec) -> str:

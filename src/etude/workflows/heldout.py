@@ -11,6 +11,7 @@ from etude.core.records import Problem
 from etude.episodes.single_turn import Episodes
 from etude.runs.attempts import attempt_record
 from etude.runs.logs import Record
+from etude.workflows.interruption import Interruption
 
 
 def choose(problems: Sequence[Problem], per_domain: int | None) -> Sequence[Problem]:
@@ -28,19 +29,28 @@ def choose(problems: Sequence[Problem], per_domain: int | None) -> Sequence[Prob
 
 
 async def attempt_all(
-    episodes: Episodes, problems: Sequence[Problem], decoding: Decoding, samples: int, seed: int, wave: int
+    episodes: Episodes,
+    problems: Sequence[Problem],
+    decoding: Decoding,
+    samples: int,
+    seed: int,
+    wave: int,
+    interruption: Interruption | None = None,
 ) -> AsyncIterator[list[Record]]:
-    """The attempts, about `wave` at a time. Fixed waves bound memory, and keep the batches the same in every run."""
-    size = max(1, wave // samples)
+    """The attempts, about `wave` a process at a time. Fixed waves bound memory, and keep the batches the same."""
+
+    async def attempt(problem: Problem) -> list[Record]:
+        seeds = [derive_seed(seed, "eval", problem.id, sample) for sample in range(samples)]
+        rollouts = await episodes.attempt(problem, decoding, seeds)
+        return [attempt_record(problem, sample, rollout, episodes.codec) for sample, rollout in enumerate(rollouts)]
+
+    interruption = interruption or Interruption()
+    world = interruption.world
+    size = max(1, wave // samples) * world.size
     for first in range(0, len(problems), size):
-        batch = [problems[index] for index in range(first, min(first + size, len(problems)))]
-        seeds = [[derive_seed(seed, "eval", problem.id, sample) for sample in range(samples)] for problem in batch]
-        groups = await asyncio.gather(*map(episodes.attempt, batch, [decoding] * len(batch), seeds))
-        yield [
-            attempt_record(problem, sample, rollout)
-            for problem, rollouts in zip(batch, groups, strict=True)
-            for sample, rollout in enumerate(rollouts)
-        ]
+        own = [problems[index] for index in world.share(range(first, min(first + size, len(problems))))]
+        shares = await interruption.together(asyncio.gather(*map(attempt, own)))
+        yield [record for records in world.reunite(shares) for record in records]
 
 
 def refuse_if_all_broken(attempts: Sequence[Record]) -> None:

@@ -1,7 +1,6 @@
 """Stopping on Ctrl-C or SIGTERM at a point where the run can be saved."""
 
 import asyncio
-import contextlib
 import os
 import signal
 import threading
@@ -10,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any, TypeVar
 
-from etude.core.world import AbandonedError
+from etude.core.world import ALONE, AbandonedError, World
 
 Result = TypeVar("Result")
 
@@ -21,14 +20,18 @@ class Interrupted(KeyboardInterrupt):
     """A signal ended the job, and what it had done is saved."""
 
     def __init__(self, signal_number: int) -> None:
-        super().__init__(signal.Signals(signal_number).name)
+        super().__init__(signal_number)
         self.exit_status = 128 + signal_number
+
+    def __str__(self) -> str:
+        return signal.Signals(self.args[0]).name
 
 
 class Interruption:
     """The first signal abandons any rollouts under way but lets an update finish. A second one stops at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, world: World = ALONE) -> None:
+        self.world = world
         self._signal: int | None = None
         self._work: asyncio.Future[Any] | None = None
 
@@ -37,13 +40,18 @@ class Interruption:
         watched = SIGNALS if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._notice) for number in watched}
         try:
-            with contextlib.suppress(AbandonedError):
-                run_blocking(job)
+            run_blocking(job)
+        except AbandonedError:
+            self._signal = self._signal or signal.SIGTERM  # it may have reached only another process
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
         if self._signal:
             raise Interrupted(self._signal)
+
+    async def together(self, work: Awaitable[Result]) -> list[Result]:
+        """What `work` gives in every process. If one is stopped or fails, all are."""
+        return await self.world.join(self.unless_stopped(work))
 
     async def unless_stopped(self, work: Awaitable[Result]) -> Result:
         self._work = asyncio.ensure_future(work)
@@ -64,8 +72,9 @@ class Interruption:
     def _notice(self, number: int, frame: FrameType | None) -> None:
         if self._signal and number == signal.SIGINT:
             raise KeyboardInterrupt
+        if self.world.is_leader and not self._signal:  # os.write is unbuffered, and so reentrant
+            os.write(2, b"\nStopping at the next safe point. Ctrl-C again stops at once.\n")
         self._signal = number
-        os.write(2, b"\nStopping at the next safe point. Ctrl-C again stops at once.\n")  # unbuffered, so reentrant
         if work := self._work:
             work.get_loop().call_soon_threadsafe(work.cancel)
 

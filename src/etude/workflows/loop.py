@@ -1,15 +1,17 @@
 """The training loop: draw problems, roll out, assign credit, update, record."""
 
-import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from contextlib import aclosing, contextmanager
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from etude.blocks.measures import block_measures
 from etude.core.errors import DivergedError, EtudeError
+from etude.core.protocols import Codec
 from etude.core.randomness import derive_seed, stream
 from etude.core.records import Draw, Group, Problem
+from etude.core.world import AbandonedError
 from etude.curricula.coordinator import Coordinator
 from etude.episodes.single_turn import Episodes
 from etude.learner.learner import Learner
@@ -17,10 +19,11 @@ from etude.report.accuracy import accuracy_by_domain
 from etude.report.measures import mean, step_measures
 from etude.report.terminal import TrainingDisplay
 from etude.runs.attempts import attempt_record
-from etude.runs.logs import Record
+from etude.runs.logs import Log, Record
 from etude.runs.run import RunFolder
 from etude.workflows import heldout
-from etude.workflows.interruption import AbandonedError, Interruption
+from etude.workflows.interruption import Interruption
+from etude.workflows.pipeline import Pipeline, lags_of
 from etude.workflows.recipe import Recipe
 from etude.workflows.saving import Saver
 
@@ -51,56 +54,74 @@ class Loop:
     run: RunFolder
     saver: Saver
     display: TrainingDisplay
-    interruption: Interruption = field(default_factory=Interruption)
+    interruption: Interruption
+
+    def __post_init__(self) -> None:
+        self._world = self.interruption.world
+        self._pipeline = Pipeline(self.recipe, self.coordinator, self._roll_out, self.interruption)
+        self._published_step: int | None = None
 
     async def train(self) -> None:
         recipe, progress = self.recipe, self.progress
-        while True:
-            self.episodes.sampler.refresh(progress.step)
-            is_last = progress.step == recipe.steps
-            if self._evaluation_is_due(is_last):
-                with self._saving_if_stopped():
-                    await self._evaluate()
-            is_periodic = progress.step > 0 and progress.step % recipe.checkpoint_every == 0
-            if is_last or is_periodic or progress.step == progress.best_step:
-                self.saver.save(progress.step, progress.best_step)
-            if is_last:
-                return
-            await self._step()
+        async with aclosing(self.episodes.sampler), aclosing(self._pipeline):
+            while True:
+                is_last = progress.step == recipe.steps
+                if self._evaluation_is_due(is_last):
+                    with self._saving_if_stopped():
+                        await self._evaluate()
+                is_periodic = progress.step > 0 and progress.step % recipe.checkpoint_every == 0
+                if is_last or is_periodic or progress.step == progress.best_step:
+                    await self._pipeline.meanwhile(self.saver.save, progress.step, progress.best_step)
+                if is_last:
+                    return
+                await self._step()
 
     async def _step(self) -> None:
         recipe, step, started = self.recipe, self.progress.step + 1, time.perf_counter()
-        groups: list[Group] = []
         with self._saving_if_stopped():
-            while count := self.coordinator.shortfall(recipe.prompts_per_step, groups):
-                draws = self.coordinator.draw(count, self.progress.step)
-                groups += await self.interruption.unless_stopped(asyncio.gather(*map(self._roll_out, draws)))
-                groups = recipe.objective.credit(groups, recipe.sampling)
-            attempts = _records(groups)
+            if not recipe.objective.supervised:
+                await self._publish(drain=not recipe.update_in_flight)
+            groups = await self._pipeline.groups(step)
+            attempts = _records(groups, self.episodes.codec)
             heldout.refuse_if_all_broken(attempts)
         self.coordinator.observe(self.progress.step, groups)
+        self.episodes.planner.update(groups)
         rolled_out = time.perf_counter()
 
         rate = recipe.optimizer.rate(step, recipe.steps)
         kept = list(filter(self.coordinator.keeps, groups))
         updates = recipe.objective.updates(kept, recipe.sampling, stream(recipe.seed, "updates", step))
-        learnt = self.learner.learn(updates, rate)
+        lags = lags_of(groups, step) if recipe.max_lag else [0]
+        learnt = await self._pipeline.meanwhile(self.learner.learn, updates, rate, max(lags))
+        self.learner.reference.move(recipe.objective.reference_share(step))
         self.progress.step = step
 
         seconds = time.perf_counter() - started
         metrics = {"step": step, **step_measures(groups, recipe.objective.supervised), **learnt, "lr": rate}
         metrics |= {"seconds": seconds, "rollout_seconds": rolled_out - started, **self.coordinator.metrics()}
+        metrics |= block_measures(groups)
         metrics["tokens_per_second"] = metrics["tokens"] / seconds
-        self.run.rollouts(step).append(attempts)
-        self.run.metrics.append([metrics])
+        if recipe.max_lag:
+            metrics |= {"lag": mean(lags), "oldest_lag": max(lags)}
+        self._write(self.run.rollouts(step), attempts)
+        self._write(self.run.metrics, [metrics])
         self.display.step(metrics)
+
+    async def _publish(self, drain: bool) -> None:
+        """Hands the sampler the present weights."""
+        if drain:
+            await self._pipeline.drain()
+        if self._published_step != self.progress.step:
+            await self.episodes.sampler.refresh(self.progress.step)
+            self._published_step = self.progress.step
 
     async def _roll_out(self, draw: Draw) -> Group:
         recipe, problem = self.recipe, self.problems[draw.index]
         if recipe.objective.supervised:
-            return Group(draw, problem, [self.episodes.demonstrate(problem, recipe.sampling)])
+            return Group(draw, problem, [self.episodes.demonstrate(problem, recipe.sampling, draw.id)])
         seeds = [derive_seed(recipe.seed, "rollout", draw.id, sample) for sample in range(recipe.group_size)]
-        return Group(draw, problem, await self.episodes.attempt(problem, recipe.sampling, seeds))
+        rollouts = await self.episodes.attempt(problem, recipe.sampling, seeds, draw.id, recipe.objective.needs)
+        return Group(draw, problem, rollouts)
 
     def _evaluation_is_due(self, is_last: bool) -> bool:
         if not self.recipe.eval or not self.held_out or self.progress.evaluated_step == self.progress.step:
@@ -111,25 +132,28 @@ class Loop:
         recipe, progress = self.recipe, self.progress
         assert recipe.eval
         decoding = recipe.eval.decoding(recipe.sampling)
+        await self._publish(drain=True)
+        samples, wave = recipe.eval.samples, 4 * recipe.sampler_batch
         waves = heldout.attempt_all(
-            self.episodes, self.held_out, decoding, recipe.eval.samples, recipe.seed, 4 * recipe.sampler_batch
+            self.episodes, self.held_out, decoding, samples, recipe.seed, wave, self.interruption
         )
-        attempts = []
-        while wave := await self.interruption.unless_stopped(anext(waves, None)):
-            attempts += wave
+        attempts = [attempt async for wave in waves for attempt in wave]
         heldout.refuse_if_all_broken(attempts)
 
         records = [
             {"step": progress.step, **figures, **decoding.to_table()} for figures in accuracy_by_domain(attempts)
         ]
-        self.run.eval_attempts(progress.step).append(attempts)
-        self.run.evals.append(records)
+        self._write(self.run.eval_attempts(progress.step), attempts)
+        self._write(self.run.evals, records)
         progress.evaluated_step = progress.step
         pass_rate = mean(record["pass@1"] for record in records if record["pass@1"] is not None) or 0.0
         if pass_rate > progress.best_pass_rate:
             progress.best_step, progress.best_pass_rate = progress.step, pass_rate
         for record in records:
             self.display.evaluation(record)
+
+    def _write(self, log: Log, records: Sequence[Record]) -> None:
+        self._world.lead(lambda: log.append(records))
 
     @contextmanager
     def _saving_if_stopped(self) -> Iterator[None]:
@@ -143,9 +167,9 @@ class Loop:
             raise
 
 
-def _records(groups: Sequence[Group]) -> list[Record]:
+def _records(groups: Sequence[Group], codec: Codec) -> list[Record]:
     return [
-        {"draw": group.draw.id, "advantage": advantage, **attempt_record(group.problem, sample, rollout)}
+        {"draw": group.draw.id, "advantage": advantage, **attempt_record(group.problem, sample, rollout, codec)}
         for group in groups
         for sample, (rollout, advantage) in enumerate(zip(group.rollouts, group.advantages, strict=True))
     ]

@@ -14,9 +14,13 @@ from etude.curricula.curriculum import Curriculum
 from etude.curricula.named.shuffle import Shuffle
 from etude.learner.optimizer import OptimizerSettings
 from etude.models.settings import ModelSettings
+from etude.models.sharding import Parallel
+from etude.objectives.corrections import Correction
 from etude.objectives.named.d1 import D1
 from etude.objectives.named.grpo import Grpo
 from etude.objectives.objective import Objective
+from etude.report.trackers import Trackers
+from etude.sampling.remote.settings import Servers
 from etude.tasks.task import Task
 from etude.workflows.pairing import refuse_unless_diffusion
 from etude.workflows.stages import stage_tables
@@ -61,6 +65,10 @@ class Recipe(Settings):
     """The most tokens in a training pass. It sets memory and speed, not the gradient. By default, by device."""
     sampler_batch: int = Field(128, ge=1)
     """The most completions decoded at once."""
+    max_lag: int = Field(0, ge=0, le=64)
+    """Begin a step's rollouts this many updates early, so that they run while the learner works. 0 is synchronous."""
+    update_in_flight: bool = False
+    """Give the sampler new weights without waiting for running episodes, which then span several versions."""
     checkpoint_every: int = Field(25, ge=1)
     keep_checkpoints: int = Field(1, ge=1)
     """How many of the newest to keep. The best is kept too."""
@@ -72,6 +80,9 @@ class Recipe(Settings):
     sampling: Decoding = Decoding()
     optimizer: OptimizerSettings = OptimizerSettings()
     eval: Evaluation | None = Evaluation()
+    parallel: Parallel = Parallel()
+    servers: Servers | None = None
+    trackers: Trackers = Trackers()
     stages: dict[str, "Recipe"] | None = None
     """What comes before this training, in order: each a table of the settings in which it differs."""
 
@@ -86,9 +97,16 @@ class Recipe(Settings):
         changes: dict[str, Any] = {"stages": stages or None}
         if recipe.objective.supervised:
             changes["group_size"] = 1
+        elif recipe.max_lag and not recipe.objective.estimator.denoises and _lacks_correction(recipe.objective):
+            changes["objective"] = recipe.objective.model_copy(update={"correction": Correction()})
         if recipe.model.lora is None and "lr" not in recipe.optimizer.model_fields_set:
             changes["optimizer"] = recipe.optimizer.model_copy(update={"lr": FULL_FINE_TUNING_LR})
         return recipe.model_copy(update=changes)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether several processes would each hold a slice of the model."""
+        return self.model.lora is None if self.parallel.shard is None else self.parallel.shard
 
     def suited_to(self, denoises: bool) -> Self:
         """The recipe for a diffusion model, whose objective is by default d1, or for an autoregressive one."""
@@ -105,6 +123,14 @@ class Recipe(Settings):
                 "sampling.top_p and sampling.top_k would sample from another policy than the one trained. "
                 "Remove them; evaluation has eval.top_p."
             )
+        if self.update_in_flight and not self.max_lag:
+            raise ValueError("update_in_flight does nothing unless max_lag is at least 1.")
+        if self.parallel.experts > 1 and not self.is_sharded:
+            raise ValueError("parallel.experts needs a sharded model. Set parallel.shard=true or model.lora=false.")
+        if self.is_sharded and self.model.lora and (self.model.quantise or self.model.freeze_router):
+            raise ValueError("a frozen base cannot be sharded with model.quantise or model.freeze_router. Remove one.")
+        if self.servers and self.servers.refit == "nccl" and self.model.lora:
+            raise ValueError("servers.refit='nccl' sends whole weights. Remove it, or set model.lora=false.")
         if objective.minibatches > self.prompts_per_step:
             raise ValueError("objective.minibatches cannot exceed prompts_per_step, since groups stay whole.")
         if objective.supervised:
@@ -119,3 +145,7 @@ class Recipe(Settings):
         elif self.group_size == 1 and objective.advantage.baseline != "none":
             raise ValueError(f"{objective.name} compares the rollouts of a prompt, so group_size must be at least 2.")
         return self
+
+
+def _lacks_correction(objective: Objective) -> bool:
+    return objective.correction is None and "correction" not in objective.model_fields_set

@@ -1,18 +1,19 @@
 """Saves and restores everything that a run's next step depends on."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
 from etude.core.errors import EtudeError
 from etude.core.protocols import Stateful
 from etude.learner.optimizer import Optimizer
+from etude.learner.reference import Reference
+from etude.learner.storage import load_tensors, save_tensors
 from etude.models.policy import Policy
 from etude.runs import lineage
-from etude.runs.checkpoints import OPTIMIZER
 from etude.runs.run import RunFolder
 
 
@@ -20,34 +21,41 @@ from etude.runs.run import RunFolder
 class Saver:
     run: RunFolder
     policy: Policy
-    optimizer: Optimizer
+    tensors: Mapping[str, Optimizer | Reference]
+    """By the name of its folder in a checkpoint."""
     parts: Mapping[str, Stateful]
     keep: int
 
     def save(self, step: int, best_step: int | None) -> None:
+        world, checkpoints = self.policy.world, self.run.checkpoints
         state = {name: part.state_dict() for name, part in self.parts.items()}
         try:
-            self.run.checkpoints.save(step, state, self._write_tensors)
-        except (OSError, SafetensorError) as error:
+            with ExitStack() as writing:
+                if draft := world.lead(lambda: writing.enter_context(checkpoints.writing(step, state))):
+                    self.policy.save(draft)
+                    for name, holder in self.tensors.items():
+                        save_tensors(holder, draft / name, world)
+                    world.lead(lambda: self._tie_to_start(draft))
+                world.lead(writing.close)
+        except OSError as error:
             raise EtudeError(
                 f"The checkpoint of step {step} could not be written ({error}). Earlier ones are intact: "
                 "mend the cause and run the same command again."
             ) from error
-        self.run.checkpoints.prune(self.keep, also=[best_step])
+        world.lead(lambda: checkpoints.prune(self.keep, also=[best_step]))
 
     def restore(self, step: int) -> None:
         """Restores all but the weights, since the policy was loaded from that checkpoint."""
         state = self.run.checkpoints.state(step)
         try:
-            self.optimizer.load_tensors(load_file(self.run.checkpoints.path(step) / OPTIMIZER))
+            for name, holder in self.tensors.items():
+                load_tensors(holder, self.run.checkpoints.path(step) / name, self.policy.world)
             for name, part in self.parts.items():
                 part.load_state_dict(state[name])
         except (OSError, SafetensorError, KeyError) as error:
             raise self.run.checkpoints.damaged(step, error) from error
 
-    def _write_tensors(self, folder: Path) -> None:
-        self.policy.save(folder)
-        save_file(self.optimizer.tensors(), folder / OPTIMIZER)
-        # Named relatively, a base inside the run moves with it.
+    def _tie_to_start(self, folder: Path) -> None:
+        """Named relatively, a base inside the run moves with it."""
         if (base := lineage.base_of(folder)) and Path(base).resolve().is_relative_to(start := self.run.start.resolve()):
             lineage.set_base(folder, str("../../start" / Path(base).resolve().relative_to(start)))

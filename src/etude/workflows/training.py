@@ -3,6 +3,7 @@
 import gc
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -12,17 +13,25 @@ from etude.core.errors import EtudeError
 from etude.core.protocols import Stateful
 from etude.core.randomness import derive_seed
 from etude.core.records import Problem
+from etude.core.world import World
 from etude.learner.learner import Learner
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.identity import model_fingerprint
 from etude.models.loading import denoises, load_policy, reopened
 from etude.models.policy import Policy
+from etude.models.sharding import Sharding
 from etude.report.terminal import Display, TrainingDisplay
+from etude.runs.checkpoints import OPTIMIZER
 from etude.runs.run import RunFolder
+from etude.sampling.local import local_sampler
+from etude.sampling.remote.sampler import RemoteSampler
 from etude.tasks.overlap import fingerprint, overlap
 from etude.workflows import heldout
+from etude.workflows.interruption import Interruption
 from etude.workflows.loop import Loop, Progress
-from etude.workflows.pairing import local_episodes
+from etude.workflows.pairing import episodes_by
+from etude.workflows.planning import idle_warnings
+from etude.workflows.processes import join_world
 from etude.workflows.recipe import Recipe
 from etude.workflows.saving import Saver
 
@@ -32,6 +41,8 @@ def plan(recipe: Recipe, run: RunFolder, download: bool = True) -> Recipe:
     for stage in (*(recipe.stages or {}).values(), recipe):
         stage.task.check()
         stage.curriculum.check()
+        if stage.servers:
+            stage.servers.check()
     choose_device(recipe.model.device)
     model = reopened(recipe.model, run.starting_model(recipe.model.name))
     if download or model.scratch or model.adapt_block_size or Path(model.name).is_absolute():
@@ -40,74 +51,92 @@ def plan(recipe: Recipe, run: RunFolder, download: bool = True) -> Recipe:
     return recipe
 
 
-def describe(recipe: Recipe) -> str:
+def describe(recipe: Recipe, processes: int = 1) -> str:
     model = recipe.model
     device = choose_device(model.device)
     dtype = str(choose_dtype(model.dtype, device)).removeprefix("torch.")
+    place = f"{processes} {device} processes" if processes > 1 else device
     trained = f"LoRA of rank {model.lora.rank}" if model.lora else "all weights"
     return (
         f"{recipe.objective.name} on {recipe.task.name}: {recipe.steps} steps of {recipe.prompts_per_step} prompts x "
-        f"{recipe.group_size} completions. {model.name or 'A new model'}, {trained}, on {device} in {dtype}."
+        f"{recipe.group_size} completions. {model.name or 'A new model'}, {trained}, on {place} in {dtype}."
     )
 
 
-def train(recipe: Recipe, run: RunFolder, quiet: bool = False) -> None:
+def train(recipe: Recipe, run: RunFolder, quiet: bool = False) -> World:
+    """Under torchrun, or `processes.launch`, every process calls this alike. Returns this one's place among them."""
+    world = join_world(recipe.model.device)
     try:
-        _train(plan(recipe, run), run, recipe.model.name, quiet)
+        _train(plan(recipe, run), run, recipe.model.name, world, quiet or not world.is_leader)
     except torch.OutOfMemoryError as error:
         raise EtudeError(
             "The device ran out of memory. Lower micro_batch_tokens or sampler_batch, or set "
             f"model.activation_checkpointing=true. {run.remedy()}"
         ) from error
+    return world
 
 
-def _train(recipe: Recipe, run: RunFolder, model: str, quiet: bool) -> None:
+def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool) -> None:
     """Trains `model` through whichever of the recipe's stages are unfinished, and then by the recipe itself."""
     display = TrainingDisplay(recipe.steps, quiet)
-    with run.claim(recipe.to_table()):
+    with ExitStack() as stack:
+        world.lead(lambda: stack.enter_context(run.claim(recipe.to_table())))
         problems, held_out = _load_problems(recipe, display)
         coordinator = recipe.curriculum.start(problems, recipe.seed, recipe.group_size)
         data = {"the training rows": fingerprint(problems), "the held-out rows": fingerprint(held_out)}
+        if any(other != data for other in world.gather(data)):
+            raise EtudeError("The processes read different rows. Give every machine the same files.")
         if recipe.stages and not run.has_begun:
-            model = _train_stages(recipe.stages, run, model, quiet)
-        start = run.adopt_start(model)
+            model = _train_stages(recipe.stages, run, model, world, quiet)
+        start = world.lead(lambda: run.adopt_start(model))
         if start == model and Path(model).is_absolute() and (recipe.model.lora or recipe.objective.needs_reference):
             data["the starting model"] = model_fingerprint(start)  # checkpoints do not hold it
         run.check_data(data)
 
-        display.note(describe(recipe.model_copy(update={"model": reopened(recipe.model, start)})))
-        saved_step = run.resumable_step(recipe.checkpoint_every)
+        display.note(describe(recipe.model_copy(update={"model": reopened(recipe.model, start)}), world.size))
+        saved_step = world.lead(lambda: run.resumable_step(recipe.checkpoint_every))
         checkpoint = None if saved_step is None else run.checkpoints.path(saved_step)
-        policy, reference = _load_weights(recipe, start, checkpoint)
+        policy, reference = _load_weights(recipe, start, checkpoint, world)
         if recipe.model.share_prompts and not policy.network.shares_prompts and not recipe.objective.estimator.denoises:
             display.note("Prompts cannot be shared exactly in this architecture, so its rows are computed separately.")
 
         progress = Progress()
-        learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference)
-        parts: dict[str, Stateful] = {"progress": progress, "draws": coordinator}
-        saver = Saver(run, policy, learner.optimizer, parts, recipe.keep_checkpoints)
-        episodes = local_episodes(recipe.task, policy, recipe.sampling, recipe.blocks, recipe.sampler_batch)
+        versions_kept = recipe.max_lag if recipe.objective.estimator.denoises else 0
+        learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference, versions_kept)
+        sampler = (
+            RemoteSampler(policy, recipe.servers, run.path / "serving", display.warn)
+            if recipe.servers
+            else local_sampler(policy, recipe.sampler_batch)
+        )
+        episodes = episodes_by(sampler, recipe.task, policy, recipe.sampling, recipe.blocks, recipe.seed)
+        parts: dict[str, Stateful] = {"progress": progress, "draws": coordinator, "blocks": episodes.planner}
+        for warning in idle_warnings(recipe.blocks, recipe.objective, policy, problems, recipe.sampling.max_tokens):
+            display.warn(warning)
+        moving = {"reference": learner.reference} if recipe.objective.reference_sync else {}
+        saver = Saver(run, policy, {OPTIMIZER: learner.optimizer, **moving}, parts, recipe.keep_checkpoints)
         if saved_step is not None:
             saver.restore(saved_step)
             display.note(f"Resuming {run.path} after step {saved_step}.")
-        run.begin(recipe.to_table(), data)
-        run.rewind(progress.step, progress.evaluated_step)
+        world.lead(lambda: run.begin(recipe.to_table(), data))
+        world.lead(lambda: run.rewind(progress.step, progress.evaluated_step))
 
-        loop = Loop(recipe, problems, held_out, progress, coordinator, episodes, learner, run, saver, display)
-        with display:
-            display.start(progress.step)
-            loop.interruption.run(loop.train())
+        stop = Interruption(world)
+        loop = Loop(recipe, problems, held_out, progress, coordinator, episodes, learner, run, saver, display, stop)
+        stack.enter_context(display)
+        world.lead(lambda: stack.enter_context(recipe.trackers.following(run, display)))
+        display.start(progress.step)
+        stop.run(loop.train())
 
 
-def _train_stages(stages: Mapping[str, Recipe], run: RunFolder, model: str, quiet: bool) -> str:
+def _train_stages(stages: Mapping[str, Recipe], run: RunFolder, model: str, world: World, quiet: bool) -> str:
     """Returns the model that they lead to."""
-    run.mark({})
+    world.lead(lambda: run.mark({}))
     for name, following in itertools.zip_longest(stages, list(stages)[1:]):
         folder = run.stage(name)
         if following and run.stage(following).has_begun:
             folder.check(stages[name].to_table(), is_final=True)
         else:
-            _train(stages[name], folder, model, quiet)
+            _train(stages[name], folder, model, world, quiet)
             gc.collect()  # frees that stage's model before the next loads
         model = str(folder.path)
     return model
@@ -118,7 +147,8 @@ def _load_problems(recipe: Recipe, display: Display) -> tuple[Sequence[Problem],
     problems = recipe.task.problems("train")
     if not problems:
         raise EtudeError(f"The task {recipe.task.name} has no training rows. Give some with task.train.")
-    if recipe.objective.supervised and (bare := next((each for each in problems if each.solution is None), None)):
+    unsolved = (problem for problem in problems if not recipe.task.transcript(problem))
+    if recipe.objective.supervised and (bare := next(unsolved, None)):
         row = bare.id if bare.confidential else f"{dict(bare.row)!r:.200}"
         raise EtudeError(f"{recipe.objective.name} needs a worked solution for every row, and this has none: {row}")
     if not recipe.eval:
@@ -131,11 +161,16 @@ def _load_problems(recipe: Recipe, display: Display) -> tuple[Sequence[Problem],
     return problems, heldout.choose(held_out, recipe.eval.problems)
 
 
-def _load_weights(recipe: Recipe, start: str, checkpoint: Path | None) -> tuple[Policy, list[Tensor] | None]:
+def _load_weights(
+    recipe: Recipe, start: str, checkpoint: Path | None, world: World
+) -> tuple[Policy, list[Tensor] | None]:
     """The policy to go on from and, if the objective needs them, its trained weights as they were at step 0."""
 
     def load(name: str | Path) -> Policy:
-        return load_policy(reopened(recipe.model, str(name)), derive_seed(recipe.seed, "weights"))
+        sharding = None
+        if world.size > 1 and recipe.is_sharded:
+            sharding = Sharding(choose_device(recipe.model.device), world.size, recipe.parallel.experts)
+        return load_policy(reopened(recipe.model, str(name)), derive_seed(recipe.seed, "weights"), world, sharding)
 
     if checkpoint is None:
         policy = load(start)

@@ -1,17 +1,25 @@
 """Opens a transformers causal LM. Only safetensors are read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.distributed import DistributedConfig
+from transformers.distributed.expert_parallel import apply_expert_parallelism
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.core.errors import EtudeError
 from etude.models.causal.network import CausalNetwork
+from etude.models.sharding import Sharding
 from etude.models.source import reading
 
 
-def load_network(name: str, device: torch.device, dtype: torch.dtype, share_prompts: bool) -> CausalNetwork:
-    with reading(name):
+def load_network(
+    name: str, device: torch.device, dtype: torch.dtype, share_prompts: bool, sharding: Sharding | None = None
+) -> CausalNetwork:
+    with reading(name), _slicing_first(sharding) if sharding else nullcontext({}) as options:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
@@ -20,8 +28,41 @@ def load_network(name: str, device: torch.device, dtype: torch.dtype, share_prom
             trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, by name
+            **options,
         )
         module, report = loaded
         if faulty := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
             raise EtudeError(f"it has {len(faulty)} missing or misshapen weights, such as {faulty[0]}.")
-    return CausalNetwork(module, share_prompts)
+    if not sharding:
+        return CausalNetwork(module, share_prompts)
+    module.requires_grad_(False)  # until it is known what trains: FSDP2 wants one dtype among that
+    return sharding.settle(lambda: CausalNetwork(module, share_prompts))
+
+
+@contextmanager
+def _slicing_first(sharding: Sharding) -> Iterator[dict[str, Any]]:
+    """Options under which transformers reads only this process's slice of each weight.
+
+    It offers no way to choose FSDP2's units, and its own would make each chunk of the head an exchange. So etude's
+    step stands in for its own, between building the empty model and filling it.
+    """
+
+    def distribute(model: Any, *_: object) -> Any:
+        del model.config.distributed_config  # or `save_pretrained` would wait for the other processes
+        model.tie_weights()
+        plan = {}
+        if mesh := sharding.expert_mesh:
+            plan = model._expand_parallel_plan(model.ep_plan)
+            if "ep_dispatch_experts" not in plan.values():
+                raise EtudeError("it has no experts that transformers can divide. Remove parallel.experts.")
+            apply_expert_parallelism(model, mesh["ep"], mesh["tp"], plan, ep_implementation="all_to_all")
+        experts = [model.get_submodule(name) for name, style in plan.items() if style == "ep_dispatch_experts"]
+        layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        sharding.apply(model, layers, experts)
+        return model
+
+    PreTrainedModel.maybe_distribute_model = staticmethod(distribute)  # type: ignore[method-assign, assignment]
+    try:
+        yield {"distributed_config": DistributedConfig()}
+    finally:
+        del PreTrainedModel.maybe_distribute_model  # the inherited one shows again

@@ -12,15 +12,19 @@ from etude.models.diffusion import weights
 from etude.models.diffusion.families import ADAPTED, Config, family_of
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.diffusion.quantised import four_bit
+from etude.models.sharding import Sharding, sliced_like
 from etude.models.source import find_file, load_config, read_json, reading
 from etude.models.tokenizers import load_tokenizer
 
 
-def load_network(name: str, device: torch.device, dtype: torch.dtype, *, quantise: bool = False) -> DiffusionNetwork:
+def load_network(
+    name: str, device: torch.device, dtype: torch.dtype, *, quantise: bool = False, sharding: Sharding | None = None
+) -> DiffusionNetwork:
     """With `quantise`, the projections are held in 4 bits, frozen, as a base for LoRA."""
     config = load_config(name)
-    mask = config.get("mask_token_id")
-    network = _load(name, config, load_tokenizer(name).mask_token_id if mask is None else mask, device, dtype, quantise)
+    if (mask := config.get("mask_token_id")) is None:
+        mask = load_tokenizer(name).mask_token_id
+    network = _load(name, config, mask, device, dtype, quantise, sharding)
     if Path(name).is_dir():
         network.vendor_code = sorted(Path(name).glob("*.py"))
     elif classes := config.get("auto_map"):  # transformers finds `repository--module.Class` on the hub
@@ -32,7 +36,13 @@ def load_network(name: str, device: torch.device, dtype: torch.dtype, *, quantis
 
 
 def from_autoregressive(
-    name: str, block_size: int, device: torch.device, dtype: torch.dtype, *, quantise: bool = False
+    name: str,
+    block_size: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    quantise: bool = False,
+    sharding: Sharding | None = None,
 ) -> DiffusionNetwork:
     """A Llama or Qwen checkpoint as a block-diffusion model, which it becomes by supervised training."""
     config = {**load_config(name), ADAPTED: True, "block_size": block_size}
@@ -40,17 +50,25 @@ def from_autoregressive(
         vocabulary = family_of(config).architecture(config).vocabulary
     if config.get("mask_token_id") is None:
         config["mask_token_id"] = _unused_token(load_tokenizer(name), vocabulary)
-    return _load(name, config, config["mask_token_id"], device, dtype, quantise)
+    return _load(name, config, config["mask_token_id"], device, dtype, quantise, sharding)
 
 
 def _load(
-    name: str, config: Config, mask: Any, device: torch.device, dtype: torch.dtype, quantise: bool
+    name: str,
+    config: Config,
+    mask: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantise: bool,
+    sharding: Sharding | None,
 ) -> DiffusionNetwork:
     with reading(name):
         network = DiffusionNetwork(config, mask, read_json(name, "generation_config.json"))
         if mask not in range(network.vocabulary):
             raise EtudeError("it has no mask token in its vocabulary. Set mask_token_id in its config.json.")
         module = network.module
+        if sharding:
+            sharding.apply(module.to(dtype), network.layers())
         quantised = set(network.projections() if quantise else ())
         for key, tensor in weights.read(module, network.family, _weight_files(name)):
             path, _, attribute = key.rpartition(".")
@@ -58,12 +76,12 @@ def _load(
             if path in quantised and attribute == "weight":
                 assert isinstance(layer, nn.Linear)
                 module.set_submodule(path, four_bit(layer, tensor, device, dtype))
-            elif isinstance(getattr(layer, attribute), nn.Parameter):
+            elif isinstance(empty := getattr(layer, attribute), nn.Parameter):
                 # Stacked weights would share their storage without the copy.
-                setattr(layer, attribute, nn.Parameter(tensor.to(device, dtype, copy=True)))
+                setattr(layer, attribute, nn.Parameter(sliced_like(empty, tensor.to(device, dtype, copy=True))))
             else:
                 setattr(layer, attribute, tensor.to(device, torch.float32, copy=True))
-        return network
+    return sharding.settle(lambda: network) if sharding else network
 
 
 def _unused_token(tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> int | None:

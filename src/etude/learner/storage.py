@@ -1,0 +1,52 @@
+"""The optimiser's state on disk: a torch distributed checkpoint in safetensors, which any number of processes reads."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, HuggingFaceStorageWriter
+
+from etude.core.world import World
+from etude.learner.optimizer import Optimizer
+from etude.learner.reference import Reference
+
+UNTOUCHED = "untouched"
+"""Stands for the state of an optimiser that has yet to take a step, or a reference that has yet to move."""
+
+
+def save_tensors(holder: Optimizer | Reference, folder: Path, world: World) -> None:
+    world.lead(folder.mkdir)
+    if not (tensors := holder.tensors()):
+        world.lead((folder / UNTOUCHED).touch)
+        return
+    with _as_os_error():
+        writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        checkpoint.save(tensors, storage_writer=writer, no_dist=world.size == 1)
+
+
+def load_tensors(holder: Optimizer | Reference, folder: Path, world: World) -> None:
+    if (folder / UNTOUCHED).exists():
+        return
+    holder.allocate()
+    tensors = holder.tensors()
+    with _as_os_error():
+        reader = HuggingFaceStorageReader(str(folder))
+        # The reader takes the files that it finds, and would leave zeros in place of a lost one's slices.
+        for name, stored in reader.read_metadata().state_dict_metadata.items():
+            if sum(chunk.sizes.numel() for chunk in stored.chunks) < stored.size.numel():  # type: ignore[union-attr]
+                raise OSError(f"part of {name} is missing")
+        checkpoint.load(tensors, storage_reader=reader, no_dist=world.size == 1)
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except CheckpointException as error:  # raised in every process, and not an `Exception`
+        cause, _ = next(iter(error.failures.values()))
+        raise OSError(str(cause)) from cause

@@ -1,0 +1,82 @@
+"""Rollouts under way. Synchronous training is the case in which none are begun ahead of their step."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from etude.core.records import Draw, Group
+from etude.core.world import Value
+from etude.curricula.coordinator import Coordinator
+from etude.workflows.interruption import Interruption
+from etude.workflows.recipe import Recipe
+
+Batch = list[asyncio.Task[Group]]
+"""This process's share of some draws."""
+
+
+@dataclass
+class Pipeline:
+    """Each step has draws of its own, begun up to `max_lag` steps early, and waits for them all.
+
+    So a long episode is as sure to be trained on as a short one, and none can become too old to use. Every process
+    makes the same draws, rolls out a share, and is given all the groups.
+    """
+
+    recipe: Recipe
+    coordinator: Coordinator
+    roll_out: Callable[[Draw], Coroutine[Any, Any, Group]]
+    interruption: Interruption
+    _batches: dict[int, Batch] = field(default_factory=dict)
+
+    async def groups(self, step: int) -> list[Group]:
+        """All that were sampled for a step, credited, in the order in which they were drawn."""
+        recipe, world = self.recipe, self.interruption.world
+        for ahead in range(step, min(step + recipe.max_lag, recipe.steps) + 1):
+            if ahead not in self._batches:
+                self._batches[ahead] = self._begin(recipe.prompts_per_step, step)
+        groups: list[Group] = []
+        while True:
+            groups += world.reunite(await self.interruption.together(asyncio.gather(*self._batches[step])))
+            groups = recipe.objective.credit(groups, recipe.sampling)
+            if not (count := self.coordinator.shortfall(recipe.prompts_per_step, groups)):
+                del self._batches[step]
+                return groups
+            self._batches[step] = self._begin(count, step)
+
+    async def meanwhile(self, work: Callable[..., Value], *arguments: Any) -> Value:
+        """Does blocking work, on a thread of its own if episodes are under way, so that they go on."""
+        if not self._batches:
+            return work(*arguments)
+        with ThreadPoolExecutor(1) as thread:
+            return await asyncio.wrap_future(thread.submit(work, *arguments))
+
+    async def drain(self) -> None:
+        """Waits until no process has an episode running."""
+
+        async def finish() -> None:
+            await asyncio.gather(*self._tasks())
+
+        await self.interruption.together(finish())
+
+    async def aclose(self) -> None:
+        """Gives up what is under way. The coordinator still holds those draws, and a resumed run makes them again."""
+        for task in self._tasks():
+            task.cancel()
+        await asyncio.gather(*self._tasks(), return_exceptions=True)
+
+    def _begin(self, count: int, step: int) -> Batch:
+        draws = self.interruption.world.share(self.coordinator.draw(count, step - 1))
+        return [asyncio.create_task(self.roll_out(draw)) for draw in draws]
+
+    def _tasks(self) -> Batch:
+        return [task for batch in self._batches.values() for task in batch]
+
+
+def lags_of(groups: Sequence[Group], step: int) -> list[int]:
+    """How many updates behind the learner each rollout's oldest token is."""
+    rollouts = (rollout for group in groups for rollout in group.rollouts)
+    versions = (list(itertools.compress(rollout.versions, rollout.sampled)) for rollout in rollouts)
+    return [step - 1 - min(own) for own in versions if own] or [0]

@@ -1,0 +1,110 @@
+"""Starts a job's processes on this machine, and joins each to the others, whoever started them."""
+
+import functools
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from multiprocessing.queues import SimpleQueue
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as multiprocessing
+
+from etude.core.errors import EtudeError
+from etude.core.world import ALONE, Value, World
+from etude.models.hardware import choose_device
+from etude.workflows.interruption import SIGNALS
+
+STORE = "ETUDE_STORE"
+"""The variable that names the file by which one machine's processes find each other, with no port to open."""
+PATIENCE = timedelta(hours=24)
+"""For the slowest process's rollouts. A dead process is noticed at once, by its connections closing."""
+
+
+@dataclass(frozen=True)
+class _Processes(World):
+    group: Any = field(default=None, repr=False)
+    """On gloo, so that waiting for records holds up no accelerator."""
+
+    def gather(self, value: Value) -> list[Value]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+
+@functools.cache
+def join_world(device_name: str) -> World:
+    """The world that torchrun's variables describe, with this process on its own accelerator."""
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1 or "LOCAL_RANK" not in os.environ:
+        return ALONE
+    device = _claim_device(device_name, int(os.environ["LOCAL_RANK"]))
+    backends = (
+        "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    )
+    if not dist.is_initialized():
+        store = Path(os.environ[STORE]).as_uri() if STORE in os.environ else "env://"
+        dist.init_process_group(backends, store, timedelta(hours=2), size, rank)
+    return _Processes(rank, size, dist.new_group(backend="gloo", timeout=PATIENCE))
+
+
+def _claim_device(name: str, place: int) -> torch.device:
+    device = choose_device(name)
+    if device.type == "mps" or device.index is not None:
+        raise EtudeError(f"Several processes cannot share the device '{device}'. Set model.device to auto or cpu.")
+    if device.type != "cpu":
+        if place >= (count := torch.accelerator.device_count()):
+            raise EtudeError(f"This machine has {count} {device.type} device(s), and more processes than that.")
+        torch.accelerator.set_device_index(place)
+    return device
+
+
+def launch(job: Callable[[], None], count: int) -> None:
+    """Runs `job` in `count` new processes. If one fails the rest are stopped, and its error is raised here."""
+    errors: SimpleQueue[BaseException] = multiprocessing.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory(prefix="etude-") as folder:
+        arguments = (job, count, str(Path(folder, "store")), errors)
+        context: Any = multiprocessing.start_processes(_work, arguments, count, join=False)
+
+        def pass_on(number: int, frame: object) -> None:
+            for process in context.processes:
+                process.terminate()
+
+        before = {number: signal.signal(number, pass_on) for number in SIGNALS}
+        try:
+            while not context.join(grace_period=10):
+                pass
+        except (multiprocessing.ProcessExitedException, multiprocessing.ProcessRaisedException) as failure:
+            raise _cause(failure, errors) from None
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def _cause(failure: Any, errors: "SimpleQueue[BaseException]") -> BaseException:
+    if not errors.empty():
+        return errors.get()
+    if name := getattr(failure, "signal_name", None):
+        hint = ", which is also how the system frees memory" if name == "SIGKILL" else ""
+        return EtudeError(f"Process {failure.error_index} was ended by {name}{hint}. The same command resumes.")
+    return RuntimeError(str(failure))
+
+
+def _work(rank: int, job: Callable[[], None], count: int, store: str, errors: "SimpleQueue[BaseException]") -> None:
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count), STORE: store}
+    with suppress(OSError):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // count))
+    try:
+        job()
+    except (EtudeError, OSError, KeyboardInterrupt) as error:
+        errors.put(error)
+        raise SystemExit(1) from None
