@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from etude.cli import evaluate, export, generate, listing, score, train
+from etude.cli import difficulty, evaluate, export, generate, listing, score, serve, train
 from etude.core.errors import EtudeError
 
 USER_ERROR = 2
@@ -41,7 +41,9 @@ app.command()(_reporting(train.train))
 app.command("eval")(_reporting(evaluate.evaluate))
 app.command()(_reporting(generate.generate))
 app.command()(_reporting(score.score))
+app.command()(_reporting(difficulty.difficulty))
 app.command()(_reporting(export.export))
+app.command()(_reporting(serve.serve))
 app.command("list")(_reporting(listing.list_names))
 
 
