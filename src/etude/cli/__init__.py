@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from etude.cli import difficulty, evaluate, export, generate, listing, score, serve, train
+from etude.cli import blocks, difficulty, evaluate, export, generate, listing, score, serve, sweep, train
 from etude.core.errors import EtudeError
 
 USER_ERROR = 2
@@ -44,6 +44,9 @@ app.command()(_reporting(score.score))
 app.command()(_reporting(difficulty.difficulty))
 app.command()(_reporting(export.export))
 app.command()(_reporting(serve.serve))
+app.command()(_reporting(sweep.sweep))
+app.add_typer(block_commands := typer.Typer(help="Block-R1 data sets.", no_args_is_help=True), name="blocks")
+block_commands.command()(_reporting(blocks.build))
 app.command("list")(_reporting(listing.list_names))
 
 

@@ -90,6 +90,9 @@ class Batcher:
         if self._open:
             self._driver = asyncio.create_task(self._drive())
 
+    async def aclose(self) -> None:
+        self._memories.clear()
+
     async def _drive(self) -> None:
         engine = self._start_engine(self._version)
         try:

@@ -1,0 +1,84 @@
+"""A `Sampler` whose completions come from a pool of servers."""
+
+import asyncio
+import functools
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+
+from etude.core.errors import EtudeError
+from etude.core.protocols import Generation, Request
+from etude.models.diffusion.network import DiffusionNetwork
+from etude.models.policy import Policy
+from etude.sampling.remote import agreement, wire
+from etude.sampling.remote.nccl import NcclRefit
+from etude.sampling.remote.pool import Pool
+from etude.sampling.remote.refit import ADAPTER_NAME, FolderRefit, Refit
+from etude.sampling.remote.server import Server
+from etude.sampling.remote.settings import Servers
+
+
+class RemoteSampler:
+    """The servers say which weights drew each token, by the label that their last refit gave them.
+
+    A label names this launch as well as the version, which unmasks a server that has restarted or joined another run.
+    """
+
+    def __init__(self, policy: Policy, settings: Servers, folder: Path, warn: Callable[[str], None]) -> None:
+        """`folder` is where refits are written. Nothing else may be kept in it."""
+        self._policy = policy
+        self._settings = settings
+        self._denoises = isinstance(policy.network, DiffusionNetwork)
+        self._pool = pool = Pool(settings, policy.world, warn)
+        self._refit: Refit = NcclRefit(policy, pool) if settings.refit == "nccl" else FolderRefit(policy, pool, folder)
+        self._launch = policy.world.lead(lambda: secrets.token_hex(4))
+        self._has_started = False
+
+    async def sample(self, request: Request) -> Generation:
+        return await self._pool.anywhere(request, functools.partial(self._ask, request))
+
+    def forget(self, episode: int) -> None:
+        self._pool.forget(episode)
+
+    async def refresh(self, version: int) -> None:
+        if not self._has_started:
+            await self._pool.everywhere(self._meet)
+        await self._refit.send(f"{self._launch}-{version}")
+        if not self._has_started:
+            agreement.refuse_disagreement(self._policy, await self._pool.lead(self._probe), self._settings.tolerance)
+            self._has_started = True
+
+    async def aclose(self) -> None:
+        self._refit.close()
+        await self._pool.close()
+
+    async def _ask(self, request: Request, server: Server) -> Generation:
+        def version(label: str) -> int:
+            launch, _, number = str(label).partition("-")
+            if launch != self._launch:
+                raise server.drop("it no longer holds this run's weights, so it has restarted or another run uses it")
+            return int(number)
+
+        codec = self._policy.codec
+        # A canvas is paced by the length asked for, so its server does the cutting.
+        room = None if self._denoises else codec.context - len(request.prompt)
+        body = wire.question(request, ADAPTER_NAME if self._policy.adapter else None, codec.stop_tokens, room)
+        if server.is_etude:
+            body["etude"], server.ended = wire.extension(request, server.ended), []
+        return await server.complete(body, lambda choice: wire.generation(choice, request, version))
+
+    async def _meet(self, server: Server) -> None:
+        await server.meet()
+        if server.is_etude and self._settings.refit == "nccl":
+            raise EtudeError(f"{server.address} is `etude serve`, which loads from a folder. Remove servers.refit.")
+        if self._denoises and not server.is_etude:
+            raise EtudeError(f"{server.address} is vLLM, which cannot sample a diffusion model. Use `etude serve`.")
+
+    async def _probe(self, server: Server) -> list[Generation]:
+        context = await server.get("/v1/models", lambda models: int(models["data"][0]["max_model_len"]))
+        if context < self._policy.codec.context:
+            raise EtudeError(
+                f"The server {server.address} holds {context} tokens, and the run's context is "
+                f"{self._policy.codec.context}. Set model.context={context}, or raise the server's limit."
+            )
+        return await asyncio.gather(*(self._ask(request, server) for request in agreement.probes(self._policy)))
