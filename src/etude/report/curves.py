@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeVar
 
 from etude.runs.logs import Record
@@ -11,35 +11,45 @@ from etude.runs.logs import Record
 Item = TypeVar("Item")
 
 MOST_POINTS = 500
-_SHARE = re.compile(r"(^|/)mix/|^blocks/\d+$")
+_SHARES = re.compile(r"(?P<family>blocks)/(?P<member>\d+)"), re.compile(r"(?P<member>.+)/(?P<family>draw_share)")
 """Parts of a whole. A step that does not name one had none of it."""
+_NUMBERED = re.compile(r"(?P<family>curriculum/\w+)_(?P<member>\d+)")
 
 
 def training_curves(steps: Sequence[Record], numbers: int) -> Record:
-    """At most about this many numbers in all. Each point is the mean of `width` steps."""
+    """About this many numbers at most. Each point is the mean of `width` steps.
+
+    Figures that belong on one chart, such as `blocks/4` and `blocks/8`, are gathered in a family.
+    """
     keys = dict.fromkeys(key for step in steps for key, value in step.items() if _is_figure(value) and key != "step")
     width = max(1, math.ceil(len(steps) / _points(numbers, len(keys))))
-    columns: dict[str, list[float | None]] = {key: [] for key in keys}
-    shares, ends = list(filter(_SHARE.search, keys)), []
-    for start in range(0, len(steps), width):
-        part, values = steps[start : start + width], defaultdict[str, list[float]](list)
-        for key, value in (item for step in part for item in step.items() if _is_figure(item[1])):
-            values[key].append(value)
-        for key in shares:
-            values[key] += [0.0] * (len(part) - len(values[key]))
-        for key, column in columns.items():
-            column.append(rounded(sum(values[key]) / len(values[key])) if values[key] else None)
-        ends.append(part[-1]["step"])
-    whole = [key for key in keys if key not in shares]
+    parts = [steps[start : start + width] for start in range(0, len(steps), width)]
+    shares = {key for key in keys if any(pattern.fullmatch(key) for pattern in _SHARES)}
+    points = [_means(part, shares) for part in parts]
+    figures, families = {}, defaultdict[str, Record](dict)
+    for key in keys:
+        column = [point.get(key, 0 if key in shares else None) for point in points]
+        if named := next(filter(None, (pattern.fullmatch(key) for pattern in (*_SHARES, _NUMBERED))), None):
+            families[named["family"]][named["member"]] = column
+        else:
+            figures[key] = column
+    times = [key for key in figures if re.fullmatch(r"(\w+_)?seconds", key)]
     return {
-        "steps": ends,
+        "steps": [part[-1]["step"] for part in parts],
         "width": width,
-        "figures": {key: columns[key] for key in whole},
-        "shares": {key: columns[key] for key in shares},
-        "seconds": {
-            key: sum(step.get(key) or 0 for step in steps) for key in whole if re.fullmatch(r"(\w+_)?seconds", key)
-        },
+        "figures": figures,
+        "families": families,
+        "seconds": {key: sum(step.get(key) or 0 for step in steps) for key in times},
     }
+
+
+def _means(steps: Sequence[Record], shares: Collection[str]) -> dict[str, float]:
+    values = defaultdict[str, list[float]](list)
+    for step in steps:
+        for key, value in step.items():
+            if _is_figure(value):
+                values[key].append(value)
+    return {key: rounded(sum(own) / len(steps if key in shares else own)) for key, own in values.items()}
 
 
 def held_out_curves(evals: Sequence[Record], numbers: int) -> list[Record]:

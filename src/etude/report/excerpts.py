@@ -26,7 +26,6 @@ def as_json(value: object) -> str:
 @dataclass(frozen=True)
 class Source:
     label: str
-    step: int | None
     log: Log
     has_errors: bool = False
 
@@ -54,7 +53,7 @@ def excerpts(sources: Sequence[Source], grouped_by: str, room: int, most_logs: i
         if groups and not groups[0].shorten(room if number else max(share, room // 2)):
             break
         room -= sum(group.size for group in groups) + len(as_json(source.label)) + 48
-        chosen[place] = {"label": source.label, "step": source.step, "groups": [group.record for group in groups]}
+        chosen[place] = {"label": source.label, "groups": [group.record for group in groups]}
     logs = [log for _, log in sorted(chosen.items()) if log["groups"]]
     shown = sum(len(group["attempts"]) for log in logs for group in log["groups"])
     return {

@@ -1,9 +1,10 @@
 """The figures that sum up a step's groups."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
+from etude.core.blocks import Denoising
 from etude.core.records import Finish, Group
 from etude.runs.logs import Record
 
@@ -29,12 +30,16 @@ def step_measures(groups: Sequence[Group], supervised: bool) -> Record:
         "verifier_errors": sum(rollout.verdict.error is not None for rollout in rollouts),
         "long_prompts": sum(group.rollouts[0].finish is Finish.PROMPT_TOO_LONG for group in groups),
     }
+    drawn = Counter(group.problem.domain for group in groups)
+    measures |= {f"{domain}/draw_share": drawn[domain] / len(groups) for domain in sorted(drawn)}
     if supervised:
         return measures
     values = defaultdict(list)
     for group in groups:
         for rollout in group.judged:
             own = {"reward": rollout.reward, "pass_rate": rollout.verdict.correct, **rollout.verdict.metrics}
+            if trace := rollout.extras.get(Denoising):
+                own["block_size"] = trace.block_size
             for name, value in own.items():
                 values[f"{group.problem.domain}/{name}"].append(value)
     return measures | {name: mean(values[name]) for name in sorted(values)}

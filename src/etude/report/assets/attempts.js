@@ -1,0 +1,107 @@
+// One rollout: its text, an agent's transcript and patch, or a diffusion model's canvas.
+
+const outcome = (attempt) => (attempt.error != null ? "error" : attempt.correct ? "right" : "wrong");
+const isTruncated = (attempt) => ["max_tokens", "context_full"].includes(attempt.finish);
+const asText = (value) => (typeof value === "string" ? value : value == null ? "" : JSON.stringify(value, null, 1));
+const asMessages = (prompt) => (typeof prompt === "string" ? [{ role: "user", content: prompt }] : prompt);
+
+/** Text with what was searched for marked. */
+function marked(text, pattern) {
+  return pattern ? text.split(pattern).map((part, place) => (place % 2 ? element("mark", part) : part)) : text;
+}
+
+function callText({ function: { arguments: given } }) {
+  const entries = typeof given === "string" ? [["", given]] : Object.entries(given ?? {});
+  return entries.map(([name, value]) => (entries.length > 1 ? `\n  ${name}: ` : "") + asText(value)).join("");
+}
+
+function messages(all, pattern) {
+  const one = ({ role, content, tool_calls: calls }) =>
+    element(
+      `.message.${["assistant", "tool"].includes(role) ? role : ""}`,
+      element(".role", asText(role)),
+      asText(content).trim() && element("pre", marked(asText(content).trimEnd(), pattern)),
+      calls?.map((call) => element("pre.call", element("b", asText(call.function.name)), marked(callText(call), pattern))),
+    );
+  return element(".messages", all.map(one));
+}
+
+function artefact(name, text, pattern) {
+  const kind = (line) => (/^(diff |index |--- |\+\+\+ |@@)/.test(line) ? "place" : { "+": "gained", "-": "lost" }[line[0]]);
+  const lines = text.trimEnd().split("\n").map((line) => element(`span.${(name === "patch" && kind(line)) || ""}`, marked(line, pattern)));
+  return element("", element(".role", name), text.trim() ? element("pre.patch", lines) : element("p.small", "Empty"));
+}
+
+/** The canvas, with a `showPass` that sets it as it stood after that many passes. Later reveals are shaded darker. */
+function canvas({ pieces, revealed_at: revealedAt, block_ends: blockEnds, withdrawn }, passes) {
+  const length = Math.min(pieces.length, blockEnds.at(-1) ?? pieces.length);
+  const late = (place) => (revealedAt[place] ?? 0) / Math.max(1, passes - 1);
+  const spans = pieces.slice(0, length).map((_, place) => element("span", { title: `pass ${(revealedAt[place] ?? NaN) + 1 || "–"}`, style: { "--late": late(place) } }));
+  const ends = new Set(blockEnds);
+  const stood = Map.groupBy(withdrawn, ([place]) => place);
+  const node = element("pre.canvas", spans.map((span, place) => [span, ends.has(place + 1) && element("span.boundary")]));
+  node.showPass = (done, isOver) =>
+    spans.forEach((span, place) => {
+      const earlier = stood.get(place)?.find(([, , writtenAt, removedAt]) => writtenAt < done && done <= removedAt);
+      const text = earlier ? earlier[1] : pieces[place];
+      const at = revealedAt[place];
+      const state = earlier ? "withdrawn" : at == null || at >= done ? "masked" : at === done - 1 && !isOver ? "fresh" : "";
+      span.className = `piece ${state} ${text == null ? "blank" : ""}`;
+      span.textContent = (text ?? "·").replaceAll("\n", "↵\n");
+    });
+  return node;
+}
+
+/** One control for every canvas in `holder`, so that a group unmasks together. */
+function player(holder, passes) {
+  let timer = null;
+  const slider = element("input", { type: "range", min: 0, max: passes, value: passes, ariaLabel: "Pass", oninput: () => stop() });
+  const place = element("span.small.number");
+  const toggle = button("Replay", () => (timer ? stop() : play()));
+  const show = () => {
+    for (const node of holder.querySelectorAll(".canvas")) node.showPass(slider.valueAsNumber, slider.valueAsNumber === passes);
+    place.textContent = `pass ${slider.value} of ${passes}`;
+  };
+  const stop = () => {
+    timer = clearInterval(timer);
+    toggle.textContent = "Replay";
+    show();
+  };
+  const play = () => {
+    if (slider.valueAsNumber === passes) slider.value = 0;
+    const advance = () => (slider.stepUp(), slider.valueAsNumber < passes && slider.isConnected ? show() : stop());
+    timer = setInterval(advance, Math.max(40, Math.min(700, 6000 / passes)));
+    toggle.textContent = "Pause";
+    show();
+  };
+  show();
+  return element(".player.row", toggle, slider, place, element("span.small", "Darker is later; bars end blocks"));
+}
+
+function attemptCard(attempt, pattern) {
+  const { denoising, transcript, finish } = attempt;
+  const kind = outcome(attempt);
+  const advantage = attempt.advantage ? ` · advantage ${signed(attempt.advantage.toFixed(2))}` : "";
+  const top = element(
+    ".row",
+    badge(kind, { right: "✓ right", wrong: "✗ wrong", error: "! verifier error" }[kind]),
+    kind !== "error" && element("span.small.push", `reward ${figure(attempt.reward)}${advantage}`),
+  );
+  let body = attempt.completion ? element("pre", marked(attempt.completion, pattern)) : element("p.small", "No text");
+  if (transcript) body = messages(transcript, pattern);
+  else if (denoising?.pieces && !pattern) body = canvas(denoising, attempt.passes);
+  const facts = [
+    count(attempt.length, "token"),
+    denoising && attempt.passes > 0 && `${attempt.passes} pass${attempt.passes > 1 ? "es" : ""}, blocks of ${denoising.block_size}`,
+    denoising?.approximations,
+    Object.entries({ ...attempt.metrics, ...attempt.shaping }).map(([name, value]) => `${name} ${figure(value)}`),
+  ];
+  return element(
+    "article.attempt",
+    top,
+    attempt.error != null && element("pre.cause", marked(attempt.error, pattern)),
+    body,
+    Object.entries(attempt.artefacts ?? {}).map(([name, text]) => artefact(name, text, pattern)),
+    element("p.small", finish !== "stop" && [element("span.cause", `ended by ${finish.replaceAll("_", " ")}`), " · "], facts.flat().filter(Boolean).join(" · ")),
+  );
+}

@@ -1,0 +1,220 @@
+"""All that a page shows, as plain data of a bounded size."""
+
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from etude.core.errors import EtudeError
+from etude.core.settings import flatten
+from etude.report.accuracy import accuracy_by_domain
+from etude.report.comparison import Comparison
+from etude.report.curves import held_out_curves, training_curves
+from etude.report.diagnosis import TITLES, WINDOW, Diagnosis
+from etude.report.excerpts import Source, excerpts
+from etude.report.learning import Change, is_it_learning
+from etude.runs.evaluation import EvaluationFolder
+from etude.runs.logs import Record
+from etude.runs.run import RunFolder
+from etude.runs.sweep import SweepFolder
+
+ROLLOUT_BYTES = 9_000_000
+CURVE_NUMBERS = 400_000
+MOST_RUNS = 200
+MOST_TRAINING_STEPS, MOST_EVALUATIONS, MOST_CELLS = 200, 12, 200
+_LONGEST_SETTING = 400
+
+
+@dataclass(frozen=True)
+class _Subject:
+    name: str
+    folder: RunFolder | EvaluationFolder
+    is_stage: bool = False
+
+
+def gather(paths: Sequence[Path]) -> Record:
+    """The runs, evaluations and sweeps at these paths share the page's room equally."""
+    folders = list({folder.path.resolve(): folder for path in paths for folder in _open(path)}.values())
+    names = _names([folder.path for folder in folders])
+    subjects, sweeps = [], []
+    for name, folder in zip(names, folders, strict=True):
+        if isinstance(folder, SweepFolder):
+            sweeps.append(_sweep(name, folder))
+            subjects += _cells(folder, f"{name}/" * (len(folders) > 1))
+        else:
+            subjects += _with_stages(name, folder)
+    if not subjects and not sweeps:
+        raise EtudeError(f"{folders[0].path} has not begun, so there is nothing to report. Try again once it has.")
+    shown = subjects[:MOST_RUNS]
+    return {
+        "title": names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more",
+        "version": version("etude"),
+        "written": time.strftime("%Y-%m-%d at %H:%M %Z"),
+        "sweeps": sweeps,
+        "runs": [_describe(subject, len(shown)) for subject in shown],
+        "left_out": len(subjects) - len(shown),
+    }
+
+
+def _open(path: Path) -> list[RunFolder | EvaluationFolder | SweepFolder]:
+    """A folder of runs stands for them all."""
+    for candidates in ([path], sorted(Path(path).expanduser().glob("*/"))):
+        folders = (kind(own) for own in candidates for kind in (RunFolder, EvaluationFolder, SweepFolder))
+        if found := [folder for folder in folders if folder.exists]:
+            return found
+    cause = "is not a run, an evaluation or a sweep, and holds none" if path.exists() else "does not exist"
+    raise EtudeError(f"{path} {cause}. Give a folder that etude train, eval or sweep wrote, such as runs/quickstart.")
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """Folders' own names, with as much of the path as tells them apart."""
+    whole = [path.resolve() for path in paths]
+    if len({path.name for path in whole}) == len(whole):
+        return [path.name for path in whole]
+    shared = os.path.commonpath([path.parent for path in whole])
+    return [str(path.relative_to(shared)) for path in whole]
+
+
+def _with_stages(name: str, folder: RunFolder | EvaluationFolder) -> list[_Subject]:
+    """While an earlier stage is in training, the run is its stages."""
+    stages = _stages(folder) if isinstance(folder, RunFolder) else []
+    own = [_Subject(name, folder)] if folder.has_begun else []
+    return own + [_Subject(f"{name}, stage {stage.path.name}", stage, is_stage=bool(own)) for stage in stages]
+
+
+def _stages(run: RunFolder) -> list[RunFolder]:
+    names = run.config().get("stages", {}) if run.has_begun else sorted(path.name for path in run.path.glob("stages/*"))
+    return [stage for stage in map(run.stage, names) if stage.has_begun]
+
+
+def _cells(sweep: SweepFolder, prefix: str) -> Iterator[_Subject]:
+    for cell, outcome in sweep.outcomes():
+        if (run := sweep.run(cell)).has_begun:
+            yield _Subject(prefix + cell.name, run)
+        elif outcome.evaluation:
+            yield from _with_stages(prefix + cell.name, EvaluationFolder(sweep.cell_path(cell) / outcome.evaluation))
+
+
+def _sweep(name: str, sweep: SweepFolder) -> Record:
+    table = Comparison.of(sweep.outcomes())
+    lines = [{"labels": line.labels, "figures": line.figures, "seeds": line.seeds} for line in table.lines]
+    return {"name": name, "columns": table.columns, "lines": lines, "notes": table.notes}
+
+
+def _describe(subject: _Subject, among: int) -> Record:
+    folder = subject.folder
+    config = folder.config()
+    settings = {key: _setting(value) for key, value in flatten(config).items() if value not in ({}, [])}
+    try:
+        own = _run(folder, config, among) if isinstance(folder, RunFolder) else _evaluation(folder, config, among)
+    except (LookupError, TypeError) as error:
+        raise EtudeError(
+            f"{folder.path} holds a log or a setting that etude did not write ({error!r}). Restore it."
+        ) from error
+    return {"name": subject.name, "is_stage": subject.is_stage, "settings": settings, **own}
+
+
+def _run(run: RunFolder, config: Record, among: int) -> Record:
+    steps, evals = list(run.metrics), list(run.evals)
+    step, learning = steps[-1]["step"] if steps else 0, is_it_learning(run, evals)
+    faults = Diagnosis.of(steps, config["steps"]).faults.values()
+    curves = training_curves(steps, CURVE_NUMBERS * 3 // 4 // among)
+    trained = {key.removesuffix("/pass_rate") for key in curves["figures"] if key.endswith("/pass_rate")}
+
+    room = ROLLOUT_BYTES // among
+    evaluated = dict.fromkeys(record["step"] for record in evals)
+    held = [Source(f"step {own}", run.eval_attempts(own)) for own in evaluated]
+    training = [
+        Source(f"step {own['step']}", run.rollouts(own["step"]), bool(own.get("verifier_errors")))
+        for own in steps
+        if own["pass_rate"] is not None  # SFT has no rollouts of its own
+    ]
+    held_room = room // 3 if training else room
+    return {
+        "step": step,
+        "facts": _facts(config, step),
+        "learning": {
+            "answer": learning.answer,
+            "headline": learning.headline,
+            "sentence": learning.sentence,
+            "overall": learning.overall and _change(learning.overall),
+            "domains": list(map(_change, learning.domains)),
+        },
+        "earlier": [line for stage in _stages(run) if (line := _stage_line(stage))],
+        "faults": [asdict(fault) | {"title": TITLES[fault.name]} for fault in faults],
+        "is_diagnosed": len(steps) >= min(WINDOW, config["steps"]),
+        "domains": sorted(trained | {record["task"] for record in evals}),
+        "curves": curves,
+        "held_out": held_out_curves(evals, CURVE_NUMBERS // 4 // among),
+        "training": excerpts(training, "draw", room - held_room * bool(held), MOST_TRAINING_STEPS),
+        "held": excerpts(held, "problem", held_room, MOST_EVALUATIONS),
+    }
+
+
+def _facts(config: Record, step: int) -> list[tuple[str, str]]:
+    names = {key: _short(config[key]["name"]) for key in ("task", "objective", "curriculum", "blocks")}
+    usual = {"curriculum": "shuffle", "blocks": "fixed"}
+    return [
+        ("model", _short(config["model"]["name"]) or "from random weights"),
+        *((key, name) for key, name in names.items() if name != usual.get(key)),
+        ("steps", f"{step:,}" + f" of {config['steps']:,} so far" * (step < config["steps"])),
+        ("a step", f"{config['prompts_per_step']} prompts \N{MULTIPLICATION SIGN} {config['group_size']} rollouts"),
+    ]
+
+
+def _stage_line(stage: RunFolder) -> str | None:
+    change = is_it_learning(stage, list(stage.evals)).overall
+    return (
+        change and f"Before that, the stage {stage.path.name} took it from {change.before:.1%} to {change.after:.1%}."
+    )
+
+
+def _change(change: Change) -> Record:
+    return asdict(change) | {"answer": change.answer}
+
+
+def _evaluation(folder: EvaluationFolder, config: Record, among: int) -> Record:
+    """The figures come from the attempts, so an evaluation that is still going has some too."""
+    cells = sorted(folder.cells(), key=lambda cell: (cell.task, cell.step or 0, cell.max_tokens, cell.block_size or 0))
+    results = []
+    for cell in cells:
+        domains = accuracy_by_domain(folder.attempts(cell))
+        results += [
+            asdict(cell) | figures | {"task": cell.task + f"/{figures['task']}" * (len(domains) > 1)}
+            for figures in domains
+        ]
+    sources = [Source(str(cell), folder.attempts(cell)) for cell in cells]
+    return {
+        "facts": [
+            ("model", _short(config["model"]["name"])),
+            ("split", config.get("split", "test")),
+            ("temperature", f"{config['sampling']['temperature']:g}"),
+            ("attempts at a problem", str(config["samples"])),
+        ],
+        "results": results,
+        "notes": _overlaps(folder),
+        "held": excerpts(sources, "problem", ROLLOUT_BYTES // among, MOST_CELLS),
+    }
+
+
+def _overlaps(folder: EvaluationFolder) -> list[str]:
+    """Only the command that finished the evaluation had the training rows at hand."""
+    with suppress(OSError, ValueError):
+        rows = json.loads((folder.path / "results.json").read_bytes())["results"]
+        leaks = {row["task"]: row["overlap"] for row in rows if row["overlap"]}
+        return [f"{count} problems of {task} are also in the run's training rows." for task, count in leaks.items()]
+    return []
+
+
+def _short(name: str) -> str:
+    """The end of a path, which is the part that says something."""
+    return "/".join(Path(name).parts[-2:]) if name.startswith("/") else name
+
+
+def _setting(value: object) -> str:
+    text = value if isinstance(value, str) and value.isprintable() and value else json.dumps(value, default=str)
+    return text if len(text) <= _LONGEST_SETTING else f"{text[:_LONGEST_SETTING]}…"
