@@ -33,7 +33,7 @@ def load(kind, dtype=torch.float32, **options):
         return from_autoregressive(tiny.save_model(folder, vocab_size=112), 4, CPU, dtype, **options)
 
 
-class _Dense:
+class Dense:
     """One row under a full attention mask."""
 
     def __init__(self, tokens, blocks):
@@ -57,6 +57,6 @@ def block_numbers(network, prompt_length, length, size):
 def plain_logits(network, prompt, tokens, size):
     """The logits that predict each of `tokens`, from one pass over the whole row."""
     row = [network.mask_token if token == MASK else token for token in prompt + tokens]
-    layout = _Dense(row, block_numbers(network, len(prompt), len(row), size))
+    layout = Dense(row, block_numbers(network, len(prompt), len(row), size))
     logits = network.logits(network.run(layout, range(len(row))))
     return logits[len(prompt) - network.architecture.shift :][: len(tokens)]
