@@ -16,7 +16,7 @@ from etude.models.hardware import choose_device
 from etude.models.loading import load_adapter, load_policy
 from etude.models.policy import Policy
 from etude.models.settings import InferenceSettings
-from etude.models.source import MOST_STACKED_ADAPTERS, reading, unstack
+from etude.models.source import MOST_STACKED_ADAPTERS, SavedAdapter, read_json, reading, unstack
 from etude.runs import lineage
 from etude.runs.run import RunFolder
 from etude.sampling.remote.routes import application
@@ -75,20 +75,20 @@ class _RunWeights:
             base, stack = unstack(model)
             self._given = {Path(name).resolve() for name in (base, *(adapter.name for adapter in stack))}
         self._form: object = None
-        """Of the adapter that was last opened: what another must have in common with it to take its place."""
+        """Of what was last opened. An adapter of the same form takes its place, and the base is not read again."""
 
     def open(self, folder: Path, present: Policy | None) -> Policy:
         folder = self._confined(folder)
         owner = RunFolder(folder.parent.parent)
         trained = owner.config()["model"] if owner.exists and owner.has_begun else {}
         table = {key: trained[key] for key in trained.keys() & InferenceSettings.model_fields.keys() - {"device"}}
-        settings = ServeSettings.parse(override({"model": table | {"name": folder}}, self._overrides)).model
-        _, stack = unstack(settings.name)
-        form = (table, stack[-1].config) if stack else None
-        if form and form == self._form and present and present.adapter:
-            load_adapter(present.adapter, stack[-1])
+        with reading(str(folder)):
+            form = table, read_json(str(folder), lineage.ADAPTER_CONFIG)
+        if present and present.adapter and form == self._form:
+            weights = str(folder / "adapter_model.safetensors")
+            load_adapter(present.adapter, SavedAdapter(str(folder), present.adapter.active_peft_config, weights, None))
             return present
-        policy = load_policy(settings)
+        policy = load_policy(ServeSettings.parse(override({"model": table | {"name": folder}}, self._overrides)).model)
         self._form = form
         return policy
 
