@@ -252,6 +252,7 @@ def test_a_run_brings_its_task_length_and_overlap_and_its_checkpoints_are_named(
         (step, 4, 5, 2) for step in (0, 1, 2)
     ]
     assert rows[1]["model"] == str(trained / "checkpoints/step-000001")
+    assert etude.evaluate(trained, checkpoint=0, sampling={"temperature": 0.5}, quiet=True).rows[0]["max_tokens"] == 4
     alone = command(rows[1]["model"])
     assert "at step 1, 4 tokens: 2 of 5 problems are also in the run's training rows" in alone.stdout
     assert "Loading" not in alone.stderr

@@ -8,7 +8,7 @@ from etude.report.terminal import percent, printable
 from etude.runs.evaluation import Cell
 from etude.runs.logs import Record
 
-_BENCHMARK_METRICS = {"per_cell": "per cell", "per_person": "per person"}
+BENCHMARK_METRICS = {"per_cell": "per cell", "per_person": "per person"}
 
 
 def describe(settings: Record, rows: Sequence[Record], skipped: Sequence[str]) -> str:
@@ -23,7 +23,7 @@ def describe(settings: Record, rows: Sequence[Record], skipped: Sequence[str]) -
         f"decoding: {' '.join(f'{key}={value}' for key, value in decoding.items())}",
         *["split: train"] * (settings["split"] == "train"),
         "",
-        *_aligned([_columns(row) for row in rows]),
+        *aligned([_columns(row) for row in rows]),
         "",
         *(note for row in rows for note in _notes(row)),
         *(f"{task} was left out: it has no {kind} rows." for task in skipped),
@@ -43,7 +43,7 @@ def _columns(row: Record) -> dict[str, str]:
         "pass@1": ("~" if metrics.get("approximate") else "") + percent(row["pass@1"]),
         "95% interval": "-".join(map(percent, row["interval"] or [None])),
         **{key: percent(row[key]) for key in (f"pass@{samples}", f"pass^{samples}") if samples > 1},
-        **{title: percent(metrics[key]) if key in metrics else "" for key, title in _BENCHMARK_METRICS.items()},
+        **{title: percent(metrics[key]) if key in metrics else "" for key, title in BENCHMARK_METRICS.items()},
         "tokens": f"{row['length']:.1f}",
         "passes": f"{row['passes']:.1f}",
         "truncated": percent(row["truncated"]),
@@ -51,12 +51,18 @@ def _columns(row: Record) -> dict[str, str]:
     }
 
 
-def _aligned(rows: Sequence[dict[str, str]]) -> list[str]:
-    """Leaves out empty columns. Nothing is wrapped or cut to a terminal's width, so that scripts can read it."""
+def aligned(rows: Sequence[dict[str, str]], labels: int = 1) -> list[str]:
+    """The first `labels` columns are set to the left, and figures to the right.
+
+    Leaves out empty columns. Nothing is wrapped or cut to a terminal's width, so that scripts can read it.
+    """
     titles = [title for title in rows[0] if any(row[title] for row in rows)]
     table = [titles, *([row[title] or "-" for title in titles] for row in rows)]
-    first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
-    return ["  ".join([line[0].ljust(first), *map(str.rjust, line[1:], others)]) for line in table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        "  ".join([*map(str.ljust, line[:labels], widths), *map(str.rjust, line[labels:], widths[labels:])])
+        for line in table
+    ]
 
 
 def _notes(row: Record) -> list[str]:

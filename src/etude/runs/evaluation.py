@@ -1,6 +1,7 @@
 """An evaluation's folder."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -8,6 +9,8 @@ from typing import Any, ClassVar
 from etude.runs import atomic
 from etude.runs.folder import Folder
 from etude.runs.logs import Log
+
+_ATTEMPTS = re.compile(r"attempts/(?:step-(\d+)/)?tokens-(\d+)/(?:blocks-(\d+)/)?([^/.][^/]*)\.jsonl")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,19 @@ class EvaluationFolder(Folder):
         step = "" if cell.step is None else f"step-{cell.step:06d}"
         blocks = "" if cell.block_size is None else f"blocks-{cell.block_size}"
         return Log(self.path / "attempts" / step / f"tokens-{cell.max_tokens}" / blocks / f"{cell.task}.jsonl")
+
+    def cells(self) -> list[Cell]:
+        """All that have attempts, whichever command made them."""
+        names = sorted(path.relative_to(self.path).as_posix() for path in self.path.glob("attempts/**/*.jsonl"))
+        found = (match.groups() for match in map(_ATTEMPTS.fullmatch, names) if match)
+        return [
+            Cell(int(step) if step else None, int(tokens), task, int(size) if size else None)
+            for step, tokens, size, task in found
+        ]
+
+    def manifest(self, task: str) -> Log:
+        """Of the training split: the problems that are attempted, with their rows."""
+        return Log(self.path / "problems" / f"{task}.jsonl")
 
     def write_results(self, results: Mapping[str, Any]) -> None:
         atomic.write_text(self.path / "results.json", json.dumps(results, indent=2) + "\n")

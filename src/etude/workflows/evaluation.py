@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from etude.blocks.named.fixed import Fixed
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.records import Problem
@@ -23,8 +24,9 @@ from etude.models.loading import denoises, load_policy
 from etude.report.accuracy import accuracy_by_domain
 from etude.report.table import describe
 from etude.report.terminal import Display
+from etude.runs import atomic
 from etude.runs.evaluation import Cell, EvaluationFolder
-from etude.runs.logs import Record
+from etude.runs.logs import Log, Record
 from etude.tasks.overlap import overlap
 from etude.tasks.problems import Problems, digest, domain_of
 from etude.workflows import heldout, suite
@@ -32,6 +34,7 @@ from etude.workflows.evaluation_settings import EvaluationSettings, Subject, res
 from etude.workflows.interruption import Interrupted, Interruption
 from etude.workflows.own_task import training_rows
 from etude.workflows.pairing import local_episodes, refuse_unless_diffusion
+from etude.workflows.planning import learnt_planner
 from etude.workflows.suite import Exam
 
 EVALS = Path("evals")
@@ -136,22 +139,33 @@ class _Sitting:
         pending = {cell: decoding for cell, decoding in self.cells(step).items() if self._remaining(cell)[0]}
         if not pending:
             return
-        settings = self.settings
-        model = settings.model.model_copy(update={"name": name})
-        schedules = settings.schedules()
-        refuse_unless_diffusion(denoises(model), settings.sampling, next(iter(schedules.values())))
-        self.display.note(f"Loading {name}")
-        policy = load_policy(model)
-        first_task = next(iter(self.exams.values())).task
-        episodes = local_episodes(first_task, policy, settings.sampling, settings.blocks, settings.sampler_batch)
+        by_size = self._open(name)
         self.folder.begin(self.fixed, self.fingerprints)
+        for label, exam in self.exams.items():
+            if self.settings.split == "train" and not (manifest := self.folder.manifest(label).path).exists():
+                with atomic.replacing(manifest) as draft:
+                    Log(draft).append(exam.manifest(label))
         try:
             for cell, decoding in pending.items():
-                episodes = replace(episodes, task=self.exams[cell.task].task, blocks=schedules[cell.block_size])
+                episodes = replace(by_size[cell.block_size], task=self.exams[cell.task].task)
                 self.interruption.run(self._fill(cell, decoding, episodes, name))
         except Interrupted:
             self.display.note(f"Finished attempts are in {self.folder.path}. The same command resumes.")
             raise
+
+    def _open(self, name: str) -> dict[int | None, Episodes]:
+        """Loads a model, and gives its episodes for each of the block sizes."""
+        settings, schedules = self.settings, self.settings.schedules()
+        model = settings.model.model_copy(update={"name": name})
+        refuse_unless_diffusion(denoises(model), settings.sampling, next(iter(schedules.values())))
+        self.display.note(f"Loading {name}")
+        policy = load_policy(model)
+        first_task = next(iter(self.exams.values())).task
+        episodes = local_episodes(first_task, policy, settings.sampling, Fixed(), settings.sampler_batch)
+        return {
+            size: replace(episodes, planner=learnt_planner(schedule, policy, name, self.display.warn))
+            for size, schedule in schedules.items()
+        }
 
     async def _fill(self, cell: Cell, decoding: Decoding, episodes: Episodes, name: str) -> None:
         settings, log = self.settings, self.folder.attempts(cell)

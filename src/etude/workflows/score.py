@@ -11,6 +11,7 @@ from etude.core.errors import EtudeError
 from etude.core.records import Problem, Verdict
 from etude.core.rows import PlacedRow
 from etude.tasks.dataset import DatasetTask
+from etude.tasks.named.mix import Mix
 from etude.tasks.task import Task
 
 _KINDS = {"task": (str | Mapping, "a name or a table"), "row": (Mapping, "an object"), "completion": (str, "text")}
@@ -53,7 +54,7 @@ def _task_of(case: Mapping[str, Any], place: str, tasks: dict[str, Task]) -> Tas
 
 def _verifier_of(table: object) -> Task:
     task = Task.parse(table, "task.")
-    if task.name == "mix":
+    if isinstance(task, Mix):
         raise EtudeError("a mix has no verifier of its own. Name the row's own task.")
     if isinstance(task, DatasetTask):  # Each case brings its row, so the task needs none of its own.
         task = task.model_copy(update={"train": False, "test": False})

@@ -2,16 +2,23 @@
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic_core import to_jsonable_python
 
 from etude.core.errors import EtudeError
-from etude.core.records import Problem, Split
+from etude.core.records import Problem, Split, Verdict
 from etude.core.settings import flatten
 from etude.report.terminal import Display
+from etude.runs.logs import Record
 from etude.tasks.bases.generated import PuzzleTask
 from etude.tasks.dataset import DatasetTask
+from etude.tasks.named.mix import Mix
 from etude.tasks.overlap import fingerprint
 from etude.tasks.problems import digest, domain_of
 from etude.tasks.task import Task
@@ -37,6 +44,20 @@ class Exam:
     def fingerprints(self, label: str) -> dict[str, str]:
         code = digest([file.read_bytes() for file in _code_files(self.task)])
         return {f"the rows of {label}": fingerprint(self.split), f"the code of {label}": f"{code:016x}"}
+
+    def manifest(self, label: str) -> Iterator[Record]:
+        """The problems to attempt, so that their attempts can be read without the task, its code or its downloads."""
+        chosen, counts = {problem.id for problem in self.problems}, Counter[str]()
+        for problem in self.split:
+            task, domain = self.task, label
+            if isinstance(task, Mix):
+                task, domain = task.origin(problem)[0], problem.domain.partition("/")[0]
+            if problem.id in chosen:
+                best = task.weigh(Verdict.of(True)).score if isinstance(task, DatasetTask) else 1.0
+                entry = {"problem": problem.id, "domain": domain, "index": counts[domain], "best_score": best}
+                content = {} if problem.confidential else {"prompt": problem.prompt, "row": dict(problem.row)}
+                yield entry | to_jsonable_python(content, bytes_mode="base64", inf_nan_mode="null", fallback=_plain)
+            counts[domain] += 1
 
 
 def with_local_copies(tasks: Mapping[str, Task], data: Path, split: Split) -> dict[str, Task]:
@@ -78,6 +99,10 @@ def load(
         setting = f"tasks.{next(iter(tasks))}.{split}" if several else f"task.{split}"
         raise EtudeError(f"There are no {kind} rows in {', '.join(tasks)}. Give some with {setting}.")
     return exams
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
 def _is_told_to_generate(task: Task) -> bool:

@@ -1,7 +1,7 @@
 """Several tasks as one, with metrics kept per domain."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
+from etude.core.environment import Environment, Message
 from etude.core.errors import EtudeError, suggest
 from etude.core.records import Problem, Split, Tokens, Verdict
 from etude.tasks.problems import Problems, domain_of
@@ -46,32 +47,49 @@ class Mix(Task):
         if self.weights is not None and self.equal_size:
             raise ValueError("weights and equal_size both set the domains' shares. Keep one.")
         for domain in self.weights or ():
-            if domain not in self.tasks:
+            if self.tasks and domain not in self.tasks:
                 raise ValueError(f"weights names '{domain}', which is not in the mix. {suggest(domain, self.tasks)}")
         for domain in self.tasks:
             if not domain or set(domain) & set("/#"):
                 raise ValueError(f"'{domain}' cannot name a domain. Use a word without '/' or '#'.")
         return self
 
+    @property
+    def parts(self) -> Mapping[str, Task]:
+        """Each domain's task."""
+        return self.tasks
+
+    def part_problems(self, domain: str, split: Split) -> Problems:
+        with within(domain):
+            return Problems.of(self.parts[domain].problems(split))
+
+    def origin(self, problem: Problem) -> tuple[Task, Problem]:
+        """The part that a problem came from, and the problem as that part knows it."""
+        domain, _, inner = problem.domain.partition("/")
+        task = self.parts[domain]
+        return task, replace(problem, id=problem.id.partition("/")[2], domain=inner or domain_of(task.name))
+
     def check(self) -> None:
         for domain, task in self.tasks.items():
-            with _within(domain):
+            with within(domain):
                 task.check()
 
     def problems(self, split: Split) -> Problems:
-        parts = {}
-        for domain, task in self.tasks.items():
-            with _within(domain):
-                if part := Problems.of(task.problems(split)):
-                    parts[domain] = part
+        parts = {domain: part for domain in self.parts if (part := self.part_problems(domain, split))}
         sizes = self._training_sizes(parts) if split == "train" else {key: len(part) for key, part in parts.items()}
         return Problems.join([self._resized(domain, part, sizes[domain]) for domain, part in parts.items()])
 
     def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
-        domain, _, inner = problem.domain.partition("/")
-        task = self.tasks[domain]
-        original = replace(problem, id=problem.id.partition("/")[2], domain=inner or domain_of(task.name))
+        task, original = self.origin(problem)
         return task.verify(original, completion, tokens)
+
+    def environment(self, problem: Problem) -> Environment:
+        task, original = self.origin(problem)
+        return task.environment(original)
+
+    def transcript(self, problem: Problem) -> Sequence[Message] | None:
+        task, original = self.origin(problem)
+        return task.transcript(original)
 
     def _training_sizes(self, parts: Mapping[str, Problems]) -> dict[str, int]:
         sizes = {domain: len(part) for domain, part in parts.items()}
@@ -91,7 +109,7 @@ class Mix(Task):
         """Whole passes over `part`, then a sample of it for what remains, under the mix's ids and domains."""
         passes, rest = divmod(size, len(part))
         resized = part.take(np.concatenate([np.tile(np.arange(len(part)), passes), part.sample(rest)]))
-        own = domain_of(self.tasks[domain].name)
+        own = domain_of(self.parts[domain].name)
 
         def build(index: int) -> Problem:
             problem, copy = resized[index], index // len(part)
@@ -109,7 +127,7 @@ def _name_in(part: object) -> object:
 
 
 @contextmanager
-def _within(domain: str) -> Iterator[None]:
+def within(domain: str) -> Iterator[None]:
     """Makes a part's errors name its settings as the user must write them."""
     try:
         yield

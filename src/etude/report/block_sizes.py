@@ -1,0 +1,58 @@
+"""What a Block-R1 data set says about its domains: the sizes that each prefers, and how far apart they are."""
+
+import itertools
+from collections.abc import Mapping
+
+from etude.report.table import aligned
+from etude.report.terminal import percent, printable
+from etude.runs.logs import Record
+
+
+def distance(one: Mapping[str, int], other: Mapping[str, int]) -> float | None:
+    """The Wasserstein distance between two counts of sizes, with the sizes in order at even steps from 0 to 1."""
+    sizes = sorted(one, key=int)
+    totals = sum(one.values()), sum(other.values())
+    if not all(totals):
+        return None
+    surplus = itertools.accumulate(one[size] / totals[0] - other[size] / totals[1] for size in sizes[:-1])
+    return sum(map(abs, surplus)) / (len(sizes) - 1)
+
+
+def describe(meta: Record) -> str:
+    domains = meta["per_domain"]
+    counts = [
+        {
+            "domain": name,
+            "problems": str(own["seen_manifest"]),
+            "kept": str(own["kept"]),
+            "ties": _share(own["ties"], own["kept"]),
+            "no gap": _share(own["no_gap"], own["kept"]),
+            "filtered": str(own["skipped_not_a_gt_b"]),
+            "incomplete": str(own["skipped_missing_reward"] + own["skipped_no_orig_idx"] or ""),
+            "duplicates": str(own["skipped_duplicate"] or ""),
+        }
+        for name, own in domains.items()
+    ]
+    sizes = [
+        {"block size": f"{name}: {title}", **figures}
+        for name, own in domains.items()
+        for title, figures in (
+            ("teacher's reward", {size: percent(reward) for size, reward in own["mean_reward_a"].items()}),
+            ("student's reward", {size: percent(reward) for size, reward in own["mean_reward_b"].items()}),
+            ("rows labelled", {size: _share(count, own["kept"]) for size, count in own["best_sizes"].items()}),
+        )
+    ]
+    apart = [
+        {"distance": name, **{other: "-" if far is None else f"{far:.3f}" for other, far in row.items()}}
+        for name, row in meta["distances"].items()
+    ]
+    tables = [counts, sizes, *[apart] * (len(domains) > 1)]
+    ties = _share(sum(own["ties"] for own in domains.values()), meta["total_kept"])
+    total = f"{meta['total_kept']:,} of {meta['total_seen']:,} rows kept."
+    total += f" In {ties} of them sizes tie, and the first in the order above is taken."
+    models = f"teacher: {meta['model_a']}\nstudent: {meta['model_b']}"
+    return printable("\n\n".join([models, *("\n".join(aligned(table)) for table in tables), total]))
+
+
+def _share(part: int, whole: int) -> str:
+    return percent(part / whole if whole else None)

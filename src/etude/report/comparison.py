@@ -1,0 +1,162 @@
+"""A sweep's one table: a row per setting, a column per domain, and the seeds taken together."""
+
+import csv
+import io
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import NamedTuple, Self
+
+from etude.report.table import BENCHMARK_METRICS, aligned
+from etude.report.terminal import printable
+from etude.runs.logs import Record
+from etude.runs.sweep import GridCell, Outcome
+
+_MOST_FAILURES = 20
+
+
+class Figure(NamedTuple):
+    mean: float
+    deviation: float | None
+    """The standard deviation over seeds, if there are several."""
+    seeds: int
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Figure":
+        return cls(fmean(values), stdev(values) if len(values) > 1 else None, len(values))
+
+    def __str__(self) -> str:
+        return f"{self.mean:.1f}" + ("" if self.deviation is None else f" ± {self.deviation:.1f}")
+
+
+class Line(NamedTuple):
+    labels: dict[str, str]
+    figures: dict[str, Figure]
+    """Accuracies in percent, and `passes`."""
+
+    @property
+    def seeds(self) -> str:
+        counts = sorted({figure.seeds for figure in self.figures.values()})
+        return "-".join(map(str, dict.fromkeys(counts[:1] + counts[-1:])))
+
+
+class _Result(NamedTuple):
+    """One domain's figures in one cell."""
+
+    labels: dict[str, str]
+    seed: str
+    row: Record
+
+
+@dataclass(frozen=True)
+class Comparison:
+    columns: Sequence[str]
+    lines: Sequence[Line]
+    notes: Sequence[str]
+
+    @classmethod
+    def of(cls, outcomes: Sequence[tuple[GridCell, Outcome]]) -> Self:
+        results = [result for cell, outcome in outcomes for result in _results(cell, outcome.rows)]
+        titles = _label_titles([cell for cell, _ in outcomes], results)
+        groups = defaultdict[tuple[str, ...], list[_Result]](list)
+        for result in results:
+            groups[tuple(result.labels[title] for title in titles)].append(result)
+        domains = list(dict.fromkeys(result.row["task"] for result in results))
+        lines = [Line(dict(zip(titles, key, strict=True)), _figures(group, domains)) for key, group in groups.items()]
+        titled = (f"{domain} {title}".strip() for domain in domains for title in ("", *BENCHMARK_METRICS.values()))
+        columns = [title for title in (*titled, "mean", "passes") if any(title in line.figures for line in lines)]
+        return cls(columns, lines, list(_notes(outcomes)))
+
+    def __str__(self) -> str:
+        table = [*aligned(self._texts(), len(self.lines[0].labels)), ""] if self.lines else []
+        return printable("\n".join([*table, *self.notes]))
+
+    def markdown(self) -> str:
+        table = []
+        if rows := self._texts():
+            rule = ["---" if title in self.lines[0].labels else "---:" for title in rows[0]]
+            header, *body = (map(_escaped, cells) for cells in (rows[0], *(row.values() for row in rows)))
+            table = [*(f"| {' | '.join(cells)} |" for cells in (header, rule, *body)), ""]
+        return "\n".join([*table, *(f"- {_escaped(note)}" for note in self.notes), ""])
+
+    def csv(self) -> str:
+        text = io.StringIO()
+        writer = csv.writer(text)
+        titles = [title for column in self.columns for title in (column, f"{column} sd")]
+        writer.writerow(map(_inert, [*(self.lines[0].labels if self.lines else ()), *titles, "seeds"]))
+        for line in self.lines:
+            values = (value for column in self.columns for value in line.figures.get(column, (None, None))[:2])
+            numbers = ("" if value is None else f"{value:.2f}" for value in values)
+            fewest = min((figure.seeds for figure in line.figures.values()), default=0)
+            writer.writerow([*map(_inert, line.labels.values()), *numbers, fewest])
+        return text.getvalue()
+
+    def _texts(self) -> list[dict[str, str]]:
+        return [
+            line.labels | {title: str(line.figures.get(title, "-")) for title in self.columns} | {"seeds": line.seeds}
+            for line in self.lines
+        ]
+
+
+def _results(cell: GridCell, rows: Sequence[Record]) -> Iterator[_Result]:
+    """A run's one trained checkpoint has no number, since the best step differs from seed to seed."""
+    steps = {row["step"] for row in rows if row["step"]}
+    axes = {axis: label for axis, label in cell.axes.items() if axis != "seed"}
+    for row in rows:
+        step = "trained" if steps == {row["step"]} else "-" if row["step"] is None else f"step {row['step']}"
+        own = {"weights": step, "max tokens": str(row["max_tokens"]), "block size": str(row["block_size"] or "-")}
+        yield _Result(axes | own, cell.axes.get("seed", ""), row)
+
+
+def _label_titles(cells: Sequence[GridCell], results: Sequence[_Result]) -> list[str]:
+    """What tells rows apart. Runs on different tasks share a row if no domain would then have two figures."""
+    choices = [*(cell.axes for cell in cells), *(result.labels for result in results)]
+    every = results[0].labels if results else {}
+    titles = [title for title in every if len({labels[title] for labels in choices if title in labels}) > 1]
+    others = [title for title in titles if title != "task"]
+    places = {(*(result.labels[title] for title in others), result.seed, result.row["task"]) for result in results}
+    return others if len(places) == len(results) else titles
+
+
+def _figures(results: Sequence[_Result], domains: Sequence[str]) -> dict[str, Figure]:
+    values, by_seed = defaultdict[str, list[float]](list), defaultdict[str, list[Record]](list)
+    for _, seed, row in results:
+        if row["pass@1"] is not None:
+            by_seed[seed].append(row)
+            values[row["task"]].append(100 * row["pass@1"])
+            for key in BENCHMARK_METRICS.keys() & row["metrics"].keys():
+                values[f"{row['task']} {BENCHMARK_METRICS[key]}"].append(100 * row["metrics"][key])
+    for rows in by_seed.values():
+        values["passes"].append(fmean(row["passes"] for row in rows))
+        if len(rows) == len(domains) > 1:
+            values["mean"].append(100 * fmean(row["pass@1"] for row in rows))
+    return {title: Figure.of(own) for title, own in values.items()}
+
+
+def _notes(outcomes: Sequence[tuple[GridCell, Outcome]]) -> Iterator[str]:
+    counts = Counter(outcome.status for _, outcome in outcomes)
+    if counts["done"]:
+        yield "Accuracy (pass@1, %) and forward passes per attempt: the mean ± the standard deviation over seeds."
+    yield f"Cells: {counts['done']} done, {counts['failed']} failed, {counts['pending']} pending."
+    failures = [(cell, outcome) for cell, outcome in outcomes if outcome.status == "failed"]
+    for cell, outcome in failures[:_MOST_FAILURES]:
+        yield f"{cell.name} failed: {' '.join(str(outcome.error).split()):.400}"
+    if len(failures) > _MOST_FAILURES:
+        yield "The other failures are in cells/*/outcome.json."
+    for key, what in (
+        ("verifier_errors", "attempts that broke the verifier"),
+        ("overlap", "problems seen in training"),
+    ):
+        if names := [cell.name for cell, outcome in outcomes if any(row[key] for row in outcome.rows)]:
+            yield f"{len(names)} cell(s) have {what}, such as {names[0]}. Their logs say how many."
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(printable(text).split()))
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would take it for a formula."""
+    return f"'{text}" if re.match(r"\s*[=+@-].", text, re.DOTALL) else text

@@ -1,0 +1,121 @@
+"""Runs a grid's unfinished cells here, or writes a Slurm array that does."""
+
+import functools
+import shlex
+import signal
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NoReturn
+
+from etude.core.errors import EtudeError
+from etude.report.comparison import Comparison
+from etude.report.terminal import Display
+from etude.runs import atomic
+from etude.runs.sweep import Outcome, SweepFolder
+from etude.workflows import cell_workers, slurm
+from etude.workflows.grid import Grid, Job
+from etude.workflows.interruption import Interrupted
+
+
+def faults_in(jobs: Sequence[Job], chosen: int) -> dict[str, str]:
+    """By cell, the settings that cannot work. It is an error if that is so of all the `chosen` cells."""
+    if not jobs:
+        return {}
+    from etude.workflows.cell import fault_in  # imports torch
+
+    faults = {job.cell.name: fault for job in jobs if (fault := fault_in(job))}
+    if len(faults) == chosen:
+        name = jobs[0].cell.name
+        raise EtudeError(f"No cell can run. The first, {name}:\n{faults[name]}")
+    return faults
+
+
+def run(grid: Grid, chosen: Sequence[Job], folder: SweepFolder, at_once: int | None, display: Display) -> None:
+    """Runs the chosen cells that are not done, those that failed before too."""
+    jobs = _prepare(grid, chosen, folder, display)
+    if not jobs:
+        return
+    free = cell_workers.slots(at_once)
+    display.note(
+        f"Running {len(jobs)} of {len(chosen)} cells, {len(free)} at a time. Logs: {folder.path}/cells/*/log.txt"
+    )
+    before = signal.signal(signal.SIGTERM, _stop)
+    try:
+        with closing(cell_workers.run_all(jobs, functools.partial(_work, folder=folder), free)) as outcomes:
+            for count, (job, outcome) in enumerate(outcomes, 1):
+                folder.record(job.cell, outcome)
+                line = f"{count}/{len(jobs)} {job.cell.name}: {outcome.status}"
+                display.note(f"{line}. {outcome.error}" if outcome.error else line)
+    except KeyboardInterrupt:
+        display.note(f"Stopped. The same command resumes {folder.path}.")
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def write_array(
+    grid: Grid,
+    chosen: Sequence[Job],
+    folder: SweepFolder,
+    arguments: Sequence[str],
+    at_once: int | None,
+    display: Display,
+) -> Path | None:
+    """The script for the chosen cells that are not done, if any. `arguments` are the sweep and its overrides."""
+    names = [job.cell.name for job in _prepare(grid, chosen, folder, display)]
+    if not names:
+        return None
+    count = min(len(names), slurm.LARGEST_ARRAY)
+    options = {
+        "job-name": folder.path.name,
+        "gres": "gpu:1",
+        "output": slurm.log_pattern(folder.path / "slurm", "%A_%a.log"),
+        "signal": "B:TERM@300",  # time to save before the limit
+        **{key.replace("_", "-"): value for key, value in grid.slurm.items()},
+        "array": f"0-{count - 1}" + (f"%{at_once}" if at_once else ""),
+    }
+    shares = (shlex.quote(",".join(names[task::count])) for task in range(count))
+    command = slurm.etude_command("sweep", *arguments, "--out", folder.path)
+    lines = [
+        "cells=(",
+        *(f"  {share}" for share in shares),
+        ")",
+        f'exec {command} --cells "${{cells[SLURM_ARRAY_TASK_ID]}}"',
+    ]
+    script = folder.path / "slurm" / "array.sh"
+    atomic.write_text(script, slurm.batch_script(options, lines))
+    return script
+
+
+def tabulate(folder: SweepFolder) -> Comparison:
+    with folder.writing():
+        comparison = Comparison.of(folder.outcomes())
+        atomic.write_text(folder.path / "results.md", comparison.markdown())
+        atomic.write_text(folder.path / "results.csv", comparison.csv())
+    return comparison
+
+
+def _prepare(grid: Grid, chosen: Sequence[Job], folder: SweepFolder, display: Display) -> list[Job]:
+    """The jobs left to run. Those with faulty settings are recorded as failed."""
+    folder.check({})
+    jobs = [job for job in chosen if folder.outcome(job.cell).status != "done"]
+    faults = faults_in(jobs, len(chosen))
+    folder.lay_out([job.cell for job in grid.jobs])
+    for job in jobs:
+        if fault := faults.get(job.cell.name):
+            folder.record(job.cell, Outcome("failed", error=fault))
+    if faults:
+        name = next(iter(faults))
+        display.warn(f"{len(faults)} cell(s) have faulty settings, and are left out. The first, {name}: {faults[name]}")
+    return [job for job in jobs if job.cell.name not in faults]
+
+
+def _work(job: Job, folder: SweepFolder) -> Outcome:
+    from etude.workflows.cell import carry_out  # imports torch, which must wait until the worker has its device
+
+    return carry_out(job, folder)
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise Interrupted(number)
