@@ -61,7 +61,10 @@ def load_policy(
     if training and training.scratch:
         network = _from_scratch(training, seed, device)
         if sharding:
-            sharding.apply(network.module, network.layers())
+            if training.scratch.causal:
+                causal.shard(network.module, sharding)
+            else:
+                sharding.apply(network.module, network.layers())
             sharding.settle(lambda: None)
         codec, adapter, adapted_size = TokenizerCodec(byte_tokenizer(), settings, (), network.context), None, None
     else:

@@ -1,5 +1,6 @@
 """Spreads a model's weights over the processes, with FSDP2. Each layer is gathered only while it runs."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -34,16 +35,20 @@ class Sharding:
         self.expert_mesh: DeviceMesh | None = None
         """`ep` holds different experts, and `efsdp` slices of the same ones. transformers also asks for a `tp`."""
         if expert_processes > 1:
+            # torch would advise, at each gathering of experts, on a mesh that FSDP2 itself made.
+            logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
             shape = (processes // expert_processes, expert_processes, 1)
             self.expert_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("efsdp", "ep", "tp"))
         self._root: Any = None
 
-    def apply(self, module: nn.Module, layers: Iterable[nn.Module], experts: Iterable[nn.Module] = ()) -> None:
+    def apply(self, module: nn.Module, layers: Iterable[nn.Module], experts: Sequence[nn.Module] = ()) -> None:
         """Slices `module`, which may still be on the meta device, so that no process need ever hold it whole."""
         # FSDP2 warns of what an in-place change to a layer's output would do. Nothing makes one.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         units: list[Any] = []
         if self.expert_mesh:
+            if not experts:
+                raise EtudeError("parallel.experts needs a mixture of experts that transformers can divide. Remove it.")
             units += [fully_shard(each, mesh=self.expert_mesh["efsdp"]) for each in experts]
         units += [fully_shard(layer, mesh=self._mesh) for layer in layers]
         # The head runs in chunks after the body, as often as this process needs, so it stays gathered until then.

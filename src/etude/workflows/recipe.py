@@ -22,6 +22,7 @@ from etude.objectives.objective import Objective
 from etude.report.trackers import Trackers
 from etude.sampling.remote.settings import Servers
 from etude.tasks.task import Task
+from etude.workflows.mllog import Submission
 from etude.workflows.pairing import refuse_unless_diffusion
 from etude.workflows.stages import stage_tables
 
@@ -34,6 +35,12 @@ class Evaluation(Settings):
 
     every: int = Field(50, ge=1)
     """Steps between evaluations."""
+    first: int = Field(0, ge=0)
+    """The step of the first one."""
+    metric: str = "pass@1"
+    """What `target` and the best checkpoint go by, as a mean over domains: also `pass@K` or `pass^K` of K samples."""
+    target: float | None = Field(None, gt=0, le=1)
+    """End the run at the first evaluation that reaches this."""
     problems: int | None = Field(256, ge=1)
     """The most problems per domain, the same ones each time. `false` is all."""
     samples: int = Field(1, ge=1)
@@ -47,7 +54,14 @@ class Evaluation(Settings):
     def _refuse_idle_settings(self) -> Self:
         if self.temperature == 0 and (self.samples > 1 or self.top_p < 1):
             raise ValueError("samples and top_p do nothing under greedy decoding. Raise eval.temperature.")
+        if self.metric not in (
+            metrics := ["pass@1", *[f"pass{sign}{self.samples}" for sign in "@^" if self.samples > 1]]
+        ):
+            raise ValueError(f"with {self.samples} samples, metric must be one of: {', '.join(metrics)}.")
         return self
+
+    def is_due(self, step: int) -> bool:
+        return step >= self.first and (step - self.first) % self.every == 0
 
     def decoding(self, training: Decoding) -> Decoding:
         changes = {"temperature": self.temperature, "top_p": self.top_p}
@@ -83,6 +97,7 @@ class Recipe(Settings):
     parallel: Parallel = Parallel()
     servers: Servers | None = None
     trackers: Trackers = Trackers()
+    mllog: Submission | None = None
     stages: dict[str, "Recipe"] | None = None
     """What comes before this training, in order: each a table of the settings in which it differs."""
 
@@ -127,6 +142,10 @@ class Recipe(Settings):
             raise ValueError("update_in_flight does nothing unless max_lag is at least 1.")
         if self.parallel.experts > 1 and not self.is_sharded:
             raise ValueError("parallel.experts needs a sharded model. Set parallel.shard=true or model.lora=false.")
+        if self.is_sharded and self.model.lora and not self.servers:
+            raise ValueError(
+                "parallel.shard saves nothing under LoRA while each process samples. Remove it, or add servers."
+            )
         if self.is_sharded and self.model.lora and (self.model.quantise or self.model.freeze_router):
             raise ValueError("a frozen base cannot be sharded with model.quantise or model.freeze_router. Remove one.")
         if self.servers and self.servers.refit == "nccl" and self.model.lora:

@@ -39,6 +39,16 @@ def load_network(
     return sharding.settle(lambda: CausalNetwork(module, share_prompts))
 
 
+def shard(model: Any, sharding: Sharding) -> None:
+    plan = {}
+    if mesh := sharding.expert_mesh:
+        plan = model._expand_parallel_plan(model.ep_plan)
+        apply_expert_parallelism(model, mesh["ep"], mesh["tp"], plan, ep_implementation="all_to_all")
+    experts = [model.get_submodule(name) for name, style in plan.items() if style == "ep_dispatch_experts"]
+    layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    sharding.apply(model, layers, experts)
+
+
 @contextmanager
 def _slicing_first(sharding: Sharding) -> Iterator[dict[str, Any]]:
     """Options under which transformers reads only this process's slice of each weight.
@@ -50,15 +60,7 @@ def _slicing_first(sharding: Sharding) -> Iterator[dict[str, Any]]:
     def distribute(model: Any, *_: object) -> Any:
         del model.config.distributed_config  # or `save_pretrained` would wait for the other processes
         model.tie_weights()
-        plan = {}
-        if mesh := sharding.expert_mesh:
-            plan = model._expand_parallel_plan(model.ep_plan)
-            if "ep_dispatch_experts" not in plan.values():
-                raise EtudeError("it has no experts that transformers can divide. Remove parallel.experts.")
-            apply_expert_parallelism(model, mesh["ep"], mesh["tp"], plan, ep_implementation="all_to_all")
-        experts = [model.get_submodule(name) for name, style in plan.items() if style == "ep_dispatch_experts"]
-        layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-        sharding.apply(model, layers, experts)
+        shard(model, sharding)
         return model
 
     PreTrainedModel.maybe_distribute_model = staticmethod(distribute)  # type: ignore[method-assign, assignment]

@@ -1,0 +1,58 @@
+"""What the processes of a test do. They are new processes, so they find it by name."""
+
+import json
+import os
+import signal
+import zlib
+from pathlib import Path
+
+import torch
+
+import etude
+from etude.learner.learner import Learner
+from etude.learner.optimizer import OptimizerSettings
+from etude.models.loading import load_policy
+from etude.models.settings import ModelSettings
+from etude.models.sharding import Sharding, own_slice
+from etude.objectives.terms import Loss, Term
+from etude.workflows.processes import join_world
+from tests import tiny
+
+ROWS = [{"prompt": word, "solution": word[::-1]} for word in ("one", "three", "seventeen", "six", "a long question")]
+HELD_OUT = [{"prompt": f"tell {number}"} for number in range(7)]
+
+
+def scattered(completion, row):
+    if os.environ.get("RANK") == "1" and (fault := os.environ.get("FAULT")) and Path(fault).exists():
+        os.kill(os.getpid(), getattr(signal, Path(fault).read_text()))
+    return zlib.crc32(completion.encode()) / 2**32
+
+
+def train(out, model, **settings):
+    defaults = {"steps": 2, "prompts_per_step": 3, "group_size": 4, "sampling.max_tokens": 8, "quiet": True}
+    # Adam would blow the rounding of a gradient near zero up to a whole step.
+    defaults |= {"optimizer": {"lr": 0.01, "eps": 1e-3}, "rows": ROWS, "test_rows": HELD_OUT, "reward": scattered}
+    return etude.train(out=out, model={"device": "cpu", "dtype": "float32", **model}, **defaults | settings)
+
+
+def learn_unevenly(out, model, lora):
+    """One term of five views, so that one process has all the work and the other none."""
+    world = join_world("cpu")
+    sharding = Sharding(torch.device("cpu"), world.size, 1) if world.size > 1 else None
+    settings = ModelSettings.parse({"name": model, "device": "cpu", "dtype": "float32", "lora": lora})
+    policy = load_policy(settings, 0, world, sharding)
+    views = [tiny.view((4, 5), (6, 7, token)) for token in range(8, 13)]
+    old = [view.under(view.parameters.OLD) for view in views]
+
+    def loss(scores):
+        return Loss(scores[views[0]].logprobs.sum() * sum(scores[view].logprobs.sum() for view in old), 1)
+
+    metrics = Learner(policy, OptimizerSettings(), 1).learn([[Term([views[0], *old], loss)]], 1e-3)
+    weights = list(policy.network.module.parameters())
+    held = sum(own_slice(weight).numel() for weight in weights) / sum(weight.numel() for weight in weights)
+    world.lead(lambda: out.write_text(json.dumps({**metrics, "held": held})))
+
+
+def in_turn(jobs):
+    for job in jobs:
+        job()

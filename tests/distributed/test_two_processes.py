@@ -1,0 +1,112 @@
+"""Two real processes on gloo against one. They are started once, for all the jobs."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.distributed.checkpoint import load
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
+
+import etude
+from etude import EtudeError
+from etude.workflows.processes import launch
+from tests.distributed import jobs
+
+CHECKPOINTS = Path(__file__).parents[1] / "fixtures/checkpoints"
+WHOLE = {"lora": False}
+FROZEN = {"lora": False, "freeze_router": True}
+DIFFUSION = {"objective.name": "d1", "sampling.steps": 4, "blocks.size": 4, "objective.epochs": 2}
+CASES = {
+    "grpo-lora": ("llama", {}, {"objective": {"name": "grpo", "kl": {"beta": 0.1}, "epochs": 2, "minibatches": 2}}),
+    "grpo-sharded": (
+        "llama",
+        {**WHOLE, "activation_checkpointing": True},
+        {"objective.kl.beta": 0.1, "micro_batch_tokens": 40, "curriculum": "posterior"},
+    ),
+    "grpo-tied": ("gemma2", WHOLE, {"max_lag": 1}),
+    "grpo-copied": ("llama", WHOLE, {"parallel.shard": False, "curriculum.refill": True}),
+    "moe": ("qwen3_5_moe_text", FROZEN, {}),
+    "moe-experts": ("qwen3_5_moe_text", FROZEN, {"parallel.experts": 2}),
+    "moe-experts-router": ("qwen3_moe", WHOLE, {"parallel.experts": 2, "micro_batch_tokens": 40}),
+    "d1-llada": (CHECKPOINTS / "llada", WHOLE, DIFFUSION),
+    "espo-llada2": (CHECKPOINTS / "llada2", WHOLE, {**DIFFUSION, "objective.name": "espo"}),
+    "mdpo-r1": (
+        CHECKPOINTS / "sdar",
+        {},
+        {"objective.name": "mdpo", "sampling.steps": 4, "blocks": {"name": "r1", "sizes": [2, 4], "size": 4}},
+    ),
+    "stages": (None, {"scratch": {"width": 32, "layers": 2, "heads": 2}}, {**DIFFUSION, "stages.sft.objective": "sft"}),
+}
+RESUMED = ("grpo-lora", "grpo-sharded", "moe-experts")
+
+
+@pytest.fixture(scope="module")
+def job(model, tmp_path_factory, request):
+    folder = tmp_path_factory.mktemp("runs")
+
+    def job(case, name, **changes):
+        kind, table, settings = CASES[case]
+        source = {"name": model(kind) if isinstance(kind, str) else str(kind)} if kind else {}
+        return partial(jobs.train, folder / case / name, source | table, **settings | changes)
+
+    chosen = {item.callspec.params.get("case") for item in request.session.items if hasattr(item, "callspec")}
+    together = [job(case, "two") for case in CASES if case in chosen]
+    for case in filter(chosen.__contains__, RESUMED):
+        job(case, "one-then-two", steps=1)()
+        together += [job(case, "one-then-two"), job(case, "two-then-one", steps=1)]
+    together += [partial(jobs.learn_unevenly, folder / f"uneven-{lora}", model(), lora) for lora in (True, False)]
+    launch(partial(jobs.in_turn, together), 2)
+    job.folder = folder
+    return job
+
+
+def tensors(run):
+    """The last weights, and Adam's moments, of which the first is a sum of the gradients."""
+    last = max((run.path / "checkpoints").iterdir())
+    reader = HuggingFaceStorageReader(str(last / "optimizer"))
+    moments = {name: torch.empty(each.size) for name, each in reader.read_metadata().state_dict_metadata.items()}
+    load(moments, storage_reader=reader, no_dist=True)
+    [weights] = last.glob("*.safetensors")
+    return load_file(weights) | moments
+
+
+def assert_same(run, alone):
+    assert all(step["grad_norm"] > 0 for step in alone.metrics)
+    for ours, theirs in zip(run.metrics, alone.metrics, strict=True):
+        untimed = [key for key in theirs if "second" not in key]
+        assert [ours[key] for key in untimed] == pytest.approx([theirs[key] for key in untimed], rel=1e-3, abs=1e-5)
+    assert run.evals == alone.evals
+    assert run.evals[-1]["problems"] == 7
+    torch.testing.assert_close(tensors(run), tensors(alone), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("case", CASES)
+def test_gradients_and_weights_equal_those_of_one_process(job, case):
+    assert_same(etude.Run(job.folder / case / "two"), job(case, "one")())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("case", RESUMED)
+def test_a_checkpoint_resumes_with_another_number_of_processes(job, case):
+    alone = job(case, "one")()
+    assert_same(etude.Run(job.folder / case / "one-then-two"), alone)
+    assert_same(job(case, "two-then-one")(), alone)
+
+
+@pytest.mark.parametrize("case", ["d1-llada"])
+def test_a_lost_slice_of_a_checkpoint_is_not_taken_for_zeros(job, case):
+    min((job.folder / case / "two/checkpoints/step-000002/optimizer").glob("*.safetensors")).unlink()
+    with pytest.raises(EtudeError, match="step-000002 is damaged"):
+        job(case, "two", steps=3)()
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_a_process_with_no_work_lends_its_slices(job, model, tmp_path, lora):
+    jobs.learn_unevenly(tmp_path / "alone", model(), lora)
+    alone, two = (json.loads(path.read_text()) for path in (tmp_path / "alone", job.folder / f"uneven-{lora}"))
+    assert (two["loss"], two["grad_norm"]) == pytest.approx((alone["loss"], alone["grad_norm"]), rel=1e-4)
+    assert two["held"] < (0.8 if lora else 0.55)
