@@ -8,6 +8,7 @@ quickstart: .venv/.installed
 
 test: .venv/.installed
 	scripts/install-sandbox
+	scripts/install-browser
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from etude.cli import blocks, difficulty, evaluate, export, generate, listing, score, serve, sweep, train
+from etude.cli import blocks, difficulty, evaluate, export, generate, listing, report, score, serve, sweep, train
 from etude.core.errors import EtudeError
 
 USER_ERROR = 2
@@ -42,6 +42,7 @@ app.command("eval")(_reporting(evaluate.evaluate))
 app.command()(_reporting(generate.generate))
 app.command()(_reporting(score.score))
 app.command()(_reporting(difficulty.difficulty))
+app.command()(_reporting(report.report))
 app.command()(_reporting(export.export))
 app.command()(_reporting(serve.serve))
 app.command()(_reporting(sweep.sweep))

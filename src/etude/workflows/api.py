@@ -9,6 +9,7 @@ from typing import Any
 
 from etude.core.recipes import override, read_recipe
 from etude.core.records import Prompt, Row
+from etude.report.page import write_report
 from etude.report.summary import summarise
 from etude.runs.run import RunFolder
 from etude.workflows import exporting, generation, training
@@ -42,6 +43,10 @@ class Run:
     def summary(self) -> str:
         """Held-out accuracy before and after, with example answers."""
         return summarise(self._folder)
+
+    def report(self, out: str | Path | None = None) -> Path:
+        """Writes one HTML page of the run's curves and rollouts, by default in its folder. Returns its path."""
+        return write_report([self.path], out)
 
     def generate(self, prompt: Prompt, **options: Any) -> str:
         """See `etude.generate`."""

@@ -29,6 +29,7 @@ from etude.tasks.overlap import fingerprint, overlap
 from etude.workflows import heldout
 from etude.workflows.interruption import Interruption
 from etude.workflows.loop import Loop, Progress
+from etude.workflows.mllog import Mllog
 from etude.workflows.pairing import episodes_by
 from etude.workflows.planning import idle_warnings
 from etude.workflows.processes import join_world
@@ -41,6 +42,8 @@ def plan(recipe: Recipe, run: RunFolder, download: bool = True) -> Recipe:
     for stage in (*(recipe.stages or {}).values(), recipe):
         stage.task.check()
         stage.curriculum.check()
+        if stage.mllog:
+            stage.mllog.check()
         if stage.servers:
             stage.servers.check()
     choose_device(recipe.model.device)
@@ -88,6 +91,7 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
             raise EtudeError("The processes read different rows. Give every machine the same files.")
         if recipe.stages and not run.has_begun:
             model = _train_stages(recipe.stages, run, model, world, quiet)
+        mllog = Mllog(recipe, run, world, len(problems), len(held_out))
         start = world.lead(lambda: run.adopt_start(model))
         if start == model and Path(model).is_absolute() and (recipe.model.lora or recipe.objective.needs_reference):
             data["the starting model"] = model_fingerprint(start)  # checkpoints do not hold it
@@ -121,10 +125,10 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
         world.lead(lambda: run.rewind(progress.step, progress.evaluated_step))
 
         stop = Interruption(world)
-        loop = Loop(recipe, problems, held_out, progress, coordinator, episodes, learner, run, saver, display, stop)
+        loop = Loop(recipe, problems, held_out, progress, coordinator, episodes, learner, run, saver, display, stop, mllog)
         stack.enter_context(display)
         world.lead(lambda: stack.enter_context(recipe.trackers.following(run, display)))
-        display.start(progress.step)
+        display.start(progress.step, run.metrics)
         stop.run(loop.train())
 
 
@@ -154,6 +158,8 @@ def _load_problems(recipe: Recipe, display: Display) -> tuple[Sequence[Problem],
     if not recipe.eval:
         return problems, []
     held_out = recipe.task.problems("test")
+    if not held_out and recipe.eval.target:
+        raise EtudeError("eval.target needs held-out rows to be measured on. Give some with task.test.")
     if not held_out:
         display.note("The task has no held-out rows, so the run is not evaluated. Give some with task.test.")
     elif leaked := overlap(problems, held_out):
