@@ -83,6 +83,13 @@ def test_each_epoch_covers_every_group_once():
         ({"name": "grpo", "correction": {"low": 1.5}}, "low <= 1 <= high"),
         ({"name": "rloo", "surrogate": {"high": 0.3}}, "Unknown setting 'surrogate.high'"),
         ({"name": "grpo", "surrogate": "clipp"}, "Did you mean 'clip'"),
+        ({"name": "gdpo", "kl": {"beta": 0.01}}, "Set kl.form=k2"),
+        ({"name": "wd1", "reference_sync": True}, "reference_sync would do nothing"),
+        ({"name": "opsd", "surrogate": "clip"}, "work only together"),
+        ({"name": "opsd", "kl": True}, "the teacher is the reference"),
+        ({"name": "grpo", "advantage": {"best": True}}, "needs baseline and scale none"),
+        ({"name": "spg", "surrogate": {"cap": 2}}, "cap does nothing"),
+        ({"name": "sft", "estimator": "step_merge"}, "no passes to score"),
     ],
 )
 def test_clashing_parts_are_refused(settings, message):

@@ -54,8 +54,7 @@ class Learner:
 
         asked = self._score_fixed((view for update in own for term in update for view in _asked(term)), old)
         settled = [[term.settle(asked) if isinstance(term, Deferred) else term for term in each] for each in own]
-        # The first update's own pass gives the old scores of its views.
-        free = set() if old else {view.under(Parameters.OLD) for term in settled[0] for view in _current(term)}
+        free = set() if old else _given_by_own_pass(settled[0])
         views = (view for update in settled for term in update for view in term.views)
         fixed = self._score_fixed((view for view in views if view not in free), old)
 
@@ -110,6 +109,13 @@ class Learner:
 
 def _current(term: Term) -> list[View]:
     return [view for view in term.views if view.parameters is Parameters.CURRENT]
+
+
+def _given_by_own_pass(first: Sequence[Term]) -> set[View]:
+    """The old views that the first update's passes score, unless a term would need one before its pass."""
+    own = [{view.under(Parameters.OLD) for view in _current(term)} for term in first]
+    borrowed = (set(term.views) - views for term, views in zip(first, own, strict=True) if views)
+    return set().union(*own).difference(*borrowed)
 
 
 def _asked(term: Term | Deferred) -> Sequence[View]:

@@ -1,0 +1,68 @@
+import asyncio
+from pathlib import Path
+
+import pytest
+
+from etude.blocks.named.fixed import Fixed
+from etude.core.decoding import Decoding
+from etude.core.errors import EtudeError
+from etude.core.needs import Predictions, StepRewards, TeacherPrompt
+from etude.objectives.objective import Objective
+from etude.tasks.task import Task
+from etude.workflows.pairing import local_episodes
+from tests import tiny
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return tiny.policy(str(Path(__file__).parents[1] / "fixtures/checkpoints/llada"))
+
+
+def attempt(policy, objective, verifier, temperature=1.0):
+    rows = [{"prompt": "one", "solution": "uno"}]
+    task = Task.parse({"name": "custom", "train": rows, "verifier": verifier, "holdout": 0})
+    decoding = Decoding(max_tokens=8, steps=8, temperature=temperature)
+    episodes = local_episodes(task, policy, decoding, Fixed(size=4), batch_size=8)
+    return asyncio.run(
+        episodes.attempt(task.problems("train")[0], decoding, range(4), 0, Objective.parse(objective).needs)
+    )
+
+
+def test_each_distinct_prediction_of_a_group_is_verified_once(policy):
+    calls = []
+    rollouts = attempt(policy, "mdpo", lambda completion, row: calls.append(completion) or len(set(completion)), 0.0)
+    filled = rollouts[0].extra(Predictions).filled
+    assert all(rollout.extra(Predictions).filled == filled for rollout in rollouts)
+    assert policy.codec.stop_tokens.isdisjoint(sum(filled, ()))
+    assert 1 < len(set(filled)) < len(filled)
+    assert len(calls) == len(rollouts) + len(set(filled)) - 1
+    assert rollouts[0].extra(StepRewards).scores == tuple(len(set(policy.codec.decode(each))) for each in filled)
+
+
+def test_a_verifier_that_breaks_on_a_prediction_is_not_taken_for_a_failure(policy):
+    finals = {rollout.text for rollout in attempt(policy, "mdpo", lambda completion, row: 0)}
+    rollouts = attempt(policy, "mdpo", lambda completion, row: 1 / (completion in finals))
+    assert all("unfinished prediction" in rollout.verdict.error for rollout in rollouts)
+
+
+@pytest.mark.parametrize(("verdicts", "tries"), [([True], 1), ([False, False, True], 3), ([False] * 4, 4)])
+def test_opsd_samples_until_a_rollout_is_correct(policy, verdicts, tries):
+    remaining = iter(verdicts)
+    rollouts = attempt(policy, "opsd", lambda completion, row: next(remaining))
+    assert [rollout.verdict.correct for rollout in rollouts] == verdicts
+    assert len({rollout.tokens for rollout in rollouts}) == tries
+
+
+def test_the_teacher_can_be_given_the_worked_solution(policy):
+    def taught(template):
+        objective = Objective.parse({"name": "opsd", "estimator": {"teacher_prompt": template, "shown": 0}})
+        return objective, *attempt(policy, objective, lambda completion, row: True)
+
+    objective, rollout = taught("{question} {solution}")
+    assert rollout.extra(TeacherPrompt).tokens == policy.codec.encode_prompt("one uno")
+    lessons = objective.estimator.estimate(rollout, 1.0, None)
+    assert [lesson.teacher.prompt for lesson in lessons] == [rollout.extra(TeacherPrompt).tokens] * rollout.passes
+    with pytest.raises(EtudeError, match="it has no hint"):
+        taught("{question} {hint}")
+    with pytest.raises(EtudeError, match="no room for the canvas"):
+        taught("{solution} " * policy.codec.context)

@@ -1,0 +1,158 @@
+"""Every diffusion objective on every family, with real rollouts."""
+
+import asyncio
+import functools
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import etude
+from etude.blocks.named.fixed import Fixed
+from etude.core.blocks import Denoising
+from etude.core.decoding import Decoding
+from etude.core.records import Draw, Group
+from etude.core.views import MASK, Parameters
+from etude.learner.learner import Learner
+from etude.learner.optimizer import OptimizerSettings
+from etude.learner.reference import Reference
+from etude.objectives.canvas import Canvas
+from etude.objectives.objective import Objective
+from etude.tasks.task import Task
+from etude.workflows.pairing import local_episodes
+from tests import tiny
+from tests.objectives import toy
+from tests.outcomes import outcome
+
+CHECKPOINTS = Path(__file__).parents[1] / "fixtures/checkpoints"
+FAMILIES = ["llada", "llada2", "dream", "sdar"]
+NAMES = ["d1", "d2", "wd1", "just_grpo", "mdpo", "gdpo", "espo", "gdsd", "stable_drl", "opsd"]
+ROWS = [{"prompt": "one"}, {"prompt": "three"}]
+DECODING = Decoding(max_tokens=12, steps=6, temperature=0.8)
+
+
+def scattered(completion, row):
+    return zlib.crc32(completion.encode()) / 2**32
+
+
+def table(name, **changes):
+    """At most two updates a batch. A random model is never right, so opsd takes its best rollout."""
+    own = {"advantage": {"best": {"least_score": 0}}, "slices": 2} if name == "opsd" else {}
+    return {"name": name, "epochs": min(2, Objective.parse(name).epochs), **own, **changes}
+
+
+@functools.cache
+def policy_of(family):
+    """Its weights never change."""
+    return tiny.nudge(tiny.policy(str(CHECKPOINTS / family)))
+
+
+@functools.cache
+def sampled(family, needs, decoding=DECODING):
+    task = Task.parse({"name": "custom", "train": ROWS, "verifier": scattered, "holdout": 0})
+    episodes = local_episodes(task, policy_of(family), decoding, Fixed(size=4), batch_size=16)
+
+    async def group(draw, problem):
+        seeds = range(3 * draw, 3 * draw + 3)
+        return Group(Draw(draw, draw), problem, await episodes.attempt(problem, decoding, seeds, draw, needs))
+
+    async def together():
+        return await asyncio.gather(*map(group, (0, 1), task.problems("train")))
+
+    return asyncio.run(together())
+
+
+def gradient(family, objective, budget):
+    """Adam's first moments after a batch at a rate of 0, which weigh the gradients of all its updates."""
+    policy, groups = policy_of(family), objective.credit(sampled(family, objective.needs), DECODING)
+    reference = [0.9 * weight for weight in policy.copy_weights()]
+    learner = Learner(policy, OptimizerSettings(max_grad_norm=None), budget, reference)
+    learner.learn(objective.updates(groups, DECODING, np.random.default_rng(0)), rate=0)
+    return torch.cat([value.flatten() for key, value in learner.optimizer.tensors().items() if key.endswith("exp_avg")])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("name", NAMES)
+def test_ratios_are_one_and_micro_batches_do_not_change_the_gradient(family, name, monkeypatch):
+    objective, rows = Objective.parse(table(name, epochs=2)), []
+    losses = type(objective.surrogate).losses
+    monkeypatch.setattr(type(objective.surrogate), "losses", lambda self, row: rows.append(row) or losses(self, row))
+    small, large = (gradient(family, objective, budget) for budget in (150, 10_000))
+    assert max(row.log_ratio.abs().max() for row in rows) < 1e-4
+    assert 0 < large.norm() < torch.inf
+    assert (small - large).norm() < 1e-4 * large.norm()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("name", NAMES)
+def test_resume_is_exact_with_a_reference_that_moves(tmp_path, family, name):
+    sync = {"reference_sync": {"every": 1}} if Objective.parse(name).needs_reference else {}
+
+    def train(out, steps):
+        model = {"name": CHECKPOINTS / family, "device": "cpu", "dtype": "float32", "lora": False}
+        settings = {"objective": table(name, **sync), "sampling": {"max_tokens": 4, "steps": 2}, "blocks": {"size": 2}}
+        settings |= {"prompts_per_step": 1, "group_size": 3, "optimizer": {"lr": 0.01}, "eval": False, "quiet": True}
+        return etude.train(out=tmp_path / out, steps=steps, model=model, rows=ROWS, reward=scattered, **settings)
+
+    train("broken", 1)
+    broken, unbroken = train("broken", 2), train("unbroken", 2)
+    assert outcome(broken.path) == outcome(unbroken.path)
+    assert all(step["grad_norm"] > 0 for step in broken.metrics)
+
+
+@pytest.mark.parametrize(("family", "sampler"), [*((each, "reference") for each in FAMILIES), ("sdar", "sdar")])
+@pytest.mark.parametrize("name", ["just_grpo", "d2"])
+def test_folded_states_score_as_the_sampler_saw_them(family, sampler, name):
+    objective = Objective.parse({"name": name, "estimator": {"segments": False, "prompt_masking": 0, "padding": True}})
+    decoding, policy = Decoding(max_tokens=12, steps=12, sampler=sampler), policy_of(family)
+    for rollout in (group.rollouts[0] for group in sampled(family, objective.needs, decoding)):
+        [estimate] = objective.estimator.estimate(rollout, 1.0, np.random.default_rng(0))
+        trace = rollout.extra(Denoising)
+        plain = [Canvas(rollout).state(step, [place]) for place, step in enumerate(trace.revealed_at)]
+        order = np.argsort([place for view in estimate.views for place in view.positions])
+        actual, expected = (
+            torch.cat([each.logprobs for each in policy.score(views)]) for views in (estimate.views, plain)
+        )
+        torch.testing.assert_close(actual[order], expected, atol=1e-4, rtol=1e-4)
+        trained = list(policy.trained.values())
+        slopes = [torch.autograd.grad(each.sum(), trained, materialize_grads=True) for each in (actual, expected)]
+        torch.testing.assert_close(*slopes, atol=1e-3, rtol=1e-3)
+        if policy.network.block_causal and (name == "just_grpo" or sampler == "sdar"):
+            assert len(estimate.views) == 4  # the block size
+
+        # The sampler never draws the mask token, and so shares out its probability.
+        masks = policy.score([Canvas(rollout).state(trace.revealed_at[0], [0], (policy.network.mask_token,))])
+        assert (expected[0] - masks[0].logprobs.exp().neg().log1p()).item() == pytest.approx(
+            rollout.logprobs[0], abs=1e-3
+        )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_opsds_teacher_sees_the_future_that_it_is_shown(family):
+    objective, policy = Objective.parse(table("opsd")), policy_of(family)
+    rollout = max(sampled(family, objective.needs)[0].rollouts, key=lambda each: len(each.tokens))
+    views = [objective.estimator.estimate(rollout, 1.0, np.random.default_rng(seed))[0].teacher for seed in (0, 1)]
+    assert [(view.parameters, 12 - view.tokens.count(MASK)) for view in views] == [(Parameters.REFERENCE, 2)] * 2
+    first, second = policy.score(views)
+    assert not torch.allclose(first.logprobs, second.logprobs, atol=1e-3)
+
+
+def test_the_reference_moves_its_share_of_the_way_on_its_steps():
+    objective, policy = (
+        Objective.parse({"name": "d1", "reference_sync": {"every": 3, "share": 0.25}}),
+        policy_of("llada"),
+    )
+    reference = Reference(policy, [torch.zeros_like(weight) for weight in policy.copy_weights()])
+    for step in range(1, 8):
+        assert bool(reference.tensors()) == (step > 3)
+        reference.move(objective.reference_share(step))
+    torch.testing.assert_close(reference.weights, [(1 - 0.75**2) * weight for weight in policy.copy_weights()])
+
+
+def test_old_noise_of_its_own_may_equal_another_rows_current_view():
+    objective = Objective.parse({"name": "stable_drl", "estimator": {"independent_old": True, "context_masking": 0}})
+    groups = [tiny.group([toy.rollout("1231234", reward) for reward in (0, 1)], draw) for draw in range(8)]
+    updates = objective.updates(objective.credit(groups, DECODING), DECODING, np.random.default_rng(0))
+    assert Learner(policy_of("llada"), OptimizerSettings(), micro_batch_tokens=1).learn(updates, 0)["grad_norm"] > 0
