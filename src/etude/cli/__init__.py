@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from etude.cli import blocks, difficulty, evaluate, export, generate, listing, report, score, serve, sweep, train
+from etude.cli import blocks, difficulty, evaluate, export, generate, listing, report, score, serve, swe, sweep, train
 from etude.core.errors import EtudeError
 
 USER_ERROR = 2
@@ -48,6 +48,9 @@ app.command()(_reporting(serve.serve))
 app.command()(_reporting(sweep.sweep))
 app.add_typer(block_commands := typer.Typer(help="Block-R1 data sets.", no_args_is_help=True), name="blocks")
 block_commands.command()(_reporting(blocks.build))
+app.add_typer(swe_commands := typer.Typer(help="Tasks of repairing repositories.", no_args_is_help=True), name="swe")
+for command in (swe.prepare, swe.build, swe.check):
+    swe_commands.command()(_reporting(command))
 app.command("list")(_reporting(listing.list_names))
 
 
