@@ -81,6 +81,17 @@ def test_every_objective_trains_under_every_schedule(tmp_path, students, objecti
     assert_decoded_as_planned(run)
 
 
+@pytest.mark.parametrize("objective", ["mdpo", "espo", "stable_drl"])
+def test_b1s_reward_reaches_the_objectives_for_which_upstream_drops_it(tmp_path, students, objective):
+    unrewarded = settings_of("b1") | {"descent": 0, "count": 0}
+    [plain], [rewarded] = (
+        train(tmp_path / name, students["block_causal"], blocks, objective, steps=1).metrics
+        for name, blocks in (("plain", unrewarded), ("rewarded", settings_of("b1")))
+    )
+    assert (plain["block_reward"], plain["pass_rate"]) == (0, rewarded["pass_rate"])
+    assert rewarded["grad_norm"] != pytest.approx(plain["grad_norm"], rel=1e-3)
+
+
 def assert_decoded_as_planned(run):
     blocks, made = run.config["blocks"], attempts(run)
     is_marked, label = blocks["name"] == "b1" or "b1" in blocks, int(blocks["name"] == "block_grpo")
@@ -99,7 +110,7 @@ def assert_decoded_as_planned(run):
     assert any(were_cut) == is_marked
 
 
-@pytest.mark.parametrize("blocks", [*map(settings_of, SCHEDULES), *COMBINED], ids=lambda blocks: "-".join(blocks))
+@pytest.mark.parametrize("blocks", [*map(settings_of, SCHEDULES), *COMBINED], ids=[*SCHEDULES, "r1+b1", "block_r1+b1"])
 def test_a_schedule_shapes_the_blocks_and_resumes_exactly(tmp_path, students, blocks):
     model, settings = students["block_causal"], {"eval": {"every": 1}, "checkpoint_every": 1}
     train(tmp_path / "broken", model, blocks, steps=1, **settings)
@@ -152,11 +163,11 @@ def test_sft_teaches_the_marker_and_the_size_token_and_verifiers_see_neither(tmp
     def is_exact(completion, row):
         return completion == row["solution"]
 
-    settings = {"steps": 80, "group_size": 1, "prompts_per_step": 8, "checkpoint_every": 80, "eval": {"every": 80}}
+    settings = {"steps": 50, "group_size": 1, "prompts_per_step": 4, "checkpoint_every": 50, "eval": {"every": 50}}
     settings |= {"optimizer": {"lr": 0.01}, "sampling": {"max_tokens": 10, "steps": 10}}
     settings |= {"rows": ROWS[:1], "test_rows": ROWS[:1], "reward": is_exact}
     run = train(tmp_path / "run", {"scratch": {"width": 32, "layers": 1}}, settings_of(name), "sft", **settings)
-    [attempt] = RunFolder(run.path).eval_attempts(80)
+    [attempt] = RunFolder(run.path).eval_attempts(50)
     assert attempt["correct"]
     assert run.generate("one") == "a\nbc\nd"
     if name == "b1":

@@ -10,7 +10,6 @@ from etude.core.errors import EtudeError
 from etude.core.records import Problem
 from etude.models.diffusion.lexicon import ModelLexicon
 from etude.models.diffusion.network import DiffusionNetwork
-from etude.models.network import Network
 from etude.models.policy import Policy
 from etude.objectives.objective import Objective
 from etude.runs.lineage import is_checkpoint
@@ -20,9 +19,8 @@ _FREE = ("size", "b1")
 """Settings that a learnt state does not depend on."""
 
 
-def build_planner(blocks: Schedule, policy: Policy, seed: int = 0, unsliced: Network | None = None) -> Planner:
-    """A sharded policy needs `unsliced`, the network of its sampler's snapshot."""
-    return blocks.build(ModelLexicon(policy.codec, unsliced or policy.network), seed)
+def build_planner(blocks: Schedule, policy: Policy, seed: int = 0) -> Planner:
+    return blocks.build(ModelLexicon(policy.codec, policy.unsliced), seed)
 
 
 def learnt_planner(blocks: Schedule, policy: Policy, model: str, warn: Callable[[str], None]) -> Planner:

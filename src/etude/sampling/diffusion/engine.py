@@ -44,8 +44,8 @@ class DenoisingEngine:
         states = dict(zip(every_lane, computed.split([len(lane.canvas.wanted) for lane in every_lane]), strict=True))
 
         alike: dict[tuple[Decoding, bool], dict[Canvas, list[Tensor]]] = defaultdict(dict)
-        for canvas, (_, lanes) in self._rows.items():
-            alike[canvas.decoding, canvas.measures_entropy][canvas] = [states[lane] for lane in lanes]
+        for canvas, (_, own) in self._rows.items():
+            alike[canvas.decoding, canvas.measures_entropy][canvas] = [states[lane] for lane in own]
         for (decoding, with_entropy), rows in alike.items():
             self._advance(rows, decoding, with_entropy)
 
