@@ -160,7 +160,7 @@ def test_from_attempts_to_training_each_completion_is_judged_alone_against_its_w
 
     rows = [{"prompt": "a" + " b" * number, "answer": str(40 + number)} for number in range(3)]
     parts = {"mine": {"name": "custom", "train": rows, "test": False, "verifier": verifier}}
-    parts["sums"] = {"name": "running_sum", "generate": {"train": 40}, "template": "{question}", "partial_credit": 1}
+    parts["sums"] = {"name": "checksum", "generate": {"train": 40}, "template": "{question}", "partial_credit": 1}
     shared = {"sampling": {"max_tokens": 4}, "model.dtype": "float32"}
     settings = {"task": {"name": "mix", "tasks": parts}, "split": "train", "block_sizes": [1, 4], "problems": 3}
     for out, model, batch in (("a", "llada", 8), ("b", "llada", 1)):
