@@ -85,6 +85,7 @@ class Batcher:
         if self._driver:
             self._driver.cancel()  # and with it, the old weights' cache
             self._driver = None
+        self._memories.clear()
         self._snapshot.refresh()
         self._version = version
         if self._open:

@@ -20,7 +20,7 @@ _FREE = ("size", "b1")
 
 
 def build_planner(blocks: Schedule, policy: Policy, seed: int = 0) -> Planner:
-    return blocks.build(ModelLexicon(policy.codec, policy.unsliced), seed)
+    return blocks.build(ModelLexicon(policy), seed)
 
 
 def learnt_planner(blocks: Schedule, policy: Policy, model: str, warn: Callable[[str], None]) -> Planner:

@@ -82,6 +82,11 @@ def train(recipe: Recipe, run: RunFolder, quiet: bool = False) -> World:
 def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool) -> None:
     """Trains `model` through whichever of the recipe's stages are unfinished, and then by the recipe itself."""
     display = TrainingDisplay(recipe.steps, quiet)
+    if recipe.servers and recipe.blocks.embeds and recipe.is_sharded and world.size > 1:
+        raise EtudeError(
+            f"The schedule {recipe.blocks.name} reads the model's embeddings, which no process holds whole when a "
+            "sharded model samples on servers. Set parallel.shard=false, or remove servers."
+        )
     with ExitStack() as stack:
         world.lead(lambda: stack.enter_context(run.claim(recipe.to_table())))
         problems, held_out = _load_problems(recipe, display)

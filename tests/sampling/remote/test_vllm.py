@@ -16,9 +16,10 @@ from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.protocols import Request
 from etude.core.records import Finish
-from etude.core.world import ALONE
+from etude.core.world import ALONE, World
 from etude.sampling.remote.nccl import Receivers, checkpoint_weights
 from etude.sampling.remote.pool import Pool
+from etude.sampling.remote.refit import pause
 from etude.sampling.remote.sampler import RemoteSampler
 from etude.sampling.remote.settings import Servers
 from tests import tiny
@@ -222,3 +223,27 @@ def test_addresses_are_read_as_users_write_them():
 def test_a_faulty_address_is_refused(address):
     with pytest.raises(EtudeError, match="addresses"):
         Servers.parse({"addresses": address})
+
+
+def test_a_server_that_the_leader_loses_is_dropped_by_every_process(servers):
+    posted, barrier = {}, threading.Barrier(2, timeout=60)
+
+    class Threads(World):
+        def gather(self, value):
+            posted[self.rank] = value
+            barrier.wait()
+            return [posted[0], posted[1]]
+
+    async def process(rank):
+        table = Servers(addresses=[server.address for server in servers], retries=0)
+        pool = Pool(table, Threads(rank, 2), lambda _: None)
+        await pool.lead(pause)
+        await pool.close()
+        return [server.address for server in pool.live()]
+
+    async def both():
+        return await asyncio.gather(process(0), process(1))
+
+    servers[0].script["/pause?mode=keep"] = [(500, {})]
+    assert asyncio.run(both()) == [[servers[1].address]] * 2
+    assert [len(server.heard) for server in servers] == [1, 1]

@@ -21,8 +21,12 @@ class BlockMemory(Schedule):
     Built from Block-R1's description of it.
     """
 
+    embeds = True
+
     name: str = "block_memory"
     sizes: Sizes = (1, 4, 8, 16, 32, 64)
+    size: int | None = Field(None, ge=1)
+    """For evaluation before anything is learnt. By default the smallest, since all are then equally likely."""
     slots: int = Field(16, ge=1, le=4096)
     temperature: float = Field(0.1, gt=0)
     """Divides the cosines between a prompt and the slots' keys."""
@@ -50,7 +54,8 @@ class Bank(Planner):
         sizes, embedding = self._settings.sizes, self.model.embed(occasion.prompt)
         _, logprobs = self._read(unit(embedding - self._mean))
         if occasion.draw is None:
-            return [Choice(BlockPlan(sizes[logprobs.argmax()]))] * occasion.count
+            unlearnt = None if self._updates else self._settings.size
+            return [Choice(BlockPlan(unlearnt or sizes[logprobs.argmax()]))] * occasion.count
         drawn = stream(self._seed, "blocks", occasion.draw).choice(sizes, occasion.count, p=np.exp(logprobs))
         return [Choice(BlockPlan(size), sizes, embedding) for size in drawn.tolist()]
 

@@ -31,6 +31,8 @@ class Prototypes(Settings):
 class R1(Schedule):
     """Tries the sizes in turn, learns a value for each in each domain, and evaluates at the best (arXiv:2605.11726)."""
 
+    embeds = True
+
     name: str = "r1"
     sizes: Sizes = (16, 32, 64, 128)
     """Those that divide the completion's length are tried."""

@@ -11,6 +11,7 @@ from etude.core.protocols import Generation, Request
 from etude.core.views import MASK, View
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.policy import Policy
+from etude.sampling.remote.server import Server
 
 TEMPERATURE = 1.5
 """Not 1, so that log-probs taken before the temperature show. High, so that unlikely tokens are compared too."""
@@ -27,10 +28,10 @@ def probes(policy: Policy) -> list[Request]:
 
 
 @torch.no_grad()
-def refuse_disagreement(policy: Policy, answers: Mapping[str, Sequence[Generation]], tolerance: float) -> None:
+def refuse_disagreement(policy: Policy, answers: Mapping[Server, Sequence[Generation]], tolerance: float) -> None:
     """`answers` are each server's to the `probes`, the same in every process."""
     requests = probes(policy)
-    for address, generations in answers.items():
+    for server, generations in answers.items():
         theirs = torch.tensor([logprob for generation in generations for logprob in generation.logprobs])
         gap = torch.inf
         if all(0 <= token < policy.network.vocabulary for each in generations for token in each.tokens):
@@ -38,7 +39,7 @@ def refuse_disagreement(policy: Policy, answers: Mapping[str, Sequence[Generatio
             gap = (ours.cpu() - theirs).abs().mean().item()
         if not gap <= tolerance:
             raise EtudeError(
-                f"The log-probs of the server {address} differ from the learner's by {gap:.3g} a token, where "
+                f"The log-probs of the server {server.address} differ from the learner's by {gap:.3g} a token, where "
                 f"servers.tolerance is {tolerance:g}. It must hold the model that the run started from, at a like "
                 "precision, and vLLM must be started with --logprobs-mode processed_logprobs."
             )

@@ -26,8 +26,8 @@ class NcclRefit:
         self._members: list[Server] = []
 
     async def send(self, label: str) -> None:
-        await self._pool.lead(pause)  # which also finds the dead, before a broadcast can wait for them
-        if self._members != self._pool.live():
+        paused = await self._pool.lead(pause)  # which also finds the dead, before a broadcast can wait for them
+        if self._members != list(paused):
             await self._regroup()
         await self._on_thread(self._engine.send_weights)
         await self._pool.lead(lambda server: resume(server, label))
@@ -48,12 +48,12 @@ class NcclRefit:
 
         self.close()
         sizes = await self._pool.lead(release)
-        self._members = self._pool.live()
+        self._members = list(sizes)
         host, port = self._policy.world.lead(lambda: (get_ip(), get_open_port()))
         group = NCCLTrainerInitInfo(
             master_address=host, master_port=port, world_size=1 + sum(sizes.values()), rank=self._policy.world.rank
         )
-        client = Receivers({server: sizes[server.address] for server in self._members}, asyncio.get_running_loop())
+        client = Receivers(sizes, asyncio.get_running_loop())
         self._engine = await self._on_thread(
             lambda: WeightTransferTrainerFactory.trainer_init(group, client=client, source=_source(self._policy))
         )

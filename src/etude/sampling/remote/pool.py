@@ -28,8 +28,7 @@ class Pool:
     def live(self) -> list[Server]:
         if live := [server for server in self._servers if server.fault is None]:
             return live
-        faults = (f"  {server.address}: {server.fault}" for server in self._servers)
-        raise EtudeError("\n".join(["No server is left:", *faults, "Start one, or change servers.addresses."]))
+        raise self._exhausted()
 
     async def anywhere(self, request: Request, work: Callable[[Server], Awaitable[Result]]) -> Result:
         """Does `work` on the best server for the request, and on the next best if that one is dropped."""
@@ -45,18 +44,22 @@ class Pool:
                 if not self._prompts[server, prompt]:
                     del self._prompts[server, prompt]
 
-    async def everywhere(self, work: Callable[[Server], Awaitable[Result]] | None) -> dict[str, Result]:
-        """Every process does its `work`, if it has any, on all servers. Returns the leader's results, by address.
+    async def everywhere(self, work: Callable[[Server], Awaitable[Result]] | None) -> dict[Server, Result]:
+        """Every process does its `work`, if it has any, on all servers. Each gets the leader's results.
 
         A server that any process has dropped is then dropped by all, so that none samples from one that missed a refit.
         """
         reports = await self._world.join(self._on_each(work))
+        results, _ = reports[0]
+        faults = {address: fault for _, seen in reports for address, fault in seen.items() if fault}
         for server in self._servers:
-            if fault := next((faults[server.address] for _, faults in reports if faults[server.address]), None):
-                server.drop(fault)
-        return {server.address: reports[0][0][server.address] for server in self.live()}
+            if server.address in faults:
+                server.drop(faults[server.address])
+        if len(faults) == len(self._servers):
+            raise self._exhausted()
+        return {server: results[server.address] for server in self._servers if server.address not in faults}
 
-    async def lead(self, work: Callable[[Server], Awaitable[Result]]) -> dict[str, Result]:
+    async def lead(self, work: Callable[[Server], Awaitable[Result]]) -> dict[Server, Result]:
         """`everywhere`, for work that one process does for all."""
         return await self.everywhere(work if self._world.is_leader else None)
 
@@ -81,6 +84,10 @@ class Pool:
                 elif not isinstance(outcome, DroppedError):
                     raise outcome
         return results, {server.address: server.fault for server in self._servers}
+
+    def _exhausted(self) -> EtudeError:
+        faults = (f"  {server.address}: {server.fault}" for server in self._servers)
+        return EtudeError("\n".join(["No server is left:", *faults, "Start one, or change servers.addresses."]))
 
     def _choose(self, prompt: int, episode: int | None) -> Server:
         if episode in self._homes and self._homes[episode].fault is None:

@@ -30,7 +30,7 @@ class FolderRefit:
         # vLLM keys an adapter's cached prefixes by its path, so each version has its own.
         path = self._folder / label
         try:
-            self._policy.save(path)
+            await asyncio.to_thread(self._policy.save, path)  # episodes may be under way
         except OSError as error:
             raise EtudeError(f"The servers' weights could not be written to {path}: {error}") from error
 
