@@ -42,8 +42,8 @@ def _wandb(run: RunFolder, folder: Path, identity: str) -> Iterator[Send]:
     config = run.config()
     own = {key: value for key, value in Wandb.parse(config.pop("trackers")["wandb"]) if value}
     name = f"{run.path.parents[1].name}/{run.path.name}" if run.path.parent.name == "stages" else run.path.name
-    # What wandb would record of this process, such as its console and its command, says nothing about the run.
-    settings = wandb.Settings(console="off", x_disable_meta=True)
+    # What wandb would record of this process, such as its console, command and load, says nothing about the run.
+    settings = wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True)
     with wandb.init(
         id=identity, resume="allow", dir=folder, config=config, settings=settings, **{"name": name} | own
     ) as remote:

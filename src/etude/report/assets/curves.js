@@ -57,7 +57,9 @@ function overallCharts(runs, view) {
   }
   // A pass rate of 0 is news. Other figures that never left 0 are not.
   const keys = [...lines.keys()].filter((key) => key === "pass_rate" || lines.get(key).some(({ values }) => hasValues(values)));
-  const charts = inOrder(keys).map((key) => () => figureChart(key, lines.get(key), view, { hasLegend: false }));
+  const valuesOf = (key) => String(lines.get(key)?.map(({ values }) => values));
+  const isRepeat = (key) => key === "reward" && valuesOf(key) === valuesOf("pass_rate");
+  const charts = inOrder(keys.filter((key) => !isRepeat(key))).map((key) => () => figureChart(key, lines.get(key), view, { hasLegend: false }));
   const heldOut = runs.flatMap((run) => heldOutOf(run, view.domain));
   const options = { note: view.domain ?? "The mean over domains", isShare: true, hasLegend: false };
   return runs.length > 1 && heldOut.length ? [() => chart("Held-out pass@1", heldOut, options), ...charts] : charts;
