@@ -1,5 +1,6 @@
 """Text to token ids and back, the same way for sampling, training and evaluation."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -50,6 +51,7 @@ class TokenizerCodec:
         self._padding = (tokenizer.eos_token_id,) if tokenizer.eos_token_id is not None else self._closing
         self.tool_format = _tool_format(settings.tool_format, self._template)
         self.describes_tools = settings.describe_tools
+        self._stand_in = functools.lru_cache(self._make_stand_in)
 
         added = tokenizer.added_tokens_decoder
         special = {token for token, own in added.items() if own.special}.union(tokenizer.all_special_ids)
@@ -80,15 +82,13 @@ class TokenizerCodec:
     def extend(self, tokens: Tokens, calls: Sequence[Call], observations: Sequence[Message]) -> Tokens:
         if self._turn_end is None:
             raise EtudeError("Episodes of several turns need a chat template that ends a reply with a control token.")
-        # Only what follows the last reply is taken, so a stand-in does for the history, however long that is.
-        history = [{"role": "user", "content": "?"}, Reply("?", [Call(call.name, {}) for call in calls]).message()]
+        history, to_reply = self._stand_in(tuple(call.name for call in calls))
         inert = [{**message, "content": self._defused(message["content"])} for message in observations]
         first, *others = self._render([*history, *inert], add_generation_prompt=True).split(_BREAK)
         full = list(self._encode(first, add_special_tokens=False))
-        anchor = self._tokenizer.added_tokens_decoder[self._turn_end].content
-        for piece in others:  # some tokenizers put a space before a text's start
-            full += self._encode(anchor + piece, add_special_tokens=False)[1:]
-        to_reply = self._encode(self._render(history, add_generation_prompt=False), add_special_tokens=False)
+        for piece in others:  # after a control token, since some tokenizers put a space before a text's start
+            anchor = self._tokenizer.convert_ids_to_tokens(self._turn_end)
+            full += self._encode(f"{anchor}{piece}", add_special_tokens=False)[1:]
         return splice(tokens, to_reply, tuple(full), self._turn_end)
 
     def pad(self, tokens: Tokens, length: int) -> Tokens:
@@ -103,6 +103,11 @@ class TokenizerCodec:
 
     def _encode(self, text: str, add_special_tokens: bool) -> Tokens:
         return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def _make_stand_in(self, called: tuple[str, ...]) -> tuple[list[Message], Tokens]:
+        """Only what follows the last reply is ever taken, so one short exchange does for a history of any length."""
+        history = [{"role": "user", "content": "?"}, Reply("?", [Call(name, {}) for name in called]).message()]
+        return history, self._encode(self._render(history, add_generation_prompt=False), add_special_tokens=False)
 
     def _defused(self, text: str) -> str:
         """With a break inside whatever spells a control token. All other text is tokenised as usual."""

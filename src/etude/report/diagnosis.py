@@ -24,6 +24,7 @@ TITLES = {
     "mismatch": "Sampler-trainer mismatch",
     "gamed_reward": "Reward rises, correctness does not",
     "verifier_errors": "Verifier errors",
+    "crashes": "Crashes scored as failures",
     "long_prompts": "Prompts too long",
     "nonfinite": "Gradients not finite",
 }
@@ -93,6 +94,11 @@ class Diagnosis:
 
 
 _COUNTED = {
+    "crashes": (
+        "crashes_scored",
+        "The environment broke in {count} episodes in {steps}, and task.limits.crash_is_failure scored them 0. "
+        "Each keeps the cause, under `artefacts`.",
+    ),
     "long_prompts": (
         "long_prompts",
         "{count} prompts filled the model's context in {steps}, and were left out. Shorten them, or raise "

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from etude.core.blocks import Denoising
+from etude.core.environment import Transcript
 from etude.core.records import Finish, Group
 from etude.runs.logs import Record
 
@@ -34,6 +35,9 @@ def step_measures(groups: Sequence[Group], supervised: bool) -> Record:
     measures |= {f"{domain}/draw_share": drawn[domain] / len(groups) for domain in sorted(drawn)}
     if supervised:
         return measures
+    if endings := Counter(rollout.finish for rollout in rollouts if Transcript in rollout.extras):
+        measures |= {f"endings/{finish}": endings[finish] / endings.total() for finish in sorted(endings)}
+        measures["crashes_scored"] = sum(rollout.finish is Finish.CRASHED for rollout in judged)
     values = defaultdict(list)
     for group in groups:
         for rollout in group.judged:

@@ -15,7 +15,7 @@ _TRACED = ("block_size", "block_ends", "steps", "revealed_at", "approximations")
 _PART_OF_A_CHARACTER = "\ufffd"
 
 
-def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec) -> Record:
+def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec | None) -> Record:
     """Of a confidential problem it holds figures alone, and so has no `prompt`."""
     record: Record = {
         "problem": problem.id,
@@ -27,7 +27,7 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec
         "metrics": dict(rollout.verdict.metrics),
         "error": rollout.verdict.error,
         "finish": rollout.finish.value,
-        "length": len(rollout.tokens),
+        "length": len(rollout.tokens) or rollout.passes,  # a chat server gives a count and no ids
         "passes": rollout.passes,
     }
     if rollout.shaping:
@@ -40,7 +40,7 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec
     record |= {"prompt": prompt, "completion": rollout.text, "tokens": rollout.tokens}
     if episode := rollout.extras.get(Transcript):
         record |= {"transcript": list(episode.messages), "artefacts": dict(episode.artefacts)}
-    if trace and rollout.passes:
+    if trace and codec and rollout.passes:
         record["denoising"] |= _replay(trace, codec)
     return record
 

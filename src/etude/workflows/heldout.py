@@ -8,6 +8,7 @@ from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.randomness import derive_seed, stream
 from etude.core.records import Problem
+from etude.episodes.chat import ChatEpisodes
 from etude.episodes.single_turn import Episodes
 from etude.runs.attempts import attempt_record
 from etude.runs.logs import Record
@@ -29,7 +30,7 @@ def choose(problems: Sequence[Problem], per_domain: int | None) -> Sequence[Prob
 
 
 async def attempt_all(
-    episodes: Episodes,
+    episodes: Episodes | ChatEpisodes,
     problems: Sequence[Problem],
     decoding: Decoding,
     samples: int,

@@ -23,6 +23,7 @@ from etude.runs.logs import Log, Record
 from etude.runs.run import RunFolder
 from etude.workflows import heldout
 from etude.workflows.interruption import Interruption
+from etude.workflows.mllog import Mllog
 from etude.workflows.pipeline import Pipeline, lags_of
 from etude.workflows.recipe import Recipe
 from etude.workflows.saving import Saver
@@ -34,6 +35,7 @@ class Progress:
     evaluated_step: int = -1
     best_step: int | None = None
     best_pass_rate: float = -1.0
+    met_target: bool = False
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -55,6 +57,7 @@ class Loop:
     saver: Saver
     display: TrainingDisplay
     interruption: Interruption
+    mllog: Mllog
 
     def __post_init__(self) -> None:
         self._world = self.interruption.world
@@ -69,6 +72,8 @@ class Loop:
                 if self._evaluation_is_due(is_last):
                     with self._saving_if_stopped():
                         await self._evaluate()
+                if is_last := is_last or progress.met_target:
+                    self.mllog.stop(progress.step, progress.met_target)
                 is_periodic = progress.step > 0 and progress.step % recipe.checkpoint_every == 0
                 if is_last or is_periodic or progress.step == progress.best_step:
                     await self._pipeline.meanwhile(self.saver.save, progress.step, progress.best_step)
@@ -78,6 +83,7 @@ class Loop:
 
     async def _step(self) -> None:
         recipe, step, started = self.recipe, self.progress.step + 1, time.perf_counter()
+        self.mllog.step_begins(step)
         with self._saving_if_stopped():
             if not recipe.objective.supervised:
                 await self._publish(drain=not recipe.update_in_flight)
@@ -105,6 +111,7 @@ class Loop:
             metrics |= {"lag": mean(lags), "oldest_lag": max(lags)}
         self._write(self.run.rollouts(step), attempts)
         self._write(self.run.metrics, [metrics])
+        self.mllog.step_ends(metrics)
         self.display.step(metrics)
 
     async def _publish(self, drain: bool) -> None:
@@ -126,13 +133,14 @@ class Loop:
     def _evaluation_is_due(self, is_last: bool) -> bool:
         if not self.recipe.eval or not self.held_out or self.progress.evaluated_step == self.progress.step:
             return False
-        return is_last or self.progress.step % self.recipe.eval.every == 0
+        return is_last or self.recipe.eval.is_due(self.progress.step)
 
     async def _evaluate(self) -> None:
         recipe, progress = self.recipe, self.progress
         assert recipe.eval
         decoding = recipe.eval.decoding(recipe.sampling)
         await self._publish(drain=True)
+        self.mllog.evaluation_begins(progress.step)
         samples, wave = recipe.eval.samples, 4 * recipe.sampler_batch
         waves = heldout.attempt_all(
             self.episodes, self.held_out, decoding, samples, recipe.seed, wave, self.interruption
@@ -146,11 +154,16 @@ class Loop:
         self._write(self.run.eval_attempts(progress.step), attempts)
         self._write(self.run.evals, records)
         progress.evaluated_step = progress.step
-        pass_rate = mean(record["pass@1"] for record in records if record["pass@1"] is not None) or 0.0
+        metric, target = recipe.eval.metric, recipe.eval.target
+        pass_rate = mean(record[metric] for record in records if record[metric] is not None) or 0.0
+        self.mllog.evaluation_ends(progress.step, pass_rate)
         if pass_rate > progress.best_pass_rate:
             progress.best_step, progress.best_pass_rate = progress.step, pass_rate
         for record in records:
             self.display.evaluation(record)
+        if target and pass_rate >= target:
+            progress.met_target = True
+            self.display.note(f"{metric} is {pass_rate:.3f}, which meets the target of {target:g}. The run ends here.")
 
     def _write(self, log: Log, records: Sequence[Record]) -> None:
         self._world.lead(lambda: log.append(records))
@@ -161,6 +174,7 @@ class Loop:
         try:
             yield
         except (AbandonedError, EtudeError) as stop:
+            self.mllog.stop(self.progress.step, met_target=False)
             if self.progress.step and not isinstance(stop, DivergedError):
                 self.saver.save(self.progress.step, self.progress.best_step)
                 self.display.note(f"Saved step {self.progress.step}. The same command resumes from it.")

@@ -8,7 +8,7 @@ from etude.core.paths import anchor_source
 from etude.runs.lineage import is_checkpoint
 from etude.runs.run import RunFolder, locate_model
 
-_PROMPTING = ("chat", "chat_options", "context", "quantise")
+_PROMPTING = ("chat", "chat_options", "context", "quantise", "tool_format", "describe_tools")
 _RANDOMNESS = ("temperature", "top_p", "top_k")
 
 

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 import torch
 from pydantic import model_validator
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from etude.models.causal.network import CausalNetwork
 from etude.models.diffusion.scratch import Size, byte_tokenizer
@@ -23,6 +23,13 @@ class Scratch(Size):
 
 def causal_from_scratch(size: Scratch, seed: int, device: torch.device, share_prompts: bool) -> CausalNetwork:
     """A model with random weights, the same on every device, for `byte_tokenizer`."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        module = AutoModelForCausalLM.from_config(causal_configuration(size), dtype=torch.float32)
+    return CausalNetwork(module.to(device), share_prompts)
+
+
+def causal_configuration(size: Scratch) -> PreTrainedConfig:
     tokenizer, head = byte_tokenizer(), size.width // size.heads
     settings: dict[str, Any] = {
         "vocab_size": len(tokenizer),
@@ -36,15 +43,10 @@ def causal_from_scratch(size: Scratch, seed: int, device: torch.device, share_pr
         "initializer_range": (3 * size.width) ** -0.5,
     }
     if size.causal == "qwen3":
-        config = AutoConfig.for_model("qwen3", intermediate_size=3 * size.width, **settings)
-    else:
-        # Three Gated DeltaNet layers to one of attention, which comes last.
-        kinds = ["linear_attention" if left % 4 else "full_attention" for left in reversed(range(size.layers))]
-        settings |= {"linear_key_head_dim": head, "linear_value_head_dim": head, "layer_types": kinds}
-        settings |= {"linear_num_key_heads": size.heads, "linear_num_value_heads": size.heads}
-        settings |= {"moe_intermediate_size": size.width, "shared_expert_intermediate_size": size.width}
-        config = AutoConfig.for_model("qwen3_5_moe_text", num_experts=4, num_experts_per_tok=2, **settings)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        module = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    return CausalNetwork(module.to(device), share_prompts)
+        return AutoConfig.for_model("qwen3", intermediate_size=3 * size.width, **settings)
+    # Three Gated DeltaNet layers to one of attention, which comes last.
+    kinds = ["linear_attention" if left % 4 else "full_attention" for left in reversed(range(size.layers))]
+    settings |= {"linear_key_head_dim": head, "linear_value_head_dim": head, "layer_types": kinds}
+    settings |= {"linear_num_key_heads": size.heads, "linear_num_value_heads": size.heads}
+    settings |= {"moe_intermediate_size": size.width, "shared_expert_intermediate_size": size.width}
+    return AutoConfig.for_model("qwen3_5_moe_text", num_experts=4, num_experts_per_tok=2, **settings)

@@ -1,0 +1,98 @@
+"""Episodes played by a model behind an OpenAI-compatible address, in the same loop as any other."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from etude.core.decoding import Decoding
+from etude.core.environment import Environment, Message, Reply
+from etude.core.errors import EtudeError
+from etude.core.randomness import derive_seed
+from etude.core.records import Finish, Problem, Prompt, Rollout, Verdict
+from etude.episodes.dialogue import as_one_message, with_instructions
+from etude.episodes.tool_formats import Plain, json_call
+from etude.episodes.turns import Arena, Speech
+from etude.sampling.endpoint import ContextFullError, Endpoint
+from etude.tasks.task import Task
+
+Ask = Callable[[Mapping[str, Any]], Awaitable[Any]]
+
+
+@dataclass(frozen=True)
+class ChatEpisodes:
+    task: Task
+    address: str
+    endpoint: Endpoint
+    is_plain: bool
+    """Whether etude reads calls in the plain format. Otherwise the server is sent the tools and reads the calls."""
+    describes_tools: bool
+    places: asyncio.Semaphore
+    """For open requests."""
+    arena: Arena = field(default_factory=Arena)
+    codec: None = None
+
+    async def attempt(self, problem: Problem, decoding: Decoding, seeds: Sequence[int]) -> list[Rollout]:
+        settings = {"model": self.endpoint.model, **decoding.model_dump(include={"max_tokens", "temperature", "top_p"})}
+        settings |= {"top_k": decoding.top_k} if decoding.top_k else {}
+        async with self.endpoint.client(self.address) as client:
+
+            async def ask(turn: Mapping[str, Any]) -> Any:
+                async with self.places:
+                    return await self.endpoint.ask(
+                        client, "chat/completions", {**settings, **self.endpoint.body, **turn}
+                    )
+
+            async def play(seed: int) -> Rollout:
+                environment = self.task.environment(problem)
+                return await self.arena.play(environment, _Chat(self, environment, problem.prompt, ask, seed))
+
+            return await asyncio.gather(*map(play, seeds))
+
+
+class _Chat:
+    """A `Speaker` whose rollout has no ids. Its passes are the tokens that the server says it wrote."""
+
+    def __init__(self, episodes: ChatEpisodes, environment: Environment, prompt: Prompt, ask: Ask, seed: int) -> None:
+        self._ask, self._plain = ask, Plain(environment.tools) if episodes.is_plain else None
+        self._seeds = (derive_seed(seed, "turn", turn) % 2**31 for turn in itertools.count())
+        self._tools = [] if self._plain else [tool.schema() for tool in environment.tools]
+        if self._plain and environment.tools and episodes.describes_tools:
+            prompt = with_instructions(prompt, self._plain.instructions())
+        self._messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
+        self._call_ids: list[str] = []
+        self._texts: list[str] = []
+        self._tokens = 0
+
+    async def speak(self, observations: Sequence[Message]) -> Speech | None:
+        if self._call_ids:
+            results = zip(self._call_ids, observations, strict=True)
+            self._messages += [{"role": "tool", "tool_call_id": id, "content": own["content"]} for id, own in results]
+        elif observations:
+            self._messages.append(dict(as_one_message(observations)))
+        tools = {"tools": self._tools} if self._tools else {}
+        try:
+            answer = await self._ask({"messages": self._messages, "seed": next(self._seeds), **tools})
+        except ContextFullError:
+            return None
+        try:
+            return self._read(answer)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise EtudeError(f"The server's answer is not a chat completion: {answer!r:.300}") from error
+
+    def close(self, finish: Finish, verdict: Verdict) -> Rollout:
+        return Rollout((), (), (), (), (), (), finish, "\n".join(self._texts), verdict, passes=self._tokens)
+
+    def _read(self, answer: Any) -> Speech:
+        choice = answer["choices"][0]
+        text, given = choice["message"].get("content") or "", choice["message"].get("tool_calls") or []
+        if not isinstance(text, str):
+            raise TypeError
+        calls = [json_call(call["function"]["name"], call["function"]["arguments"]) for call in given]
+        self._call_ids = [call["id"] for call in given]
+        self._messages.append({"role": "assistant", "content": text, **({"tool_calls": given} if given else {})})
+        self._texts.append(text)
+        self._tokens += int((answer.get("usage") or {}).get("completion_tokens") or 0)
+        reply = self._plain.read(text) if self._plain and not calls else Reply(text, calls)
+        return Speech(text, reply, Finish.MAX_TOKENS if choice.get("finish_reason") == "length" else Finish.STOP)

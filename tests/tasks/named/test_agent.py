@@ -1,0 +1,128 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import etude
+from etude import EtudeError
+from etude.core.environment import Call, Reply, Transcript
+from etude.core.records import Finish
+from etude.episodes.tool_formats import FORMATS
+from etude.tasks.task import Task
+from tests.episodes.scripted import play
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+SHOP = {"name": "agent", "tools": f"{EXAMPLES}/own_tools.py:TOOLS", "train": f"{EXAMPLES}/own_tools.jsonl"}
+GUESSING = {
+    "name": "agent",
+    "world": f"{EXAMPLES}/own_environment.py:Guessing",
+    "train": f"{EXAMPLES}/own_environment.jsonl",
+}
+
+
+def first_episode(table, replies, **settings):
+    task = Task.parse(table)
+    task.check()
+    problem = task.problems("train")[0]
+    rollout = play(task.environment(problem), replies, problem.prompt, **settings)
+    messages = rollout.extra(Transcript).messages
+    return rollout, [message["content"] for message in messages if message["role"] != "assistant"]
+
+
+def call(name, **arguments):
+    return Reply("", [Call(name, arguments)])
+
+
+@pytest.mark.parametrize("tool_format", FORMATS)
+def test_typed_functions_are_tools(tool_format):
+    replies = [call("basket"), call("price", item="pear"), call("price", item="apple"), "\\boxed{12}"]
+    rollout, told = first_episode(SHOP, replies, tool_format=tool_format)
+    assert told == ['{"apple": 4}', "Bad arguments. item: Input should be 'apple', 'bread' or 'cheese'.", "3"]
+    assert rollout.verdict.correct
+
+
+def test_what_a_tool_raises_is_shown_unless_it_is_breakage():
+    async def divide(schema: int, by: int = 1) -> float:
+        """Divides."""
+        if by < 0:
+            raise EtudeError("The service is down.")
+        return schema / by
+
+    replies = [call("divide", schema=12, by=0), call("divide", schema="12"), call("divide", schema=1, row=2)]
+    rollout, told = first_episode(SHOP | {"tools": [divide], "limits": {"turns": 3}}, replies)
+    assert told == [
+        "ZeroDivisionError: division by zero",
+        "12.0",
+        "Bad arguments. row: Extra inputs are not permitted.",
+    ]
+    assert (rollout.finish, rollout.judged) == (Finish.MAX_TURNS, True)
+    broken, _ = first_episode(SHOP | {"tools": divide}, [call("divide", schema=1, by=-1)])
+    assert broken.verdict.error == "The service is down."
+
+
+def test_an_answer_inside_a_call_is_no_answer():
+    rollout, _ = first_episode(
+        SHOP | {"limits": {"turns": 1}}, [call("price", item="\\boxed{12}")], tool_format="plain"
+    )
+    assert not rollout.verdict.correct
+
+
+def test_a_world_has_its_own_state_rewards_and_limits():
+    rollout, told = first_episode(GUESSING, ["Hmm.", "3", "1", "2"])
+    assert told == ["Answer with a number.", "Lower.", "Higher."]
+    assert (rollout.verdict.correct, rollout.reward) == (True, 0.9)
+    for limits, turns in ((False, 4), ({"turns": 2}, 2), ({"turns": 30}, 30)):
+        rollout, _ = first_episode(GUESSING | {"limits": limits}, map(str, range(9, 99)))
+        assert (rollout.finish, rollout.verdict.metrics["turns"]) == (Finish.MAX_TURNS, turns)
+
+
+def undocumented(text: str): ...
+
+
+def untyped(text):
+    """Does nothing."""
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tools": undocumented}, "with a docstring"),
+        ({"tools": untyped}, "'text' has no type"),
+        ({"tools": [SHOP["tools"]] * 2}, "two functions of one name"),
+        ({"tools": "price"}, "file.py:name"),
+        ({"tools": []}, "either tools"),
+        ({"tools": [], "world": SHOP["tools"]}, "subclass of"),
+    ],
+)
+def test_unusable_tools_are_refused_by_name(changes, message):
+    with pytest.raises(EtudeError, match=message):
+        Task.parse(SHOP | changes).check()
+
+
+@pytest.mark.parametrize("transcript", ["[{", 3, [{"role": "tool", "content": "3"}], [call("f").message()] * 2])
+def test_a_faulty_transcript_is_refused_as_its_row_loads(tmp_path, transcript):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "?", "answer": 1, "transcript": transcript}))
+    with pytest.raises(EtudeError, match=r"rows\.jsonl"):
+        Task.parse(SHOP | {"train": str(tmp_path / "rows.jsonl")}).problems("train")
+
+
+def test_sft_on_transcripts_teaches_a_model_to_use_the_tools(tmp_path):
+    task = SHOP | {"test": SHOP["train"], "template": "{question}"}
+    run = etude.train(
+        model={"scratch": {"causal": "qwen3", "width": 32, "layers": 2}, "describe_tools": False, "dtype": "float32"},
+        task=task,
+        objective="sft",
+        steps=100,
+        prompts_per_step=3,
+        checkpoint_every=100,
+        optimizer={"lr": 0.01, "betas": [0.9, 0.95]},
+        sampling={"max_tokens": 30},
+        eval={"first": 100},
+        out=tmp_path / "run",
+        quiet=True,
+    )
+    results = etude.evaluate(run.path, out=tmp_path / "eval", quiet=True, task={"tools": SHOP["tools"]})
+    assert [(row["pass@1"], row["metrics"]["turns"]) for row in (*run.evals, *results.rows)] == [(1, 3)] * 2
+    rows = map(json.loads, Path(SHOP["train"]).read_text().splitlines())
+    for attempt, row in zip(results.attempts(), rows, strict=True):
+        assert [message["content"] for message in attempt["transcript"]] == [m["content"] for m in row["transcript"]]
