@@ -211,6 +211,19 @@ def test_each_kind_of_prompt_gets_its_best_size_without_a_domains_name(name, set
     ]
 
 
+def test_sizes_are_sorted_and_may_be_written_with_commas_alone():
+    assert Schedule.parse({"name": "r1", "sizes": "8, 4,8"}).sizes == (4, 8)
+    with pytest.raises(EtudeError, match="needs from 1 to 64 sizes"):
+        build("r1", sizes=[])
+
+
+def test_the_bank_has_a_size_for_before_it_has_learnt():
+    planner = build("block_memory", size=5)
+    assert (sizes(build("block_memory")), sizes(planner)) == ([1], [5])
+    planner.update([played(planner, (16).__eq__, count=24, draw=0)])
+    assert sizes(planner) == [16]
+
+
 def test_prototypes_stay_within_their_limit():
     planner = build("r1", prototypes={"limit": 2})
     planner.update([played(planner, [0], prompt=[token], draw=0) for token in range(4) for _ in range(5)])

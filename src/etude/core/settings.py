@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeGuard, get_args
@@ -126,6 +127,11 @@ class Component(Settings):
             raise ValueError(f"needs a name, one of: {', '.join(cls.names())}.")
         name = anchor_reference(table["name"])
         return cls.find(name).model_validate({**table, "name": name})
+
+
+def several(value: Any) -> Any:
+    """A list may be written with commas alone, which needs no quotes in a shell."""
+    return value if isinstance(value, list | tuple) else re.split(r"\s*,\s*", str(value).strip("[], "))
 
 
 def modules_in(package: str) -> list[str]:

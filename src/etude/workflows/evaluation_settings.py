@@ -15,25 +15,22 @@ from etude.core.errors import EtudeError
 from etude.core.paths import LocalPath, anchor_path, anchor_source
 from etude.core.recipes import override, read_recipe
 from etude.core.records import Split
-from etude.core.settings import Settings, flatten
+from etude.core.settings import Settings, flatten, several
 from etude.models.settings import InferenceSettings
 from etude.runs.lineage import is_checkpoint
 from etude.runs.run import RunFolder, locate_model
+from etude.sampling.endpoint import Endpoint, is_address
 from etude.tasks.problems import domain_of
 from etude.tasks.task import Task
 from etude.workflows import suite
 from etude.workflows.opening import model_table
 from etude.workflows.own_task import own_task
-
-
-def _several(value: Any) -> Any:
-    """A list may be written with commas alone, which needs no quotes in a shell."""
-    return value if isinstance(value, list | tuple) else re.split(r"\s*,\s*", str(value).strip("[], "))
+from etude.workflows.remote_evaluation import address_table, met
 
 
 class EvaluationSettings(Settings):
     model: InferenceSettings
-    checkpoint: Annotated[tuple[str, ...], BeforeValidator(_several)] = ()
+    checkpoint: Annotated[tuple[str, ...], BeforeValidator(several)] = ()
     """Of a run: steps, `best`, `latest` or `all`. Step 0 is the model that it started from."""
     task: Task | None = None
     """One task. By default, a run's own."""
@@ -50,13 +47,15 @@ class EvaluationSettings(Settings):
     sampling: Decoding = Decoding(temperature=0)
     """Greedy for one sample, and at temperature 1 for more."""
     blocks: Schedule = Fixed()
-    lengths: Annotated[tuple[PositiveInt, ...], BeforeValidator(_several)] = ()
+    lengths: Annotated[tuple[PositiveInt, ...], BeforeValidator(several)] = ()
     """Several values of `sampling.max_tokens`, each evaluated by itself."""
-    block_sizes: Annotated[tuple[PositiveInt, ...], BeforeValidator(_several)] = ()
+    block_sizes: Annotated[tuple[PositiveInt, ...], BeforeValidator(several)] = ()
     """Several fixed block sizes, each evaluated by itself, in place of `blocks`."""
     seed: int = 0
     sampler_batch: int = Field(128, ge=1)
     """The most completions decoded at once."""
+    endpoint: Endpoint | None = None
+    """For a model that is given as an OpenAI-compatible address."""
 
     def decodings(self) -> list[Decoding]:
         given = self.sampling.model_dump(exclude_unset=True)
@@ -118,7 +117,13 @@ def resolve(
     if "block_sizes" in given and "blocks" in table:
         raise EtudeError("block_sizes and blocks both set the blocks. Keep one.")
 
-    name, defaults = str(anchor_source(model)), model_table(model)
+    if "endpoint" in table and not (is_address(model) and isinstance(table["endpoint"], Mapping)):
+        raise EtudeError(
+            "endpoint is a table of settings for a model given as an address, such as http://host:8000/v1."
+        )
+
+    defaults = address_table(str(model)) if is_address(model) else model_table(model)
+    name = defaults["model"]["name"] if is_address(model) else str(anchor_source(model))
     folder = RunFolder(Path(name).parent.parent if is_checkpoint(name) else name)
     run = folder if folder.exists else None
     defaults["model"]["name"] = str(run.path) if run else name
@@ -134,7 +139,7 @@ def resolve(
     # Task tables stay whole, since `override` would split a key with a dot in it.
     whole = {key: table.pop(key) for key in ("task", "tasks") if key in table}
     settings = EvaluationSettings.parse(override(defaults, table) | whole)
-    return settings, Subject(run, _models(name, run, settings.checkpoint))
+    return met(settings) if settings.endpoint else settings, Subject(run, _models(name, run, settings.checkpoint))
 
 
 def _merged(table: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,7 +156,7 @@ def _by_label(tasks: Any) -> dict[str, Any]:
     if isinstance(tasks, Mapping):
         return dict(tasks)
     labelled: dict[str, Any] = {}
-    for task in _several(tasks):
+    for task in several(tasks):
         label = domain_of(str(task.get("name") if isinstance(task, Mapping) else getattr(task, "name", task)))
         if label in labelled:
             raise EtudeError(f"tasks names {label} twice. Label each, as in tasks.easy.name={label}.")
