@@ -4,8 +4,8 @@ import json
 import os
 import signal
 import zlib
-from pathlib import Path
 
+import pytest
 import torch
 
 import etude
@@ -23,8 +23,6 @@ HELD_OUT = [{"prompt": f"tell {number}"} for number in range(7)]
 
 
 def scattered(completion, row):
-    if os.environ.get("RANK") == "1" and (fault := os.environ.get("FAULT")) and Path(fault).exists():
-        os.kill(os.getpid(), getattr(signal, Path(fault).read_text()))
     return zlib.crc32(completion.encode()) / 2**32
 
 
@@ -51,6 +49,21 @@ def learn_unevenly(out, model, lora):
     weights = list(policy.network.module.parameters())
     held = sum(own_slice(weight).numel() for weight in weights) / sum(weight.numel() for weight in weights)
     world.lead(lambda: out.write_text(json.dumps({**metrics, "held": held})))
+
+
+def stop_one_and_resume(train):
+    """Only the second process gets the signal, during the second step."""
+    out = train.args[0]
+
+    def signalling(completion, row):
+        if os.environ["RANK"] == "1" and (out / "metrics.jsonl").exists() and not any(out.glob("*/step-000001")):
+            os.kill(os.getpid(), signal.SIGTERM)
+        return scattered(completion, row)
+
+    with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
+        train(reward=signalling)
+    assert (out / "checkpoints/step-000001").exists()
+    train(reward=signalling)
 
 
 def in_turn(jobs):

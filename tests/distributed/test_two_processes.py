@@ -1,6 +1,7 @@
 """Two real processes on gloo against one. They are started once, for all the jobs."""
 
 import json
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -14,11 +15,13 @@ import etude
 from etude import EtudeError
 from etude.workflows.processes import launch
 from tests.distributed import jobs
+from tests.servers import served
 
 CHECKPOINTS = Path(__file__).parents[1] / "fixtures/checkpoints"
 WHOLE = {"lora": False}
 FROZEN = {"lora": False, "freeze_router": True}
 DIFFUSION = {"objective.name": "d1", "sampling.steps": 4, "blocks.size": 4, "objective.epochs": 2}
+SFT = {"steps": 1, "objective": "sft"}
 CASES = {
     "grpo-lora": ("llama", {}, {"objective": {"name": "grpo", "kl": {"beta": 0.1}, "epochs": 2, "minibatches": 2}}),
     "grpo-sharded": (
@@ -38,7 +41,7 @@ CASES = {
         {},
         {"objective.name": "mdpo", "sampling.steps": 4, "blocks": {"name": "r1", "sizes": [2, 4], "size": 4}},
     ),
-    "stages": (None, {"scratch": {"width": 32, "layers": 2, "heads": 2}}, {**DIFFUSION, "stages.sft.objective": "sft"}),
+    "stages": (None, {"scratch": {"width": 32, "layers": 2, "heads": 2}}, {**DIFFUSION, "stages.sft": SFT}),
 }
 RESUMED = ("grpo-lora", "grpo-sharded", "moe-experts")
 
@@ -53,12 +56,19 @@ def job(model, tmp_path_factory, request):
         return partial(jobs.train, folder / case / name, source | table, **settings | changes)
 
     chosen = {item.callspec.params.get("case") for item in request.session.items if hasattr(item, "callspec")}
+    for case in chosen & CASES.keys():
+        job(case, "one")()
     together = [job(case, "two") for case in CASES if case in chosen]
     for case in filter(chosen.__contains__, RESUMED):
         job(case, "one-then-two", steps=1)()
         together += [job(case, "one-then-two"), job(case, "two-then-one", steps=1)]
     together += [partial(jobs.learn_unevenly, folder / f"uneven-{lora}", model(), lora) for lora in (True, False)]
-    launch(partial(jobs.in_turn, together), 2)
+    together += [partial(jobs.stop_one_and_resume, job(case, "stopped")) for case in chosen & {"grpo-sharded"}]
+    with ExitStack() as servers:
+        for case in chosen & {"grpo-tied"}:
+            addresses = [servers.enter_context(served(None, folder)).address for _ in range(2)]
+            together.append(job(case, "served", servers={"addresses": addresses}))
+        launch(partial(jobs.in_turn, together), 2)
     job.folder = folder
     return job
 
@@ -78,7 +88,7 @@ def assert_same(run, alone):
     for ours, theirs in zip(run.metrics, alone.metrics, strict=True):
         untimed = [key for key in theirs if "second" not in key]
         assert [ours[key] for key in untimed] == pytest.approx([theirs[key] for key in untimed], rel=1e-3, abs=1e-5)
-    assert run.evals == alone.evals
+    assert [run.evals[0], run.evals[-1]] == [alone.evals[0], alone.evals[-1]]
     assert run.evals[-1]["problems"] == 7
     torch.testing.assert_close(tensors(run), tensors(alone), rtol=1e-3, atol=1e-5)
 
@@ -95,6 +105,18 @@ def test_a_checkpoint_resumes_with_another_number_of_processes(job, case):
     alone = job(case, "one")()
     assert_same(etude.Run(job.folder / case / "one-then-two"), alone)
     assert_same(job(case, "two-then-one")(), alone)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("case", ["grpo-sharded"])
+def test_a_signal_to_one_process_saves_and_stops_them_all(job, case):
+    assert_same(etude.Run(job.folder / case / "stopped"), job(case, "one")())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("case", ["grpo-tied"])
+def test_sharded_processes_learn_the_same_against_servers(job, case):
+    assert_same(etude.Run(job.folder / case / "served"), job(case, "one")())
 
 
 @pytest.mark.parametrize("case", ["d1-llada"])

@@ -2,12 +2,16 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from etude.cli.options import Overrides
 from etude.cli.placement import Nodes, Processes, Slurm, run_here, write_for_slurm
+from etude.core.errors import EtudeError
+
+if TYPE_CHECKING:
+    from etude.workflows.recipe import Recipe
 
 
 def train(
@@ -20,18 +24,21 @@ def train(
     processes: Processes = 1,
     nodes: Nodes = 1,
     slurm: Slurm = None,
+    gpu_memory: Annotated[
+        float | None, typer.Option(min=0.1, metavar="GIB", help="With --dry-run: plan for GPUs of this size.")
+    ] = None,
 ) -> None:
     """Train a model. The same command on the same folder resumes."""
     from etude.core.recipes import override, parse_overrides, read_recipe
-    from etude.core.settings import flatten
 
     table = override(read_recipe(recipe), parse_overrides(overrides or []))
     out = out or Path("runs", Path(recipe).stem)
     if dry_run:
-        print(_plan(table, out, processes * nodes), end="")
+        _print_plan(table, out, processes, nodes, gpu_memory)
+    elif gpu_memory:
+        raise EtudeError("--gpu-memory only plans. Add --dry-run.")
     elif slurm:
-        _plan(table, out, processes * nodes)  # a mistake should not wait in the queue
-        has_gpus = flatten(table).get("model.device") != "cpu"
+        has_gpus = _planned(table, out).model.device != "cpu"  # a mistake should not wait in the queue
         write_for_slurm(slurm, ["train", recipe, *(overrides or []), "--out", out], processes, nodes, has_gpus)
     else:
         run_here(functools.partial(_train, table, out), processes, nodes)
@@ -47,13 +54,22 @@ def _train(table: dict[str, Any], out: Path) -> None:
         print(summarise(run))
 
 
-def _plan(table: dict[str, Any], out: Path, processes: int) -> str:
+def _planned(table: dict[str, Any], out: Path) -> "Recipe":
+    from etude.runs.run import RunFolder
+    from etude.workflows.recipe import Recipe
+    from etude.workflows.training import plan
+
+    return plan(Recipe.resolve(table), RunFolder(out), download=False)
+
+
+def _print_plan(table: dict[str, Any], out: Path, processes: int, nodes: int, gpu_memory: float | None) -> None:
     import tomli_w
 
-    from etude.runs.run import RunFolder
-    from etude.workflows import training
-    from etude.workflows.recipe import Recipe
+    from etude.workflows.memory import describe_memory
+    from etude.workflows.training import describe
 
-    recipe = training.plan(Recipe.resolve(table), run := RunFolder(out), download=False)
-    lines = [training.describe(recipe, processes), f"Run folder: {run.path}"]
-    return "".join(f"# {line}\n" for line in lines) + f"\n{tomli_w.dumps(recipe.to_table())}"
+    recipe = _planned(table, out)
+    memory = describe_memory(recipe, processes, nodes, gpu_memory)
+    for line in (describe(recipe, processes * nodes), *memory, f"Run folder: {out.absolute()}"):
+        print(f"# {line}")
+    print(f"\n{tomli_w.dumps(recipe.to_table())}", end="")

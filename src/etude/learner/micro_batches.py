@@ -10,6 +10,8 @@ from etude.core.views import View
 
 Item = TypeVar("Item")
 
+CPU_BUDGET, ACCELERATOR_BUDGET = 1024, 8192
+
 
 @dataclass
 class _Load:
@@ -37,7 +39,7 @@ class _Load:
 def default_budget(views: Iterable[View], device_type: str) -> int:
     """Enough to keep the device busy, and to leave even the longest prompt room for completions that share it."""
     longest_prompt = max((len(view.prompt) for view in views), default=0)
-    return max(1024 if device_type == "cpu" else 8192, 2 * longest_prompt)
+    return max(CPU_BUDGET if device_type == "cpu" else ACCELERATOR_BUDGET, 2 * longest_prompt)
 
 
 def cut(

@@ -2,14 +2,16 @@
 
 import functools
 import os
+import pickle
 import signal
 import socket
 import tempfile
-from collections.abc import Callable
+import time
+import traceback
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ import torch.multiprocessing as multiprocessing
 from etude.core.errors import EtudeError
 from etude.core.world import ALONE, Value, World
 from etude.models.hardware import choose_device
+from etude.runs import atomic
 from etude.workflows.interruption import SIGNALS
 
 STORE = "ETUDE_STORE"
@@ -68,10 +71,9 @@ def _claim_device(name: str, place: int) -> torch.device:
 
 def launch(job: Callable[[], None], count: int) -> None:
     """Runs `job` in `count` new processes. If one fails the rest are stopped, and its error is raised here."""
-    errors: SimpleQueue[BaseException] = multiprocessing.get_context("spawn").SimpleQueue()
-    with tempfile.TemporaryDirectory(prefix="etude-") as folder:
-        arguments = (job, count, str(Path(folder, "store")), errors)
-        context: Any = multiprocessing.start_processes(_work, arguments, count, join=False)
+    with tempfile.TemporaryDirectory(prefix="etude-") as name:
+        folder = Path(name)
+        context: Any = multiprocessing.start_processes(_work, (job, count, folder), count, join=False)
 
         def pass_on(number: int, frame: object) -> None:
             for process in context.processes:
@@ -81,30 +83,39 @@ def launch(job: Callable[[], None], count: int) -> None:
         try:
             while not context.join(grace_period=10):
                 pass
-        except (multiprocessing.ProcessExitedException, multiprocessing.ProcessRaisedException) as failure:
-            raise _cause(failure, errors) from None
+        except (multiprocessing.ProcessExitedException, multiprocessing.ProcessRaisedException):
+            raise _cause([process.exitcode for process in context.processes], folder) from None
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
 
-def _cause(failure: Any, errors: "SimpleQueue[BaseException]") -> BaseException:
-    if not errors.empty():
-        return errors.get()
-    if name := getattr(failure, "signal_name", None):
-        hint = ", which is also how the system frees memory" if name == "SIGKILL" else ""
-        return EtudeError(f"Process {failure.error_index} was ended by {name}{hint}. The same command resumes.")
-    return RuntimeError(str(failure))
+def _cause(statuses: Sequence[int], folder: Path) -> BaseException:
+    """What went wrong first. The other processes then fail too, for want of an answer."""
+    killed = [(rank, signal.Signals(-status)) for rank, status in enumerate(statuses) if status < 0]
+    reports = sorted(folder.glob("*.error"), key=lambda report: int(report.stem))
+    if reports:
+        error: BaseException = pickle.loads(reports[0].read_bytes())
+        if not (killed and isinstance(error, RuntimeError) and killed[0][1] != signal.SIGTERM):
+            return error
+    if not killed:
+        return EtudeError(f"The processes ended with the statuses {statuses}. The same command resumes.")
+    rank, cause = killed[0]
+    hint = ", as happens when memory runs out" if cause == signal.SIGKILL else ""
+    return EtudeError(f"Process {rank} was ended by {cause.name}{hint}. The same command resumes.")
 
 
-def _work(rank: int, job: Callable[[], None], count: int, store: str, errors: "SimpleQueue[BaseException]") -> None:
-    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count), STORE: store}
+def _work(rank: int, job: Callable[[], None], count: int, folder: Path) -> None:
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count), STORE: str(folder / "store")}
     with suppress(OSError):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // count))
     try:
         job()
-    except (EtudeError, OSError, KeyboardInterrupt) as error:
-        errors.put(error)
+    except (Exception, KeyboardInterrupt) as error:
+        is_expected = isinstance(error, EtudeError | OSError | KeyboardInterrupt)
+        report = error if is_expected else RuntimeError(f"Process {rank} failed.\n{traceback.format_exc()}")
+        with atomic.replacing(folder / f"{time.monotonic_ns()}.error") as draft:
+            draft.write_bytes(pickle.dumps(report))
         raise SystemExit(1) from None
