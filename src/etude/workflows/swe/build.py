@@ -7,10 +7,11 @@ start passing, and none stops. The task's image is a folder that holds the paren
 import asyncio
 import json
 import shlex
+import time
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ def build(
             "Raise --max-lines, or fetch the whole history."
         )
     with holding(out, out / IMAGES):
-        builder = _Builder(task, history, out, log)
+        builder = _Builder(task, history, out.absolute(), log)
         asyncio.run(builder.run(commits, limit, jobs))
     if not (made := builder.made(commits)):
         [(reason, count)] = Counter(builder.rejected[commit.hash]["reason"] for commit in commits).most_common(1)
@@ -117,10 +118,14 @@ class _Builder:
             repository = Repository(
                 self.task.sandbox, Image(draft), self.history.fix(commit), self.task.test_seconds.test
             )
+            start = time.monotonic()
             after = _outcomes(await repository.test_true_fix(), "with the fix")
             if not any(outcome.status == "PASSED" for outcome in after.values()):
                 raise _UnsoundError(f"no test passes with the fix. {_listed(list(after.values())[:1])}".strip())
-            mended = _mended(_outcomes(await repository.test(""), "before the fix"), after)
+            # Some bugs are endless loops, which need not be given the whole time limit.
+            patience = min(repository.test_seconds, round(10 + 10 * (time.monotonic() - start)))
+            before = await replace(repository, test_seconds=patience).test("")
+            mended = _mended(_outcomes(before, "before the fix"), after)
         except (_UnsoundError, WreckedError) as error:
             delete(draft)
             return str(error)
