@@ -1,0 +1,327 @@
+"""The page of real runs, in headless Chromium."""
+
+import csv
+import json
+import re
+import shutil
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from typer.testing import CliRunner
+
+import etude
+from benchmarks.report import launch_chromium
+from etude import Verdict
+from etude.cli import app
+from etude.core.blocks import Denoising, Withdrawn
+from etude.core.environment import Call, Environment, Observation, Reply, Tool
+from etude.core.records import Problem
+from etude.report.page import write_report
+from etude.runs.attempts import attempt_record
+from etude.runs.run import RunFolder
+from etude.runs.sweep import GridCell, Outcome, SweepFolder
+from tests import tiny
+from tests.episodes import scripted
+
+PATIENCE = 120_000  # milliseconds, for a busy machine
+MARKUP = "</script><!--<script>window.ran=1</script><img src=x onerror='window.ran=1'><a href='x'>$& ${x} &lt;\u2028"
+PATCH = f"--- a/sum.py\n+++ b/sum.py\n@@ -1 +1 @@\n-return a - b\n+return a + b # {MARKUP}\n"
+TASKS = """
+from etude.tasks.named.custom import Custom
+
+class Secret(Custom):
+    confidential = True
+
+def parity(completion, row):
+    return len(completion.replace("a", "")) % 2
+"""
+
+
+def scattered(completion, row):
+    number = zlib.crc32(completion.encode())
+    return Verdict(number % 2 == 0, float(number % 2 == 0), {MARKUP.replace("/", ""): number % 3})
+
+
+@pytest.fixture(scope="module")
+def runs(model, tmp_path_factory):
+    """Runs of two domains, one of them confidential; of another seed; and of a diffusion model."""
+    folder = tmp_path_factory.mktemp("runs")
+    (folder / "tasks.py").write_text(TASKS)
+    tasks = {}
+    for name, kind in (("open", "custom"), ("other", "custom"), ("hidden", f"{folder}/tasks.py:Secret")):
+        tasks[name] = {"name": kind, "verifier": f"{folder}/tasks.py:parity"}
+        for split in ("train", "test"):
+            rows = (json.dumps({"prompt": f"{name} {split} question {number}"}) for number in range(6))
+            (folder / f"{name}-{split}.jsonl").write_text("\n".join(rows))
+            tasks[name][split] = str(folder / f"{name}-{split}.jsonl")
+    usual = {"steps": 4, "prompts_per_step": 3, "group_size": 4, "quiet": True, "optimizer": {"lr": 0.05}}
+    causal = {"model": {"name": model(), "device": "cpu", "dtype": "float32"}, "sampling": {"max_tokens": 6}}
+    for seed, name in enumerate(("first", "second")):
+        etude.train(out=folder / name, seed=seed, task={"name": "mix", "tasks": tasks}, **usual, **causal)
+    etude.train(
+        out=folder / "diffusion",
+        model={"scratch": {"width": 16, "layers": 1, "heads": 2}, "device": "cpu"},
+        rows=[{"prompt": f"={number}+1 {MARKUP}"} for number in range(12)],
+        reward=scattered,
+        sampling={"max_tokens": 8, "steps": 4},
+        blocks={"name": "block_grpo", "sizes": [2, 4], "size": 4, "instruction": False},
+        **usual | {"steps": 2},
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with sync_playwright() as playwright:
+        if (browser := launch_chromium(playwright)) is None:
+            pytest.skip("needs Chromium on PATH; scripts/install-browser installs it")
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(chromium, tmp_path):
+    """Opens the report of these folders. At the end, it must have run no injected script and fetched nothing."""
+    page, faults = chromium.new_page(viewport={"width": 1300, "height": 700}), []
+    page.on("pageerror", lambda error: faults.append(error.stack))
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
+    page.set_default_timeout(PATIENCE)
+    expect.set_options(timeout=PATIENCE)
+
+    def open_report(*folders):
+        page.goto(write_report(folders, tmp_path / "page.html").as_uri())
+        return page
+
+    yield open_report
+    assert faults == []
+    assert page.evaluate("window.ran") is None
+    assert page.locator("img, main a").count() == 0
+    page.close()
+
+
+@pytest.fixture
+def copy(runs, tmp_path):
+    return RunFolder(shutil.copytree(runs / "first", tmp_path / "copy"))
+
+
+def plotted(page, section, title):
+    """The named series of a chart, once it has been drawn."""
+    plot = page.locator(section).get_by_role("img", name=f"{title}, by step", exact=True)
+    plot.scroll_into_view_if_needed()
+    plot.locator(".trace").first.wait_for(state="attached")
+    return plot.evaluate("plot => Object.fromEntries(plot.data.filter(t => t.name).map(t => [t.name, t.y]))")
+
+
+def exported(page, section):
+    with page.expect_download() as download:
+        page.locator(section).get_by_role("button", name="Export CSV").click()
+    with download.value.path().open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def replace_rollouts(run, problem, rollouts, codec):
+    run.rollouts(4).path.unlink()
+    run.rollouts(4).append({"draw": 99, **attempt_record(problem, n, own, codec)} for n, own in enumerate(rollouts))
+
+
+def test_a_run_shows_its_answer_its_curves_and_its_domains(runs, visit):
+    run, page = etude.Run(runs / "first"), visit(runs / "first")
+    headline = page.locator(".answer").inner_text()
+    assert f"Is it learning? {headline} Held-out pass@1 went from" in run.summary()
+    assert plotted(page, "#curves", "Pass rate") == {
+        "first": [pytest.approx(step["pass_rate"], rel=1e-3) for step in run.metrics]
+    }
+    assert plotted(page, "#domains", "Pass rate").keys() == {"open", "other", "hidden"}
+    assert plotted(page, "#steps", "Domain mix").keys() == {"open", "other", "hidden"}
+    time = plotted(page, "#steps", "Where the time went")
+    assert sum(part[0] for part in time.values()) == pytest.approx(run.metrics[0]["seconds"], rel=1e-2)
+
+    background = "getComputedStyle(document.body).backgroundColor"
+    light = page.evaluate(background)
+    page.get_by_role("button", name="Dark").click()
+    assert page.evaluate(background) != light
+
+
+def test_rollouts_are_filtered_searched_and_compared_and_confidential_ones_are_absent(runs, visit):
+    run, page = RunFolder(runs / "first"), visit(runs / "first")
+    attempts = {step: [own for own in run.rollouts(step) if own["domain"] != "hidden"] for step in range(1, 5)}
+    every = [own for step in attempts.values() for own in step]
+    assert len(every) < 48
+    assert not re.search("hidden (train|test) question", page.content())
+    expect(page.locator(".account")).to_contain_text(f"All {len(every)} training rollouts that may be shown")
+    expect(page.locator(".attempt")).to_have_count(4)
+
+    def expect_groups(chosen):
+        expect(page.locator(".entry")).to_have_count(len({own["draw"] for own in chosen}))
+
+    step = next(step for step in attempts if attempts[step])
+    page.get_by_label("Step", exact=True).select_option(f"step {step}")
+    expect_groups(attempts[step])
+    page.get_by_label("Step", exact=True).select_option("All steps")
+    page.get_by_label("Domain", exact=True).select_option("open")
+    expect_groups(own for own in every if own["domain"] == "open")
+    page.get_by_label("Domain", exact=True).select_option("All domains")
+    page.get_by_label("Search").fill(every[0]["prompt"].upper())
+    expect_groups(own for own in every if own["prompt"] == every[0]["prompt"])
+    expect(page.locator("mark")).to_have_text(every[0]["prompt"])
+    page.get_by_label("Search").fill("(*")
+    expect_groups([])
+
+    page.get_by_role("button", name="Held-out, before and after").click()
+    page.get_by_label("Verdict").select_option("Gained")
+    pairs = zip(run.eval_attempts(0), run.eval_attempts(4), strict=True)
+    gained = [(old, new) for old, new in pairs if new["correct"] > old["correct"] and "prompt" in new]
+    expect(page.locator(".entry")).to_have_count(len(gained))
+    expect(page.locator(".side .badge")).to_have_text(["✗ wrong", "✓ right"])
+    assert page.locator(".side").last.locator("pre").text_content() in [new["completion"] for _, new in gained]
+
+
+def test_markup_stays_text_and_exported_cells_are_no_formulas(copy, visit):
+    texts = [MARKUP, "=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", 'a,"b"\n=1']
+    rollouts = [tiny.rollout(-1.0, text=text) for text in texts]
+    replace_rollouts(copy, Problem("=id", MARKUP, MARKUP, {}), rollouts, None)
+    copy.metrics.append([{**list(copy.metrics)[-1], "step": 5, f"{MARKUP}/pass_rate": 0.5, f"{MARKUP}/draw_share": 1}])
+    page = visit(copy.path.rename(copy.path.with_name("<img src=x>")))
+    assert page.locator(".attempt pre").all_text_contents() == texts
+    assert page.locator("h1").text_content() == "<img src=x>"
+
+    plotted(page, "#steps", "Domain mix")
+    page.get_by_role("img", name="Domain mix").hover()
+    expect(page.locator(".hoverlayer").filter(has_text="</script><!--<script>")).to_have_count(1)
+
+    rows = exported(page, "#rollouts")[: len(texts)]
+    assert [row["completion"] for row in rows] == [MARKUP, *(f"'{text}" for text in texts[1:-1]), texts[-1]]
+    assert (rows[0]["problem"], rows[0]["reward"]) == ("'=id", "-1")
+
+
+def test_a_diffusion_answer_replays_its_unmasking(runs, visit):
+    page = visit(runs / "diffusion")
+    assert plotted(page, "#steps", "Block sizes").keys() == {"2", "4"}
+    attempts = list(RunFolder(runs / "diffusion").rollouts(2))[-4:]
+    for done in range(max(own["passes"] for own in attempts) + 1):
+        page.get_by_label("Pass", exact=True).fill(str(done))
+        traces = [own["denoising"] for own in attempts]
+        times = [at for trace in traces for at in trace["revealed_at"][: trace["block_ends"][-1]]]
+        expect(page.locator(".piece.masked")).to_have_count(sum(at is None or at >= done for at in times))
+    expect(page.locator(".boundary")).to_have_count(sum(len(trace["block_ends"]) for trace in traces))
+    page.get_by_role("button", name="Replay").click()
+    expect(page.get_by_role("button", name="Pause")).to_be_visible()
+    expect(page.get_by_role("button", name="Replay")).to_be_visible()
+
+
+def test_a_replay_shows_withdrawn_tokens_and_whole_characters(copy, visit):
+    codec = scripted.codec()
+    canvas, (wrong, *_) = codec.encode_answer("é<b"), codec.encode_answer("x")
+    trace = Denoising(canvas, (0, 0, 2, 1, 1), (5,), 5, 3, withdrawn=(Withdrawn(2, wrong, 0, 1),))
+    rollout = tiny.rollout(tokens=canvas, text="é<b", passes=3, extras={Denoising: trace})
+    replace_rollouts(copy, Problem("id", "open", "?", {}), [rollout], codec)
+    page = visit(copy.path)
+    for done, text in enumerate(["", "éx", "éb·", "é<b·"]):
+        page.get_by_label("Pass", exact=True).fill(str(done))
+        assert "".join(page.locator(".piece:not(.masked)").all_text_contents()) == text
+
+
+class Repository(Environment):
+    tools = (Tool("bash", "Runs a command.", {"type": "object", "properties": {"command": {"type": "string"}}}),)
+
+    async def call(self, call):
+        return Observation(f"1 failed {MARKUP}")
+
+    async def grade(self, text, tokens):
+        return Verdict.of(True)
+
+    def artefacts(self):
+        return {"patch": PATCH}
+
+
+def test_an_episode_is_a_transcript_with_its_patch(copy, visit):
+    replies = [Reply("First the tests.", [Call("bash", {"command": "pytest -q"})]), "Mended."]
+    with ThreadPoolExecutor() as pool:  # Playwright holds this thread's event loop
+        rollout = pool.submit(scripted.play, Repository(), replies, tool_format="hermes").result()
+    replace_rollouts(copy, Problem("id", "open", "Mend the sum.", {}), [rollout], None)
+    page = visit(copy.path)
+    expect(page.locator(".attempt .role")).to_have_text(["assistant", "tool", "assistant", "patch"])
+    expect(page.locator(".call")).to_have_text("bashpytest -q")
+    expect(page.locator(".message.tool")).to_contain_text("1 failed")
+    assert page.locator(".patch .gained").text_content() == f"+return a + b # {MARKUP}"
+    expect(page.locator(".patch .lost")).to_have_text("-return a - b")
+
+
+def test_runs_are_compared_with_the_settings_that_differ(runs, visit):
+    page = visit(runs / "first", runs / "second")
+    assert page.locator("#runs table").last.locator("td").all_text_contents() == ["seed", "0", "1"]
+    assert plotted(page, "#curves", "Held-out pass@1").keys() == {"first", "second"}
+    page.get_by_label("Draw second").uncheck()
+    assert plotted(page, "#curves", "Pass rate").keys() == {"first"}
+    page.get_by_role("button", name="second").click()
+    expect(page.locator("h1")).to_have_text("second")
+
+
+def test_an_evaluation_and_a_sweep_show_their_tables(runs, visit, tmp_path):
+    sweep = SweepFolder(tmp_path / "sweep")
+    cells = [GridCell(name, {"objective": f"={name}"}, "") for name in ("first", "second", "broken", "waiting")]
+    sweep.lay_out(cells)
+    for cell in cells[:2]:
+        shutil.copytree(runs / cell.name, sweep.run(cell).path)
+        task = sweep.run(cell).config()["task"]
+        results = etude.evaluate(runs / cell.name, task=task, out=sweep.cell_path(cell) / "eval", quiet=True)
+        sweep.record(cell, Outcome("done", results.rows, "eval"))
+    sweep.record(cells[2], Outcome("failed", error=MARKUP))
+
+    page = visit(sweep.path)
+    expect(page.locator("#sweep")).to_contain_text("broken failed: </script>")
+    rows = exported(page, "#sweep")
+    assert [row["objective"] for row in rows] == ["'=first", "'=second"]
+    assert all(float(rows[1][own["task"]]) == pytest.approx(100 * own["pass@1"]) for own in results.rows)
+    expect(page.locator("#runs table").first.locator("tbody tr")).to_have_count(2)
+
+    page = visit(results.path)
+    assert [float(row["pass@1"]) for row in exported(page, "#overview")] == [own["pass@1"] for own in results.rows]
+    expect(page.locator(".entry")).to_have_count(12)
+
+
+def test_a_run_that_is_still_writing_or_has_only_begun_is_shown(copy, visit):
+    for log in (copy.metrics, copy.evals, copy.rollouts(3)):
+        log.path.write_bytes(log.path.read_bytes()[:-20])
+    expect(visit(copy.path).locator(".facts")).to_contain_text("3 of 4 so far")
+    for log in (copy.metrics, copy.evals):
+        log.path.unlink()
+    expect(visit(copy.path).locator(".answer")).to_have_text("Cannot tell yet.")
+
+
+def report(*arguments):
+    return CliRunner().invoke(app, ["report", *map(str, arguments)])
+
+
+def test_the_page_goes_into_the_folder_and_a_folder_of_runs_stands_for_them(copy):
+    assert report(copy.path).stdout == f"{copy.path / 'report.html'}\n"
+    assert report(copy.path.parent).exit_code == 0
+    assert '"name":"copy"' in (copy.path.parent / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere"], "nowhere does not exist"),
+        (["rollouts"], "is not a run, an evaluation or a sweep"),
+        ([".", "--out", "metrics.jsonl"], "must name a file that ends in .html"),
+        ([".", "--out", "metrics.jsonl/page.html"], "cannot be written"),
+    ],
+)
+def test_a_mistake_is_named(copy, monkeypatch, arguments, message):
+    monkeypatch.chdir(copy.path)
+    result = report(*arguments)
+    assert (result.exit_code, len(list(copy.metrics))) == (2, 4)
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("line", ["[1]", '{"loss": 1}', '{"step": 5, "truncated": "all"}', "{torn"])
+def test_a_damaged_log_is_named(copy, line):
+    with copy.metrics.path.open("a") as log:
+        print(line, file=log)
+    result = report(copy.path)
+    assert result.exit_code == 2
+    assert str(copy.path) in result.stderr
