@@ -47,6 +47,12 @@ def test_domains_count_alike_and_one_that_fell_is_named(tmp_path):
     assert learning.sentence.endswith("It fell on b.")
 
 
+def test_a_peak_that_was_lost_is_named(tmp_path):
+    learning = judge(tmp_path, *({"sums": [1] * right + [0] * (100 - right)} for right in (10, 90, 50)))
+    assert learning.answer == "yes"
+    assert learning.sentence.endswith("It has fallen from 90.0% at step 1.")
+
+
 def test_the_interval_covers_the_true_change_as_often_as_it_says(tmp_path):
     generator, covered = random.Random(0), 0
     for trial in range(200):

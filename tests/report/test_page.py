@@ -123,7 +123,8 @@ def exported(page, section):
 
 
 def replace_rollouts(run, problem, rollouts, codec):
-    run.rollouts(4).path.unlink()
+    for step in range(1, 5):
+        run.rollouts(step).path.unlink()
     run.rollouts(4).append({"draw": 99, **attempt_record(problem, n, own, codec)} for n, own in enumerate(rollouts))
 
 
@@ -192,7 +193,7 @@ def test_markup_stays_text_and_exported_cells_are_no_formulas(copy, visit):
     page.get_by_role("img", name="Domain mix").hover()
     expect(page.locator(".hoverlayer").filter(has_text="</script><!--<script>")).to_have_count(1)
 
-    rows = exported(page, "#rollouts")[: len(texts)]
+    rows = exported(page, "#rollouts")
     assert [row["completion"] for row in rows] == [MARKUP, *(f"'{text}" for text in texts[1:-1]), texts[-1]]
     assert (rows[0]["problem"], rows[0]["reward"]) == ("'=id", "-1")
 
@@ -200,6 +201,7 @@ def test_markup_stays_text_and_exported_cells_are_no_formulas(copy, visit):
 def test_a_diffusion_answer_replays_its_unmasking(runs, visit):
     page = visit(runs / "diffusion")
     assert plotted(page, "#steps", "Block sizes").keys() == {"2", "4"}
+    page.locator(".entry").first.click()
     attempts = list(RunFolder(runs / "diffusion").rollouts(2))[-4:]
     for done in range(max(own["passes"] for own in attempts) + 1):
         page.get_by_label("Pass", exact=True).fill(str(done))

@@ -157,12 +157,12 @@ def _run(run: RunFolder, config: Record, among: int) -> Record:
 
 def _facts(config: Record, step: int) -> list[tuple[str, str]]:
     names = {key: _short(config[key]["name"]) for key in ("task", "objective", "curriculum", "blocks")}
-    usual = {"curriculum": "shuffle", "blocks": "fixed"}
+    usual, size = {"curriculum": "shuffle", "blocks": "fixed"}, config["group_size"]
     return [
         ("model", _short(config["model"]["name"]) or "from random weights"),
         *((key, name) for key, name in names.items() if name != usual.get(key)),
         ("steps", f"{step:,}" + f" of {config['steps']:,} so far" * (step < config["steps"])),
-        ("a step", f"{config['prompts_per_step']} prompts \N{MULTIPLICATION SIGN} {config['group_size']} rollouts"),
+        ("a step", f"{config['prompts_per_step']} prompts" + f" \N{MULTIPLICATION SIGN} {size} rollouts" * (size > 1)),
     ]
 
 

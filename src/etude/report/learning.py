@@ -1,5 +1,6 @@
 """Whether a run is learning: the change on held-out problems between its first evaluation and its latest."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -50,7 +51,8 @@ def is_it_learning(run: RunFolder, evals: Sequence[Record]) -> Learning:
         return Learning("unknown", "No held-out problems have been evaluated. That needs task.test, and eval left on.")
     first, last = scored[0]["step"], scored[-1]["step"]
     if first == last:
-        return Learning("unknown", f"There has been only one evaluation, at step {first}. Another is needed to tell.")
+        rate = fmean(record["pass@1"] for record in scored)
+        return Learning("unknown", f"Held-out pass@1 was {rate:.1%} at step {first}, the only evaluation so far.")
     before, after = ({record["task"]: record for record in scored if record["step"] == step} for step in (first, last))
     rates = [_pass_rates(run.eval_attempts(step)) for step in (first, last)]
     domains = [
@@ -68,7 +70,20 @@ def is_it_learning(run: RunFolder, evals: Sequence[Record]) -> Learning:
     )
     if overall.answer != "worse" and (fallen := [change.task for change in domains if change.answer == "worse"]):
         sentence += f" It fell on {', '.join(fallen[:5])}{' and others' * (len(fallen) > 5)}."
-    return Learning(overall.answer, sentence, overall, domains)
+    return Learning(overall.answer, sentence + _lost_peak(scored), overall, domains)
+
+
+def _lost_peak(evals: Sequence[Record]) -> str:
+    """Names the best evaluation in between, if its interval lies wholly above the latest's."""
+    steps = [list(records) for _, records in itertools.groupby(evals, lambda record: record["step"])]
+
+    def ends(records: Sequence[Record], end: int) -> float:
+        return fmean(record["interval"][end] for record in records)
+
+    best = max(steps[1:], key=lambda records: ends(records, 0))
+    if ends(best, 0) <= ends(steps[-1], 1):
+        return ""
+    return f" It has fallen from {fmean(record['pass@1'] for record in best):.1%} at step {best[0]['step']}."
 
 
 def _pass_rates(attempts: Iterable[Record]) -> defaultdict[str, dict[str, float]]:

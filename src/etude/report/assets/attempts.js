@@ -19,7 +19,7 @@ function messages(all, pattern) {
   const one = ({ role, content, tool_calls: calls }) =>
     element(
       `.message.${["assistant", "tool"].includes(role) ? role : ""}`,
-      element(".role", asText(role)),
+      element(".role", asText(role), !asText(content).trim() && !calls && " · empty"),
       asText(content).trim() && element("pre", marked(asText(content).trimEnd(), pattern)),
       calls?.map((call) => element("pre.call", element("b", asText(call.function.name)), marked(callText(call), pattern))),
     );

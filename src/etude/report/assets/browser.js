@@ -125,7 +125,9 @@ function browser(run, filter, tabs) {
     fill(list, element("p.small", { role: "status" }, count(found.length, tab === "training" ? "group" : "problem")));
     extend(0);
     list.scrollTop = 0;
-    found.length ? list.querySelector(".entry").click() : show(null);
+    // A group that is all right or all wrong says least, so another near the top opens first.
+    const isTelling = ({ sides }) => having("right")(sides) && having("wrong")(sides);
+    found.length ? list.querySelectorAll(".entry")[Math.max(0, found.slice(0, 6).findIndex(isTelling))].click() : show(null);
   };
   list.onkeydown = (event) => {
     const next = { ArrowDown: event.target.nextElementSibling, ArrowUp: event.target.previousElementSibling }[event.key];

@@ -13,7 +13,14 @@ function heading(run) {
   return element("header", element("h1", run.name), element(".facts.row", facts));
 }
 
-function verdict(run) {
+/** The next best thing to a held-out change. */
+function trainingChart(run, view) {
+  const { figures, steps } = run.curves;
+  const key = ["pass_rate", "loss"].find((own) => own in figures);
+  return key && figureChart(key, [{ name: run.name, colour: runColour(run), steps, values: figures[key] }], view);
+}
+
+function verdict(run, view) {
   const { answer, headline, sentence, overall } = run.learning;
   const tile = (name, value) => element("", element("dt.small", name), element("dd", value));
   const tiles = overall && [
@@ -34,7 +41,7 @@ function verdict(run) {
       run.earlier.map((line) => element("p.small", line)),
       element("dl.tiles", tiles, run.step > 0 && tile("Training time", duration(run.curves.seconds.seconds ?? 0))),
     ),
-    series.length > 0 && chart("Held-out pass@1", series, { note, isShare: true }),
+    overall ? chart("Held-out pass@1", series, { note, isShare: true }) : trainingChart(run, view),
   );
 }
 
@@ -107,7 +114,7 @@ function evaluationResults({ results, notes }) {
 }
 
 function overviewSection(run, view) {
-  const body = run.results ? evaluationResults(run) : [verdict(run), warnings(run, view), domainChanges(run)];
+  const body = run.results ? evaluationResults(run) : [verdict(run, view), warnings(run, view), domainChanges(run)];
   return section("overview", null, null, heading(run), body);
 }
 
