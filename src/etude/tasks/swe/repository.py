@@ -110,6 +110,8 @@ class Repository:
             present = set((await session.run("printf '%s\\0' * src/*")).output.split("\0"))
             kept = admitted(changes, present, self.true_fix)
             dropped = sorted({change.path for change in changes} - {change.path for change in kept})
+            if changes and not kept:
+                return Trial(dropped=dropped)
             if kept and (applied := await session.run(_APPLY, write_patch(kept))).status != 0:
                 return Trial(fault=f"the patch does not apply: {_last_line(applied.output)}", dropped=dropped)
             return replace(await self._run_tests(session), dropped=dropped)
