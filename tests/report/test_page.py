@@ -270,6 +270,7 @@ def test_an_evaluation_and_a_sweep_show_their_tables(runs, visit, tmp_path):
         shutil.copytree(runs / cell.name, sweep.run(cell).path)
         task = sweep.run(cell).config()["task"]
         results = etude.evaluate(runs / cell.name, task=task, out=sweep.cell_path(cell) / "eval", quiet=True)
+        sweep.run(cell).evals.path.unlink()
         sweep.record(cell, Outcome("done", results.rows, "eval"))
     sweep.record(cells[2], Outcome("failed", error=MARKUP))
 
@@ -279,6 +280,7 @@ def test_an_evaluation_and_a_sweep_show_their_tables(runs, visit, tmp_path):
     assert [row["objective"] for row in rows] == ["'=first", "'=second"]
     assert all(float(rows[1][own["task"]]) == pytest.approx(100 * own["pass@1"]) for own in results.rows)
     expect(page.locator("#runs table").first.locator("tbody tr")).to_have_count(2)
+    expect(page.locator(".verdict")).to_contain_text("at step 4, the only evaluation so far")
 
     page = visit(results.path)
     assert [float(row["pass@1"]) for row in exported(page, "#overview")] == [own["pass@1"] for own in results.rows]

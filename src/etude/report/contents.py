@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -34,6 +35,8 @@ class _Subject:
     name: str
     folder: RunFolder | EvaluationFolder
     is_stage: bool = False
+    afterwards: EvaluationFolder | None = None
+    """A sweep's evaluation of the run, which stands in if the run made none of its own."""
 
 
 def gather(paths: Sequence[Path]) -> Record:
@@ -93,10 +96,11 @@ def _stages(run: RunFolder) -> list[RunFolder]:
 
 def _cells(sweep: SweepFolder, prefix: str) -> Iterator[_Subject]:
     for cell, outcome in sweep.outcomes():
+        evaluation = EvaluationFolder(sweep.cell_path(cell) / outcome.evaluation) if outcome.evaluation else None
         if (run := sweep.run(cell)).has_begun:
-            yield _Subject(prefix + cell.name, run)
-        elif outcome.evaluation:
-            yield from _with_stages(prefix + cell.name, EvaluationFolder(sweep.cell_path(cell) / outcome.evaluation))
+            yield _Subject(prefix + cell.name, run, afterwards=evaluation)
+        elif evaluation:
+            yield from _with_stages(prefix + cell.name, evaluation)
 
 
 def _sweep(name: str, sweep: SweepFolder) -> Record:
@@ -110,7 +114,10 @@ def _describe(subject: _Subject, among: int) -> Record:
     config = folder.config()
     settings = {key: _setting(value) for key, value in flatten(config).items() if value not in ({}, [])}
     try:
-        own = _run(folder, config, among) if isinstance(folder, RunFolder) else _evaluation(folder, config, among)
+        if isinstance(folder, RunFolder):
+            own = _run(folder, subject.afterwards, config, among)
+        else:
+            own = _evaluation(folder, config, among)
     except (LookupError, TypeError) as error:
         raise EtudeError(
             f"{folder.path} holds a log or a setting that etude did not write ({error!r}). Restore it."
@@ -118,16 +125,29 @@ def _describe(subject: _Subject, among: int) -> Record:
     return {"name": subject.name, "is_stage": subject.is_stage, "settings": settings, **own}
 
 
-def _run(run: RunFolder, config: Record, among: int) -> Record:
-    steps, evals = list(run.metrics), list(run.evals)
-    step, learning = steps[-1]["step"] if steps else 0, is_it_learning(run, evals)
+def _held_out(run: RunFolder, afterwards: EvaluationFolder | None) -> tuple[list[Record], dict[int, list[Source]]]:
+    """The records of the run's evaluations, and each step's attempts."""
+    evals, sources = list(run.evals), defaultdict[int, list[Source]](list)
+    for step in dict.fromkeys(record["step"] for record in evals):
+        sources[step].append(Source(f"step {step}", run.eval_attempts(step)))
+    cells = afterwards.cells() if afterwards and not evals else []
+    for cell in cells:
+        if afterwards and (cell.max_tokens, cell.block_size) == (cells[0].max_tokens, cells[0].block_size):
+            evals += [{"step": cell.step, **figures} for figures in accuracy_by_domain(afterwards.attempts(cell))]
+            sources[cell.step or 0].append(Source(str(cell), afterwards.attempts(cell)))
+    return evals, sources
+
+
+def _run(run: RunFolder, afterwards: EvaluationFolder | None, config: Record, among: int) -> Record:
+    steps, (evals, evaluated) = list(run.metrics), _held_out(run, afterwards)
+    step = steps[-1]["step"] if steps else 0
+    learning = is_it_learning(evals, lambda own: (attempt for source in evaluated[own] for attempt in source.log))
     faults = Diagnosis.of(steps, config["steps"]).faults.values()
     curves = training_curves(steps, CURVE_NUMBERS * 3 // 4 // among)
     trained = {key.removesuffix("/pass_rate") for key in curves["figures"] if key.endswith("/pass_rate")}
 
     room = ROLLOUT_BYTES // among
-    evaluated = dict.fromkeys(record["step"] for record in evals)
-    held = [Source(f"step {own}", run.eval_attempts(own)) for own in evaluated]
+    held = [source for sources in evaluated.values() for source in sources]
     training = [
         Source(f"step {own['step']}", run.rollouts(own["step"]), bool(own.get("verifier_errors")))
         for own in steps
@@ -167,7 +187,7 @@ def _facts(config: Record, step: int) -> list[tuple[str, str]]:
 
 
 def _stage_line(stage: RunFolder) -> str | None:
-    change = is_it_learning(stage, list(stage.evals)).overall
+    change = is_it_learning(list(stage.evals), stage.eval_attempts).overall
     return (
         change and f"Before that, the stage {stage.path.name} took it from {change.before:.1%} to {change.after:.1%}."
     )

@@ -3,14 +3,13 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pvariance
 from typing import Literal
 
 from etude.report.accuracy import Z
 from etude.runs.logs import Record
-from etude.runs.run import RunFolder
 
 Answer = Literal["yes", "worse", "unclear", "unknown"]
 _HEADLINES = {"yes": "Yes.", "worse": "No, it got worse.", "unclear": "No clear change.", "unknown": "Cannot tell yet."}
@@ -45,7 +44,7 @@ class Learning:
         return _HEADLINES[self.answer]
 
 
-def is_it_learning(run: RunFolder, evals: Sequence[Record]) -> Learning:
+def is_it_learning(evals: Sequence[Record], attempts_at: Callable[[int], Iterable[Record]]) -> Learning:
     scored = [record for record in evals if record["pass@1"] is not None]
     if not scored:
         return Learning("unknown", "No held-out problems have been evaluated. That needs task.test, and eval left on.")
@@ -54,7 +53,7 @@ def is_it_learning(run: RunFolder, evals: Sequence[Record]) -> Learning:
         rate = fmean(record["pass@1"] for record in scored)
         return Learning("unknown", f"Held-out pass@1 was {rate:.1%} at step {first}, the only evaluation so far.")
     before, after = ({record["task"]: record for record in scored if record["step"] == step} for step in (first, last))
-    rates = [_pass_rates(run.eval_attempts(step)) for step in (first, last)]
+    rates = [_pass_rates(attempts_at(step)) for step in (first, last)]
     domains = [
         _paired(task, rates[0][task], rates[1][task]) or _unpaired(before[task], after[task])
         for task in after

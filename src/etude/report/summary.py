@@ -24,7 +24,7 @@ def summarise(run: RunFolder) -> str:
         first, last = (mean(step[key] or 0.0 for step in part) for part in (steps[:span], steps[-span:]))
         lines.append(f"Training {key}: {first:.3f} -> {last:.3f}")
     if evals:
-        learning = is_it_learning(run, evals)
+        learning = is_it_learning(evals, run.eval_attempts)
         lines += [*_changes(evals), f"Is it learning? {learning.headline} {learning.sentence}"]
         lines += _examples(run, evals[0]["step"], evals[-1]["step"])
     if kept := run.checkpoints.steps():
