@@ -19,7 +19,7 @@ def describe(settings: Record, rows: Sequence[Record], skipped: Sequence[str]) -
     decoding |= {key: settings[key] for key in ("samples", "seed")}
     kind = "training" if settings["split"] == "train" else "held-out"
     lines = [
-        f"model: {model['name']} ({model['dtype']})",
+        f"model: {model['name']} ({model.get('dtype') or settings['endpoint']['model']})",
         f"decoding: {' '.join(f'{key}={value}' for key, value in decoding.items())}",
         *["split: train"] * (settings["split"] == "train"),
         "",
@@ -44,6 +44,7 @@ def _columns(row: Record) -> dict[str, str]:
         "95% interval": "-".join(map(percent, row["interval"] or [None])),
         **{key: percent(row[key]) for key in (f"pass@{samples}", f"pass^{samples}") if samples > 1},
         **{title: percent(metrics[key]) if key in metrics else "" for key, title in BENCHMARK_METRICS.items()},
+        "turns": f"{metrics['turns']:.1f}" if "turns" in metrics else "",
         "tokens": f"{row['length']:.1f}",
         "passes": f"{row['passes']:.1f}",
         "truncated": percent(row["truncated"]),

@@ -17,6 +17,7 @@ from etude.blocks.named.fixed import Fixed
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.records import Problem
+from etude.episodes.chat import ChatEpisodes
 from etude.episodes.single_turn import Episodes
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.identity import model_fingerprint
@@ -35,6 +36,7 @@ from etude.workflows.interruption import Interrupted, Interruption
 from etude.workflows.own_task import training_rows
 from etude.workflows.pairing import local_episodes, refuse_unless_diffusion
 from etude.workflows.planning import learnt_planner
+from etude.workflows.remote_evaluation import chat_episodes
 from etude.workflows.suite import Exam
 
 EVALS = Path("evals")
@@ -96,7 +98,7 @@ def carry_out(
     exams = suite.load(tasks, settings.split, settings.problems, bool(settings.tasks), display)
     leaks = _leaks(subject, exams, display) if settings.split == "test" else None
     fingerprints = {key: value for label, exam in exams.items() for key, value in exam.fingerprints(label).items()}
-    weights = {step: model_fingerprint(name) for step, name in subject.models.items()}
+    weights = {step: model_fingerprint(name) for step, name in subject.models.items() if not settings.endpoint}
     # A run's checkpoints share a folder, so that later ones can join those already evaluated.
     folder = EvaluationFolder(out or _default_folder(fixed, fingerprints, weights.get(None)))
     fingerprints |= {"the weights" + ("" if step is None else f" of step {step}"): own for step, own in weights.items()}
@@ -139,7 +141,7 @@ class _Sitting:
         pending = {cell: decoding for cell, decoding in self.cells(step).items() if self._remaining(cell)[0]}
         if not pending:
             return
-        by_size = self._open(name)
+        by_size = {} if self.settings.endpoint else self._open(name)
         self.folder.begin(self.fixed, self.fingerprints)
         for label, exam in self.exams.items():
             if self.settings.split == "train" and not (manifest := self.folder.manifest(label).path).exists():
@@ -147,7 +149,10 @@ class _Sitting:
                     Log(draft).append(exam.manifest(label))
         try:
             for cell, decoding in pending.items():
-                episodes = replace(by_size[cell.block_size], task=self.exams[cell.task].task)
+                task = self.exams[cell.task].task
+                episodes = (
+                    replace(by_size[cell.block_size], task=task) if by_size else chat_episodes(self.settings, task)
+                )
                 self.interruption.run(self._fill(cell, decoding, episodes, name))
         except Interrupted:
             self.display.note(f"Finished attempts are in {self.folder.path}. The same command resumes.")
@@ -167,7 +172,7 @@ class _Sitting:
             for size, schedule in schedules.items()
         }
 
-    async def _fill(self, cell: Cell, decoding: Decoding, episodes: Episodes, name: str) -> None:
+    async def _fill(self, cell: Cell, decoding: Decoding, episodes: Episodes | ChatEpisodes, name: str) -> None:
         settings, log = self.settings, self.folder.attempts(cell)
         log.keep(self._stands)  # also drops a line that a crash left torn
         problems, made = self._remaining(cell)
@@ -205,6 +210,8 @@ def _fixed_settings(settings: EvaluationSettings) -> Record:
     table = settings.to_table()
     dtype = choose_dtype(settings.model.dtype, choose_device(settings.model.device))
     table["model"]["dtype"] = str(dtype).removeprefix("torch.")
+    if settings.endpoint:
+        del table["model"]["dtype"], table["endpoint"]["timeout"], table["endpoint"]["retries"]
     del table["model"]["device"], table["model"]["share_prompts"], table["sampling"]["max_tokens"]
     free = ("checkpoint", "lengths", "block_sizes", "task", "tasks", "data", "sampler_batch")
     return {key: value for key, value in table.items() if key not in free}
