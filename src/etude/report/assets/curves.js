@@ -26,12 +26,20 @@ const FIGURES = new Map([
 const FIRST_CHARTS = 9;
 const MOST_LINES = 10;
 
-const describeFigure = (key) => FIGURES.get(key) ?? [key.replace("curriculum/", "Curriculum: ").replaceAll("_", " "), `Logged as ${key}`];
-const hasValues = (values) => Array.isArray(values) && values.some(Boolean);
+function describeFigure(key) {
+  const words = key.replace("/", ": ").replaceAll("_", " ");
+  return FIGURES.get(key) ?? [words.charAt(0).toUpperCase() + words.slice(1), `Logged as ${key}`];
+}
+
 const domainOf = (run, key) => run.domains.find((domain) => key.startsWith(`${domain}/`) && !key.includes("/", domain.length + 1));
 
-function inOrder(keys) {
-  return unique([...[...FIGURES.keys()].filter((key) => keys.includes(key)), ...keys]);
+/** The keys of `lines` that deserve a chart. A pass rate always does; a figure that never moved comes last. */
+function worthDrawing(lines) {
+  const valuesOf = (key) => lines.get(key)?.flatMap(({ values }) => values).filter((value) => value != null) ?? [];
+  const isRepeat = (key) => key === "reward" && String(valuesOf(key)) === String(valuesOf("pass_rate"));
+  const moves = (key) => key === "pass_rate" || unique(valuesOf(key)).length > 1;
+  const keys = unique([...FIGURES.keys(), ...lines.keys()]).filter((key) => lines.has(key) && !isRepeat(key));
+  return [...keys.filter(moves), ...keys.filter((key) => !moves(key) && valuesOf(key).some(Boolean))];
 }
 
 function figureChart(key, series, view, options = {}) {
@@ -55,11 +63,7 @@ function overallCharts(runs, view) {
       if (key) lines.set(key, [...(lines.get(key) ?? []), { name: run.name, colour: runColour(run), steps: run.curves.steps, values }]);
     }
   }
-  // A pass rate of 0 is news. Other figures that never left 0 are not.
-  const keys = [...lines.keys()].filter((key) => key === "pass_rate" || lines.get(key).some(({ values }) => hasValues(values)));
-  const valuesOf = (key) => String(lines.get(key)?.map(({ values }) => values));
-  const isRepeat = (key) => key === "reward" && valuesOf(key) === valuesOf("pass_rate");
-  const charts = inOrder(keys.filter((key) => !isRepeat(key))).map((key) => () => figureChart(key, lines.get(key), view, { hasLegend: false }));
+  const charts = worthDrawing(lines).map((key) => () => figureChart(key, lines.get(key), view, { hasLegend: false }));
   const heldOut = runs.flatMap((run) => heldOutOf(run, view.domain));
   const options = { note: view.domain ?? "The mean over domains", isShare: true, hasLegend: false };
   return runs.length > 1 && heldOut.length ? [() => chart("Held-out pass@1", heldOut, options), ...charts] : charts;
@@ -119,7 +123,7 @@ function domainsSection(run, view) {
     const own = key.slice(name.length + 1);
     lines.set(own, [...(lines.get(own) ?? []), { name, colour: domainColour(run, name), steps: run.curves.steps, values }]);
   }
-  const charts = inOrder([...lines.keys()]).flatMap((key) => {
+  const charts = worthDrawing(lines).flatMap((key) => {
     const pages = Map.groupBy(lines.get(key), ({ name }) => Math.floor(run.domains.indexOf(name) / MOST_LINES));
     return [...pages.values()].map((series) => figureChart(key, series, view, { hasLegend: true, latest: false }));
   });
@@ -149,7 +153,8 @@ const MIXES = new Map([
 function familyCharts(run, view) {
   const { families, steps } = run.curves;
   const known = [...MIXES.keys()].filter((family) => family in families);
-  return unique([...known, ...Object.keys(families)]).map((family) => {
+  const isRepeat = (family) => !MIXES.has(family) && known.some((own) => JSON.stringify(families[own]) === JSON.stringify(families[family]));
+  return unique([...known, ...Object.keys(families)]).filter((family) => !isRepeat(family)).map((family) => {
     const colour = (name, index) => (family === "draw_share" ? domainColour(run, name) : seriesColour(index));
     const series = Object.entries(families[family]).map(([name, values], index) => ({ name, values, steps, colour: colour(name, index) }));
     const [title, note] = MIXES.get(family) ?? describeFigure(family);
