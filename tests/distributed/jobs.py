@@ -33,6 +33,12 @@ def train(out, model, **settings):
     return etude.train(out=out, model={"device": "cpu", "dtype": "float32", **model}, **defaults | settings)
 
 
+def evaluate(out, model):
+    task = {"name": "custom", "test": HELD_OUT, "verifier": scattered}
+    settings = {"task": task, "samples": 2, "sampler_batch": 1, "sampling": {"max_tokens": 8, "temperature": 1.0}}
+    return etude.evaluate(model, out=out, quiet=True, **settings, **{"model.device": "cpu", "model.dtype": "float32"})
+
+
 def learn_unevenly(out, model, lora):
     """One term of five views, so that one process has all the work and the other none."""
     world = join_world("cpu")

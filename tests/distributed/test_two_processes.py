@@ -64,6 +64,7 @@ def job(model, tmp_path_factory, request):
         together += [job(case, "one-then-two"), job(case, "two-then-one", steps=1)]
     together += [partial(jobs.learn_unevenly, folder / f"uneven-{lora}", model(), lora) for lora in (True, False)]
     together += [partial(jobs.stop_one_and_resume, job(case, "stopped")) for case in chosen & {"grpo-sharded"}]
+    together.append(partial(jobs.evaluate, folder / "evaluation", model()))
     with ExitStack() as servers:
         for case in chosen & {"grpo-tied"}:
             addresses = [servers.enter_context(served(None, folder)).address for _ in range(2)]
@@ -124,6 +125,12 @@ def test_a_lost_slice_of_a_checkpoint_is_not_taken_for_zeros(job, case):
     min((job.folder / case / "two/checkpoints/step-000002/optimizer").glob("*.safetensors")).unlink()
     with pytest.raises(EtudeError, match="step-000002 is damaged"):
         job(case, "two", steps=3)()
+
+
+def test_seven_problems_over_two_processes_are_each_attempted_once(job, model, tmp_path):
+    [stored] = (job.folder / "evaluation").glob("attempts/**/*.jsonl")
+    assert [json.loads(line) for line in stored.open()] == list(jobs.evaluate(tmp_path / "alone", model()).attempts())
+    assert len(stored.read_text().splitlines()) == 14
 
 
 @pytest.mark.parametrize("lora", [True, False])

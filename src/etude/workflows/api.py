@@ -13,6 +13,7 @@ from etude.report.page import write_report
 from etude.report.summary import summarise
 from etude.runs.run import RunFolder
 from etude.workflows import exporting, generation, training
+from etude.workflows.processes import join_world
 from etude.workflows.recipe import Recipe
 
 RUNS = Path("runs")
@@ -89,7 +90,8 @@ def train(
     resolved = Recipe.resolve(table)
     if out is None:
         RUNS.mkdir(exist_ok=True)
-        out = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=RUNS)
+        prefix = time.strftime("%Y%m%d-%H%M%S-")
+        out = join_world(resolved.model.device).lead(lambda: tempfile.mkdtemp(prefix=prefix, dir=RUNS))
     training.train(resolved, RunFolder(out), quiet)
     return Run(out)
 

@@ -1,5 +1,6 @@
 """Evaluates a model, or a run's checkpoints, on one split of some tasks. Every attempt is kept, and none made twice."""
 
+import functools
 import gc
 import itertools
 import re
@@ -7,6 +8,7 @@ import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +39,7 @@ from etude.workflows.own_task import training_rows
 from etude.workflows.pairing import local_episodes, refuse_unless_diffusion
 from etude.workflows.planning import learnt_planner
 from etude.workflows.remote_evaluation import chat_episodes
+from etude.workflows.processes import join_world
 from etude.workflows.suite import Exam
 
 EVALS = Path("evals")
@@ -83,18 +86,20 @@ def evaluate(
         quiet: Show no progress.
         settings: Such as `task="gsm8k"`, `tasks="suite"`, `checkpoint=[0, "best"]` or `sampling={"max_tokens": 64}`.
     """
-    out = out or EVALS / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-    return carry_out(*resolve(model, config, settings), out, retry=retry, quiet=quiet)
+    resolved, subject = resolve(model, config, settings)
+    name = join_world(resolved.model.device).lead(lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
+    return carry_out(resolved, subject, out or EVALS / name, retry=retry, quiet=quiet)
 
 
 def carry_out(
     settings: EvaluationSettings, subject: Subject, out: str | Path | None, *, retry: bool, quiet: bool = False
 ) -> Results:
     """Without `out`, the folder is named after all that shapes the attempts, so only the same evaluation finds it."""
-    display, tasks = Display(quiet), settings.labelled_tasks()
+    world = join_world(settings.model.device)
+    display, tasks = Display(quiet or not world.is_leader), settings.labelled_tasks()
     fixed = _fixed_settings(settings) | {"tasks": {label: task.to_table() for label, task in tasks.items()}}
     if out:
-        EvaluationFolder(out).check(fixed)
+        world.lead(lambda: EvaluationFolder(out).check(fixed))
     exams = suite.load(tasks, settings.split, settings.problems, bool(settings.tasks), display)
     leaks = _leaks(subject, exams, display) if settings.split == "test" else None
     fingerprints = {key: value for label, exam in exams.items() for key, value in exam.fingerprints(label).items()}
@@ -103,17 +108,21 @@ def carry_out(
     folder = EvaluationFolder(out or _default_folder(fixed, fingerprints, weights.get(None)))
     fingerprints |= {"the weights" + ("" if step is None else f" of step {step}"): own for step, own in weights.items()}
 
-    with folder.claim(fixed), display:
-        folder.check_data(fingerprints)
+    with ExitStack() as stack:
+        world.lead(lambda: stack.enter_context(folder.claim(fixed)))
+        stack.enter_context(display)
+        world.lead(lambda: folder.check_data(fingerprints))
         display.note(f"Attempts are kept in {folder.path}")
-        sitting = _Sitting(settings, exams, folder, fixed, fingerprints, retry, display)
+        sitting = _Sitting(settings, exams, folder, fixed, fingerprints, retry, display, Interruption(world))
         for step, name in subject.models.items():
             sitting.attempt_with(step, name)
             gc.collect()  # frees this model before the next loads
         cells = [cell for step in subject.models for cell in sitting.cells(step)]
-        rows = [row for cell in cells for row in _rows(cell, exams[cell.task], folder, subject, leaks)]
+        rows = world.lead(
+            lambda: [row for cell in cells for row in _rows(cell, exams[cell.task], folder, subject, leaks)]
+        )
         results = Results(folder.path, fixed, rows, [label for label in tasks if label not in exams], cells)
-        folder.write_results(results.to_dict())
+        world.lead(lambda: folder.write_results(results.to_dict()))
     if all(row["pass@1"] is None for row in rows):
         cause = next(results.attempts())["error"]
         raise EtudeError(f"The verifier broke on every attempt. The first: {cause}\nMend the cause, and add --retry.")
@@ -131,7 +140,7 @@ class _Sitting:
     fingerprints: Mapping[str, str]
     retry: bool
     display: Display
-    interruption: Interruption = field(default_factory=Interruption)
+    interruption: Interruption
 
     def cells(self, step: int | None) -> dict[Cell, Decoding]:
         choices = itertools.product(self.settings.decodings(), self.exams, self.settings.schedules())
@@ -142,11 +151,7 @@ class _Sitting:
         if not pending:
             return
         by_size = {} if self.settings.endpoint else self._open(name)
-        self.folder.begin(self.fixed, self.fingerprints)
-        for label, exam in self.exams.items():
-            if self.settings.split == "train" and not (manifest := self.folder.manifest(label).path).exists():
-                with atomic.replacing(manifest) as draft:
-                    Log(draft).append(exam.manifest(label))
+        self.interruption.world.lead(self._begin)
         try:
             for cell, decoding in pending.items():
                 task = self.exams[cell.task].task
@@ -157,6 +162,13 @@ class _Sitting:
         except Interrupted:
             self.display.note(f"Finished attempts are in {self.folder.path}. The same command resumes.")
             raise
+
+    def _begin(self) -> None:
+        self.folder.begin(self.fixed, self.fingerprints)
+        for label, exam in self.exams.items():
+            if self.settings.split == "train" and not (manifest := self.folder.manifest(label).path).exists():
+                with atomic.replacing(manifest) as draft:
+                    Log(draft).append(exam.manifest(label))
 
     def _open(self, name: str) -> dict[int | None, Episodes]:
         """Loads a model, and gives its episodes for each of the block sizes."""
@@ -173,19 +185,19 @@ class _Sitting:
         }
 
     async def _fill(self, cell: Cell, decoding: Decoding, episodes: Episodes | ChatEpisodes, name: str) -> None:
-        settings, log = self.settings, self.folder.attempts(cell)
-        log.keep(self._stands)  # also drops a line that a crash left torn
+        settings, log, world = self.settings, self.folder.attempts(cell), self.interruption.world
+        world.lead(lambda: log.keep(self._stands))  # also drops a line that a crash left torn
         problems, made = self._remaining(cell)
         total = len(self.exams[cell.task].problems) * settings.samples
         done = before = sum(map(len, made.values()))
         started, has_warned = time.perf_counter(), False
         self.display.advance(f"{cell}:", done, total, None, {})
         waves = heldout.attempt_all(
-            episodes, problems, decoding, settings.samples, settings.seed, 4 * settings.sampler_batch
+            episodes, problems, decoding, settings.samples, settings.seed, 4 * settings.sampler_batch, self.interruption
         )
-        while wave := await self.interruption.unless_stopped(anext(waves, None)):
+        async for wave in waves:
             new = [attempt for attempt in wave if attempt["sample"] not in made.get(attempt["problem"], ())]
-            log.append({"model": name, **asdict(cell), **attempt} for attempt in new)
+            world.lead(functools.partial(log.append, [{"model": name, **asdict(cell), **attempt} for attempt in new]))
             done += len(new)
             self.display.advance(f"{cell}:", done, total, (time.perf_counter() - started) / (done - before), {})
             if not has_warned and (errors := [attempt["error"] for attempt in new if attempt["error"] is not None]):
@@ -195,11 +207,15 @@ class _Sitting:
     def _stands(self, attempt: Record) -> bool:
         return not self.retry or attempt["error"] is None
 
-    def _remaining(self, cell: Cell) -> tuple[Sequence[Problem], Mapping[str, set[int]]]:
-        """The problems that lack an attempt, and the samples that each problem has."""
+    def _made(self, cell: Cell) -> Mapping[str, set[int]]:
         made = defaultdict[str, set[int]](set)
         for attempt in filter(self._stands, self.folder.attempts(cell)):
             made[attempt["problem"]].add(attempt["sample"])
+        return made
+
+    def _remaining(self, cell: Cell) -> tuple[Sequence[Problem], Mapping[str, set[int]]]:
+        """The problems that lack an attempt, and the samples that each problem has."""
+        made = self.interruption.world.lead(lambda: self._made(cell))
         problems = Problems.of(self.exams[cell.task].problems)
         lacking = [len(made.get(problem.id, ())) < self.settings.samples for problem in problems]
         return problems.take(np.flatnonzero(lacking)), made

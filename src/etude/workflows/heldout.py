@@ -36,7 +36,7 @@ async def attempt_all(
     samples: int,
     seed: int,
     wave: int,
-    interruption: Interruption | None = None,
+    interruption: Interruption,
 ) -> AsyncIterator[list[Record]]:
     """The attempts, about `wave` a process at a time. Fixed waves bound memory, and keep the batches the same."""
 
@@ -45,7 +45,6 @@ async def attempt_all(
         rollouts = await episodes.attempt(problem, decoding, seeds)
         return [attempt_record(problem, sample, rollout, episodes.codec) for sample, rollout in enumerate(rollouts)]
 
-    interruption = interruption or Interruption()
     world = interruption.world
     size = max(1, wave // samples) * world.size
     for first in range(0, len(problems), size):
