@@ -1,0 +1,153 @@
+"""What must hold under every engine, each run for real where it can be."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from etude.core.errors import EtudeError
+from etude.core.records import Finish
+from etude.episodes.turns import Arena
+from etude.sandbox.backends import Apptainer, Bubblewrap, Docker, Image
+from etude.tasks.named.r2e_gym import R2EGym
+from etude.tasks.swe.agent import Agent
+from tests.sandbox.fixtures import bubblewrap  # noqa: F401
+from tests.sandbox.images import BROKEN, NAME, ROW, SECRET, backend, images  # noqa: F401
+from tests.tasks.swe.scripted import Script, bash, edit, play, seen
+
+REPAIR = edit("str_replace", "/testbed/calc.py", old_str="a - b", new_str="a + b")
+
+
+@pytest.fixture
+def task(backend, images):  # noqa: F811
+    return R2EGym(train=[ROW], images=images, sandbox=backend, agent={"terse": True, "quiet_seconds": 60})
+
+
+@pytest.fixture
+def problem(task):
+    return task.problems("train")[0]
+
+
+def processes_named(word):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            found += [int(path.parent.name)] if path.read_bytes().startswith(word.encode()) else []
+    return found
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def no_container_is_left(engine):
+    return not isinstance(engine, Docker) or not subprocess.check_output([engine.name, "ps", "--all", "--quiet"])
+
+
+def test_a_repair_scores_1_and_leaves_nothing_behind(task, problem, images):  # noqa: F811
+    word = f"etude-test-{uuid.uuid4()}"
+    rollout = play(task, problem, bash(f"(exec -a {word} sleep 100) & cd /tmp; x=1"), bash("echo $x $PWD"), REPAIR)
+    assert seen(rollout)[1] == "1 /tmp"
+    assert rollout.verdict.correct
+    assert not processes_named(word)
+    assert no_container_is_left(task.sandbox)
+    assert (images / "toy-abc/testbed/calc.py").read_text() == BROKEN
+
+
+def test_the_agent_sees_no_answer_no_network_and_nothing_of_the_user(task, problem, tmp_path, monkeypatch):
+    (tmp_path / "own").write_text(SECRET)
+    monkeypatch.setenv("TOKEN", SECRET)
+    monkeypatch.setenv("APPTAINER_BIND", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        rollout = play(
+            task,
+            problem,
+            bash(f"grep -rs '{SECRET}' /testbed /r2e_tests /root/*.json /.original /tmp /proc/1/environ; env"),
+            bash(f"exec 7<>/dev/tcp/127.0.0.1/{server.getsockname()[1]}"),
+            bash("git log --all --format=%s; git status --short"),
+        )
+    found, connection, history = seen(rollout)
+    assert "PATH=/testbed/.venv/bin" in found
+    assert SECRET not in found
+    assert "refused" in connection or "unreachable" in connection
+    assert history == "Initial commit"
+    assert (rollout.verdict.correct, rollout.verdict.error) == (False, None)
+
+
+def test_a_hang_a_flood_and_a_killed_sandbox_each_affect_only_their_own_episode(task, problem):
+    word = f"etude-test-{uuid.uuid4()}"
+
+    def kill_from_outside():
+        eventually(lambda: processes_named(word))
+        pid = processes_named(word)[0]
+        while not (status := Path(f"/proc/{pid}/status").read_text()).partition("\nNSpgid")[0].endswith("\t1"):
+            pid = int(status.partition("PPid:")[2].split()[0])
+        assert pid != 1
+        os.kill(pid, signal.SIGKILL)
+        return REPAIR
+
+    hasty = task.model_copy(update={"agent": Agent(command_seconds=0.5)})
+    scripts = [
+        [bash("yes"), REPAIR],
+        [bash("python -c 'import os, time\nfor _ in range(200): os.fork() or time.sleep(100)'; kill -9 -1"), REPAIR],
+        [bash("kill -9 -1; for signal in {1..31}; do kill -$signal 1; done; kill -9 $$"), REPAIR],
+        [bash(f"(exec -a {word} sleep 100) &"), kill_from_outside],
+    ]
+
+    async def play_all():
+        hanging = Arena().play(hasty.environment(problem), Script(bash("sleep 100"), REPAIR))
+        others = (Arena().play(task.environment(problem), Script(*each)) for each in scripts)
+        return await asyncio.gather(hanging, *others)
+
+    hung, flooded, forked, wrecker, killed = asyncio.run(play_all())
+    assert "took too long" in seen(hung)[0]
+    assert "too much output" in seen(flooded)[0]
+    assert "BlockingIOError" in seen(forked)[0]
+    assert "shell has ended" in seen(wrecker)[0]
+    assert [rollout.verdict.correct for rollout in (hung, flooded, forked, wrecker)] == [True] * 4
+    assert (killed.finish, killed.verdict.error) == (Finish.CRASHED, "The sandbox was killed from outside.")
+    assert no_container_is_left(task.sandbox)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_a_sandbox_ends_with_etude(task, images, ending):  # noqa: F811
+    word = f"etude-test-{uuid.uuid4()}"
+    owner = f"""
+import asyncio, json, pathlib, sys
+from etude.sandbox.backends import Backend, Image
+async def main():
+    async with Backend.parse(json.loads(sys.argv[1])).open(Image(pathlib.Path(sys.argv[2]), {NAME!r})) as session:
+        await session.run("trap '' INT TERM HUP; exec -a {word} sleep 100")
+asyncio.run(main())"""
+    command = [sys.executable, "-c", owner, json.dumps(task.sandbox.to_table()), images / "toy-abc"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True) as process:
+        eventually(lambda: processes_named(word) or process.poll() is not None)
+        assert process.poll() is None
+        os.killpg(process.pid, ending)
+    eventually(lambda: not processes_named(word) and no_container_is_left(task.sandbox))
+
+
+@pytest.mark.parametrize(
+    ("engine", "image", "remedy"),
+    [
+        (Bubblewrap(), Image(Path("absent.sif")), "as a folder"),
+        (Apptainer(), Image(), "sandbox.name=bubblewrap"),
+        (Docker(), Image(), "sandbox.name=bubblewrap"),
+    ],
+)
+def test_an_image_of_the_wrong_kind_is_refused(engine, image, remedy):
+    with pytest.raises(EtudeError, match=remedy):
+        engine.open(image)
