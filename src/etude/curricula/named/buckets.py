@@ -89,7 +89,9 @@ class Buckets(Mapped, Curriculum):
                     f"No problem lies between curriculum.min_quantile and max_quantile: the map's quantiles run from "
                     f"{np.nanmin(quantiles):.3f} to {np.nanmax(quantiles):.3f}. Widen them, or use a map of exact rank."
                 )
-        return BucketSelector(self, count, bucket_of, self.weight(np.array([entry.mean for entry in sound])), seed)
+        weights, is_drawn = self.weight(np.array([entry.mean for entry in sound])), bucket_of >= 0
+        counts = {"fallback_count": int(np.sum(is_drawn & ~is_sound)), "filtered_out_count": int(np.sum(~is_drawn))}
+        return BucketSelector(self, count, bucket_of, weights, counts, seed)
 
     def weight(self, mean: Floats) -> Floats:
         """A problem's weight in its bucket, from its mean pass rate."""
@@ -155,11 +157,21 @@ class Signal:
 
 
 class BucketSelector(Selector):
-    def __init__(self, settings: Buckets, count: int, bucket_of: NDArray[np.int64], weights: Floats, seed: int) -> None:
+    def __init__(
+        self,
+        settings: Buckets,
+        count: int,
+        bucket_of: NDArray[np.int64],
+        weights: Floats,
+        counts: dict[str, int],
+        seed: int,
+    ) -> None:
         self._settings = settings
         self._seed = seed
         self._bucket_of = bucket_of
         """-1 for a problem outside the quantiles."""
+        self.counts = counts
+        """Of the problems that had no entry, and of those outside the quantiles."""
         self._map = fingerprint(bucket_of, weights)
         self.members = [np.flatnonzero(bucket_of == bucket) for bucket in range(count)]
         self.trees = [WeightTree(weights[members]) for members in self.members]
@@ -218,7 +230,7 @@ class BucketSelector(Selector):
             figures["adaptive_bucket_prob"] = self._adaptive()
             figures |= {"bucket_reward_mean": reward, "bucket_abs_advantage_mean": advantage}
         each = {f"{name}_{k}": value for name, values in figures.items() for k, value in enumerate(values.tolist())}
-        return {"progress": self._settings.progress(step), **each}
+        return {"progress": self._settings.progress(step), **each, **self.counts}
 
     def state_dict(self) -> dict[str, Any]:
         adaptive = {"sums": self.signal.sums.tolist(), "scores": self._scores, "scored_at": self._scored_at}

@@ -36,11 +36,13 @@ class Posterior(Mapped, Curriculum):
     """A column. Problems of one domain with the same value share a prior. By default a whole domain does."""
     candidates: int = Field(16, ge=2, le=4096)
     """Each draw chooses among this many problems, the next in a shuffled order."""
-    sharpness: float = Field(4.0, gt=0, le=16)
+    sharpness: float = Field(2.0, gt=0, le=16)
     """A candidate's weight is its chance of a mixed group, to this power."""
+    headroom: float = Field(3.0, ge=0, le=16)
+    """It is multiplied by the expected failure rate to this power, since what is mostly solved teaches little."""
     explore: float = Field(0.05, gt=0, le=1)
     """The share of draws that ignore the weights, so that no problem is shut out."""
-    decay: float = Field(0.5, ge=0, le=1)
+    decay: float = Field(0.2, ge=0, le=1)
     """What a problem's earlier groups are still worth when it has a new one."""
     half_life: float = Field(200.0, gt=0)
     """The steps after which any evidence counts half, since the policy has moved on."""
@@ -153,13 +155,13 @@ class PosteriorSelector(Selector):
     def draw(self, count: int, step: int) -> list[int]:
         return [self._choose(self._order.draw(self._settings.candidates, step)) for _ in range(count)]
 
-    def chance(self, index: int) -> float:
-        """That the problem's next group is mixed."""
+    def belief(self, index: int) -> tuple[float, float]:
+        """The Beta posterior of the problem's pass rate."""
         family = self._family_of[index]
         a, b = self._priors.get(family) or self._prior(family)
         passes, attempts, step, _, _ = self._evidence[index]
         kept = self._fade ** (self._step - step)
-        return mixed_chance(a + kept * passes, b + kept * (attempts - passes), self._group_size)
+        return a + kept * passes, b + kept * (attempts - passes)
 
     def exclude(self, index: int) -> None:
         self._order.exclude(index)
@@ -167,7 +169,9 @@ class PosteriorSelector(Selector):
     def observe(self, step: int, groups: Sequence[Group]) -> None:
         self._figures = {}
         if groups:
-            self._figures["expected_mixed"] = fmean(self.chance(group.draw.index) for group in groups)
+            self._figures["expected_mixed"] = fmean(
+                mixed_chance(*self.belief(group.draw.index), self._group_size) for group in groups
+            )
             self._figures["mixed"] = fmean(group.has_mixed_outcomes for group in groups)
         self._step = step = max(step, self._step)
         for group in groups:
@@ -203,12 +207,15 @@ class PosteriorSelector(Selector):
             self._observed.add(index)
 
     def _choose(self, candidates: list[int]) -> int:
-        explore, sharpness = self._settings.explore, self._settings.sharpness
+        settings, size = self._settings, self._group_size
+        explore, sharpness, headroom = settings.explore, settings.sharpness, settings.headroom
         share = uniform(self._seed, "posterior", self._drawn)
         self._drawn += 1
         if share < explore:
             return candidates[int(share / explore * len(candidates))]
-        sums = list(itertools.accumulate([self.chance(index) ** sharpness for index in candidates]))
+        beliefs = map(self.belief, candidates)
+        weights = [mixed_chance(a, b, size) ** sharpness * (b / (a + b)) ** headroom for a, b in beliefs]
+        sums = list(itertools.accumulate(weights))
         return candidates[bisect.bisect_left(sums, (share - explore) / (1 - explore) * sums[-1])]
 
     def _prior(self, family: int) -> tuple[float, float]:
