@@ -73,7 +73,8 @@ def test_held_out_rows_are_the_domains_own_and_overlap_is_found_under_other_word
 
 def test_domains_can_be_balanced(load):
     rows = [released("countdown"), *(released("gsm8k", answer=str(answer)) for answer in range(3))]
-    for settings, counts in (({}, [1, 3]), ({"equal_size": True}, [1, 1])):
+    weighted = {"weights": {"countdown": 2, "gsm8k": 1}, "tasks": {"gsm8k": {"test": False}}}
+    for settings, counts in (({}, [1, 3]), ({"equal_size": True}, [1, 1]), (weighted, [6, 3])):
         assert list(Counter(each.domain for each in load(*rows, **settings).problems("train")).values()) == counts
 
 

@@ -4,7 +4,8 @@ import functools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -29,6 +30,8 @@ class _Domain:
 
 class BlockR1(Mix):
     """A mix whose training rows come from the file. Each domain's task judges them, and has the held-out rows."""
+
+    lists_every_part: ClassVar[bool] = False
 
     name: str = "block_r1"
     tasks: dict[str, Task] = Field(default_factory=dict)
@@ -70,12 +73,10 @@ class BlockR1(Mix):
         # The digests stay those of the task's wording, so that overlap with the held-out rows is still found.
         return replace(problems, build=build)
 
-    def _source(self) -> Any:
-        if self.train is False:
-            return []
+    def _source(self) -> Hub | list[Path] | Rows:
         if isinstance(self.train, str):
             return sources.locate(self.train, _RELEASED, "train", "task.train")
-        return self.train or _RELEASED
+        return self.train if isinstance(self.train, Rows) else [] if self.train is False else _RELEASED
 
     @functools.cached_property
     def _domains(self) -> dict[str, _Domain]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, PositiveFloat, field_validator, model_validator
@@ -21,6 +21,8 @@ MAX_PROBLEMS = 20_000_000
 
 class Mix(Task):
     """Trains on the rows of several tasks, and evaluates on the held-out rows of each, once."""
+
+    lists_every_part: ClassVar[bool] = True
 
     name: str = "mix"
     tasks: dict[str, Task] = Field(min_length=1)
@@ -47,7 +49,7 @@ class Mix(Task):
         if self.weights is not None and self.equal_size:
             raise ValueError("weights and equal_size both set the domains' shares. Keep one.")
         for domain in self.weights or ():
-            if self.tasks and domain not in self.tasks:
+            if self.lists_every_part and domain not in self.tasks:
                 raise ValueError(f"weights names '{domain}', which is not in the mix. {suggest(domain, self.tasks)}")
         for domain in self.tasks:
             if not domain or set(domain) & set("/#"):
