@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test benchmark-tools
+.PHONY: quickstart test gpu benchmark-tools
 
 quickstart: .venv/.installed
 	$(BIN)/etude train quickstart
@@ -14,6 +14,12 @@ test: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+
+# It installs nothing, so that it runs in any image with torch, transformers, peft, pydantic and pytest.
+gpu: export PYTHONPATH := src:$(PYTHONPATH)
+gpu:
+	$(PYTHON) -m pytest --confcutdir=tests/gpu -m gpu tests/gpu
+	$(PYTHON) benchmarks/gpu.py
 
 benchmark-tools: .venv/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[benchmarks]"

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from etude.core.records import Tokens
+from etude.core.routing import Experts
 
 MASK = -1
 """Stands for a masked position in a view or on a canvas. A diffusion model reads it as its own mask token."""
@@ -44,6 +45,8 @@ class View:
     """A block-causal model's attention block. By default, the model's own."""
     block_ends: tuple[int, ...] = ()
     """Where its attention blocks end in `tokens`, if they are uneven. The prompt then has the model's own blocks."""
+    experts: Experts = ()
+    """Those that a mixture chose in sampling, from the prompt's first token on, if it is to choose them again."""
 
     def under(self, parameters: Parameters) -> "View":
         return replace(self, parameters=parameters)

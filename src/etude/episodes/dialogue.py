@@ -9,6 +9,7 @@ from etude.core.errors import EtudeError
 from etude.core.protocols import Codec, Request, Sampler
 from etude.core.randomness import derive_seed
 from etude.core.records import Finish, Prompt, Rollout, Tokens, Verdict
+from etude.core.routing import Routes
 from etude.episodes.tool_formats import FORMATS, Plain, json_call
 from etude.episodes.turns import Speech, clipped
 
@@ -90,7 +91,10 @@ class Dialogue:
         self._logprobs += [0.0] * given + list(generation.logprobs)
         self._versions += list(generation.versions[:1]) * given + list(generation.versions)
         self._passes += generation.passes
+        routes = self._extras.get(Routes)
         self._extras |= generation.extras
+        if isinstance(routes, Routes):
+            self._extras[Routes] = routes.extended(generation.extras[Routes], len(prompt) + len(generation.tokens))
         self._texts.append(dialect.codec.decode(generation.tokens))
         text, shown = self._answer(generation.tokens)
         reply = dialect.format.read(text)

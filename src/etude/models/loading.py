@@ -13,6 +13,7 @@ from etude.core.errors import EtudeError
 from etude.core.world import ALONE, World
 from etude.models import adapters
 from etude.models.causal import loading as causal
+from etude.models.causal.network import CausalNetwork
 from etude.models.causal.routers import freeze_routers
 from etude.models.causal.scratch import causal_from_scratch
 from etude.models.codec import TokenizerCodec
@@ -82,9 +83,16 @@ def _from_scratch(settings: ModelSettings, seed: int, device: torch.device) -> N
         network: Network = causal_from_scratch(settings.scratch, seed, device, settings.share_prompts)
     else:
         network = from_scratch(settings.scratch, seed, device, torch.float32)
+    _steady_routers(network, settings)
+    return network
+
+
+def _steady_routers(network: Network, settings: ModelSettings) -> None:
     if settings.freeze_router:
         freeze_routers(network.module)
-    return network
+    if settings.replay_routing:
+        assert isinstance(network, CausalNetwork)
+        network.replay_routing()
 
 
 def _load_unsliced(settings: ModelSettings, seed: int, device: torch.device, dtype: torch.dtype) -> Network:
@@ -96,8 +104,7 @@ def _load_unsliced(settings: ModelSettings, seed: int, device: torch.device, dty
     else:
         base, _ = unstack(settings.name)
         network = _load_network(base, settings, settings.adapt_block_size, device, dtype, None)
-        if settings.freeze_router:
-            freeze_routers(network.module)
+        _steady_routers(network, settings)
     network.module.requires_grad_(False)
     return network
 
@@ -134,8 +141,8 @@ def _load_saved(
     continued = stack.pop() if stack and lora and adapters.continues(network, lora, stack[-1].config) else None
     _merge(network, stack, "4-bit" if settings.quantise else "sharded" if sharding else None)
     network.module.requires_grad_(trains_base)
-    if training and training.freeze_router:
-        freeze_routers(network.module)
+    if training:
+        _steady_routers(network, training)
     adapter = None
     if lora and (training or continued):
         adapter = _attach(network, lora, seed, stack[-1].name if stack else base, continued)

@@ -126,6 +126,8 @@ class Recipe(Settings):
     def suited_to(self, denoises: bool) -> Self:
         """The recipe for a diffusion model, whose objective is by default d1, or for an autoregressive one."""
         refuse_unless_diffusion(denoises, self.sampling, self.blocks)
+        if denoises and self.model.replay_routing:
+            raise EtudeError("model.replay_routing is for autoregressive models: other masks choose other experts.")
         objective = D1() if denoises and "objective" not in self.model_fields_set else self.objective
         stages = self.stages and {name: stage.suited_to(denoises) for name, stage in self.stages.items()}
         return self.model_copy(update={"objective": objective.suited_to(denoises), "stages": stages})
@@ -150,6 +152,9 @@ class Recipe(Settings):
             raise ValueError("a frozen base cannot be sharded with model.quantise or model.freeze_router. Remove one.")
         if self.servers and self.servers.refit == "nccl" and self.model.lora:
             raise ValueError("servers.refit='nccl' sends whole weights. Remove it, or set model.lora=false.")
+        if self.model.replay_routing and (self.servers or objective.supervised):
+            obstacle = "servers report none" if self.servers else f"{objective.name} samples nothing"
+            raise ValueError(f"model.replay_routing needs the sampler's experts, and {obstacle}. Set it to false.")
         if objective.minibatches > self.prompts_per_step:
             raise ValueError("objective.minibatches cannot exceed prompts_per_step, since groups stay whole.")
         if objective.supervised:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from etude.core.needs import Needs
 from etude.core.records import Rollout
+from etude.core.routing import Routes
 from etude.core.settings import Component
 from etude.core.views import View
 from etude.models.readout import Scores
@@ -88,4 +89,6 @@ class Exact(Estimator):
     def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Estimate]:
         positions = tuple(np.flatnonzero(rollout.trained).tolist())
         targets = tuple(rollout.tokens[place] for place in positions)
-        return [Estimate([View(rollout.prompt, rollout.tokens, positions, targets, temperature)], len(positions))]
+        experts = rollout.extras.get(Routes, Routes()).experts
+        view = View(rollout.prompt, rollout.tokens, positions, targets, temperature, experts=experts)
+        return [Estimate([view], len(positions))]
