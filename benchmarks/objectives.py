@@ -3,8 +3,8 @@
 The task is four running sums, a block each. A share of the worked solutions is flawed: they copy the digits that they
 should add. So the checkpoint has a bad habit to lose, as well as sums to get right.
 
-Each objective gets the same prompts and the same search over rates, on a seed and problems kept for that, and then three
-seeds on held-out problems. The target is a gain on every seed. Finished cells are kept, so the same command resumes.
+Each objective gets the same prompts and the same search over rates, on a seed and problems kept for that, and then
+three seeds on held-out problems. The target is a gain on every seed. The same command resumes.
 
 python benchmarks/objectives.py [--out FOLDER] [--flawed SHARE] [NAME ...]
 """

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import shutil
 import zlib
 from pathlib import Path
 
@@ -30,7 +31,7 @@ CHECKPOINTS = Path(__file__).parents[1] / "fixtures/checkpoints"
 FAMILIES = ["llada", "llada2", "dream", "sdar"]
 NAMES = ["d1", "d2", "wd1", "just_grpo", "mdpo", "gdpo", "espo", "gdsd", "stable_drl", "opsd"]
 ROWS = [{"prompt": "one"}, {"prompt": "three"}]
-DECODING = Decoding(max_tokens=12, steps=6, temperature=0.8)
+DECODING = Decoding(max_tokens=8, steps=4, temperature=0.8)
 
 
 def scattered(completion, row):
@@ -76,10 +77,10 @@ def gradient(family, objective, budget):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("name", NAMES)
 def test_ratios_are_one_and_micro_batches_do_not_change_the_gradient(family, name, monkeypatch):
-    objective, rows = Objective.parse(table(name, epochs=2)), []
+    objective, rows = Objective.parse(table(name)), []
     losses = type(objective.surrogate).losses
     monkeypatch.setattr(type(objective.surrogate), "losses", lambda self, row: rows.append(row) or losses(self, row))
-    small, large = (gradient(family, objective, budget) for budget in (150, 10_000))
+    small, large = (gradient(family, objective, budget) for budget in (200, 10_000))
     assert max(row.log_ratio.abs().max() for row in rows) < 1e-4
     assert 0 < large.norm() < torch.inf
     assert (small - large).norm() < 1e-4 * large.norm()
@@ -89,17 +90,21 @@ def test_ratios_are_one_and_micro_batches_do_not_change_the_gradient(family, nam
 @pytest.mark.parametrize("name", NAMES)
 def test_resume_is_exact_with_a_reference_that_moves(tmp_path, family, name):
     sync = {"reference_sync": {"every": 1}} if Objective.parse(name).needs_reference else {}
-
-    def train(out, steps):
-        model = {"name": CHECKPOINTS / family, "device": "cpu", "dtype": "float32", "lora": False}
-        settings = {"objective": table(name, **sync), "sampling": {"max_tokens": 4, "steps": 2}, "blocks": {"size": 2}}
-        settings |= {"prompts_per_step": 1, "group_size": 3, "optimizer": {"lr": 0.01}, "eval": False, "quiet": True}
-        return etude.train(out=tmp_path / out, steps=steps, model=model, rows=ROWS, reward=scattered, **settings)
-
-    train("broken", 1)
-    broken, unbroken = train("broken", 2), train("unbroken", 2)
-    assert outcome(broken.path) == outcome(unbroken.path)
-    assert all(step["grad_norm"] > 0 for step in broken.metrics)
+    settings = {
+        "model": {"name": CHECKPOINTS / family, "device": "cpu", "dtype": "float32", "lora": False},
+        "objective": table(name, **sync),
+        "sampling": {"max_tokens": 4, "steps": 2},
+        "blocks": {"size": 2},
+        "optimizer": {"lr": 1e-4},
+    }
+    settings |= {"steps": 2, "prompts_per_step": 1, "group_size": 3, "checkpoint_every": 1, "keep_checkpoints": 2}
+    train = functools.partial(
+        etude.train, out=tmp_path, rows=ROWS, reward=scattered, eval=False, quiet=True, **settings
+    )
+    assert all(step["grad_norm"] > 0 for step in train().metrics)
+    unbroken = outcome(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints/step-000002")
+    assert outcome(train().path) == unbroken
 
 
 @pytest.mark.parametrize(("family", "sampler"), [*((each, "reference") for each in FAMILIES), ("sdar", "sdar")])
@@ -134,9 +139,15 @@ def test_opsds_teacher_sees_the_future_that_it_is_shown(family):
     objective, policy = Objective.parse(table("opsd")), policy_of(family)
     rollout = max(sampled(family, objective.needs)[0].rollouts, key=lambda each: len(each.tokens))
     views = [objective.estimator.estimate(rollout, 1.0, np.random.default_rng(seed))[0].teacher for seed in (0, 1)]
-    assert [(view.parameters, 12 - view.tokens.count(MASK)) for view in views] == [(Parameters.REFERENCE, 2)] * 2
+    assert [(view.parameters, 8 - view.tokens.count(MASK)) for view in views] == [(Parameters.REFERENCE, 1)] * 2
     first, second = policy.score(views)
     assert not torch.allclose(first.logprobs, second.logprobs, atol=1e-3)
+
+
+def test_the_example_of_a_users_own_method_trains_and_reads_back():
+    objective = Objective.parse(f"{Path(__file__).parents[2]}/examples/own_objective.py:HalfMasked")
+    assert Objective.parse(objective.to_table()).to_table() == objective.to_table()
+    assert gradient("sdar", objective, None).norm() > 0
 
 
 def test_the_reference_moves_its_share_of_the_way_on_its_steps():

@@ -8,6 +8,7 @@ from etude.core.records import Finish
 from etude.core.views import Parameters
 from etude.models.readout import Scores
 from etude.objectives.objective import Objective
+from etude.objectives.surrogates import Divergence, Row
 from etude.report.measures import step_measures
 from tests import tiny
 
@@ -66,6 +67,15 @@ def test_rloo_weights_the_whole_completion_by_its_lead_over_the_others():
     assert (loss.total.item(), loss.count) == (0.75 * 3, 1)
 
 
+@pytest.mark.parametrize(("cap", "learnt"), [(None, 0.99), (0.05, 0.99 / np.e)])
+def test_opsds_cap_leads_a_student_away_from_a_teacher_that_knows_much_more(cap, learnt):
+    logits, teacher = torch.zeros(2, requires_grad=True), torch.tensor([[0.99, 0.01]]).log()
+    for _ in range(300):
+        losses, _ = Divergence(cap=cap).losses(Row(logits, logits, advantage=1, tokens=1, teacher=teacher))
+        logits.data -= torch.autograd.grad(losses.sum(), logits)[0]
+    assert logits.softmax(0)[0].item() == pytest.approx(learnt, abs=0.005)
+
+
 def test_each_epoch_covers_every_group_once():
     objective = Objective.parse({"name": "grpo", "epochs": 2, "minibatches": 2})
     groups = [tiny.group([tiny.rollout(reward, prompt=(draw,)) for reward in (0, 1)], draw) for draw in range(5)]
@@ -86,6 +96,7 @@ def test_each_epoch_covers_every_group_once():
         ({"name": "gdpo", "kl": {"beta": 0.01}}, "Set kl.form=k2"),
         ({"name": "wd1", "reference_sync": True}, "reference_sync would do nothing"),
         ({"name": "opsd", "surrogate": "clip"}, "work only together"),
+        ({"name": "opsd", "estimator": {"shown": 0}}, "no more than its student"),
         ({"name": "opsd", "kl": True}, "the teacher is the reference"),
         ({"name": "grpo", "advantage": {"best": True}}, "needs baseline and scale none"),
         ({"name": "spg", "surrogate": {"cap": 2}}, "cap does nothing"),

@@ -39,8 +39,8 @@ class Episodes:
         needs: Needs = NO_NEEDS,
     ) -> list[Rollout]:
         """A sampled and judged rollout for each seed. `draw` is the draw's id in training, and None in evaluation."""
-        dialect = self._dialect(problem)
-        prompt = dialect.opening(self.planner.instruct(problem.prompt))
+        dialect, asked = self._dialect(problem), replace(problem, prompt=self.planner.instruct(problem.prompt))
+        prompt = dialect.opening(asked.prompt)
         if len(prompt) >= self.codec.context:
             return [_too_long(prompt) for _ in seeds]
         choices = self.planner.plan(Occasion(problem, prompt, decoding.max_tokens, len(seeds), draw))
@@ -49,7 +49,7 @@ class Episodes:
             for seed, choice in zip(seeds, choices, strict=True)
         ]
         play, judge = functools.partial(self._play, problem, dialect), functools.partial(self.judge, problem)
-        rollouts = await Supplies(problem, needs, self.codec, play, judge).roll_out(requests)
+        rollouts = await Supplies(asked, needs, self.codec, play, judge).roll_out(requests)
         if draw is not None:
             for rollout, choice in zip(rollouts, choices, strict=False):
                 rollout.extras[Choice] = choice

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar, Literal, Self
 
 import numpy as np
@@ -23,40 +23,11 @@ from etude.models.readout import Scores
 from etude.objectives.corrections import Correction
 from etude.objectives.estimators import Estimate, Estimator, Exact, Lesson
 from etude.objectives.regularisers import Kl, LengthPenalty, ReferenceSync
+from etude.objectives.share import Read, Share, Views
 from etude.objectives.surrogates import Clip, Row, Surrogate, bounded_exp
 from etude.objectives.terms import Deferred, Loss, Term, Update, joined
 
 Reduction = Literal["token", "sequence", "sum", "constant", "group"]
-_Views = Mapping[Parameters, Sequence[View]]
-_Read = Mapping[Parameters, Sequence[Scores]]
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _Share:
-    """One estimate of a rollout, and what the loss needs to know of the whole."""
-
-    rollout: Rollout
-    row_advantage: float
-    count: float
-    row_tokens: int
-    estimate: Estimate
-
-    @property
-    def advantage(self) -> float:
-        return self.row_advantage if self.estimate.advantage is None else self.estimate.advantage
-
-    def under(self, parameters: Parameters) -> Estimate:
-        return (parameters is Parameters.OLD and self.estimate.old) or self.estimate
-
-    def combined(self, read: _Read, parameters: Parameters) -> Tensor:
-        return self.under(parameters).combine([each.logprobs for each in read[parameters]])
-
-    def row(self, read: _Read, on_policy: bool) -> Row:
-        estimate, newest = self.estimate, Parameters.CURRENT if Parameters.CURRENT in read else Parameters.OLD
-        current = self.combined(read, newest)
-        old = current.detach() if on_policy or Parameters.OLD not in read else self.combined(read, Parameters.OLD)
-        upper = estimate.upper([each.logprobs for each in read[newest]]) if estimate.upper else None
-        return Row(current, old, self.advantage, sum(self.rollout.trained), estimate.span, upper, estimate.teacher)
 
 
 class Objective(Component):
@@ -172,7 +143,7 @@ class Objective(Component):
             tokens = sum(each.tokens if isinstance(each, Estimate) else 1 for each in estimates)
             count = {"constant": decoding.max_tokens, "group": 1 / len(counted)}.get(self.reduction, 1)
             for estimate in estimates:
-                share = functools.partial(_Share, rollout, advantage, count / len(estimates), tokens)
+                share = functools.partial(Share, rollout, advantage, count / len(estimates), tokens)
                 if isinstance(estimate, Lesson):
                     lessons.append(Deferred([estimate.teacher], functools.partial(self._taught, share, estimate)))
                 else:
@@ -190,10 +161,10 @@ class Objective(Component):
             return [Estimate([view], len(view.positions)) for view in estimate.views]
         return [estimate]
 
-    def _taught(self, share: Callable[[Estimate], _Share], lesson: Lesson, scores: Mapping[View, Scores]) -> Term:
+    def _taught(self, share: Callable[[Estimate], Share], lesson: Lesson, scores: Mapping[View, Scores]) -> Term:
         return self._term([share(lesson.estimate(scores[lesson.teacher]))])
 
-    def _term(self, shares: Sequence[_Share]) -> Term:
+    def _term(self, shares: Sequence[Share]) -> Term:
         needed = []
         has_signal = any(share.advantage for share in shares) or not self.surrogate.needs_advantage
         if has_signal or self.kl or self.entropy_bonus:
@@ -204,11 +175,11 @@ class Objective(Component):
         every_view = [view for under in views for own in under.values() for view in own]
         return Term(every_view, functools.partial(self._loss, shares, views))
 
-    def _views(self, share: _Share, parameters: Parameters) -> list[View]:
+    def _views(self, share: Share, parameters: Parameters) -> list[View]:
         views = share.under(parameters).views
         return [replace(view, parameters=parameters, entropy=bool(self.entropy_bonus)) for view in views]
 
-    def _loss(self, shares: Sequence[_Share], views: Sequence[_Views], scores: Mapping[View, Scores]) -> Loss:
+    def _loss(self, shares: Sequence[Share], views: Sequence[Views], scores: Mapping[View, Scores]) -> Loss:
         read = {
             share: {kind: [scores[view] for view in own] for kind, own in under.items()}
             for share, under in zip(shares, views, strict=True)
@@ -218,10 +189,10 @@ class Objective(Component):
         losses = [self._row_loss(share, row, own) for (share, own), row in zip(read.items(), rows, strict=True)]
         return joined([*losses, *(Loss(count=self._count(share)) for share in shares if share not in read)])
 
-    def _count(self, share: _Share) -> float:
+    def _count(self, share: Share) -> float:
         return share.estimate.tokens if self.reduction == "token" else share.count
 
-    def _row_loss(self, share: _Share, row: Row, read: _Read) -> Loss:
+    def _row_loss(self, share: Share, row: Row, read: Read) -> Loss:
         estimate, count = share.estimate, self._count(share)
         before = share.combined(read, Parameters.OLD) if self.on_policy and self._needs_old else row.old
         sampler = _sampler_logprobs(share.rollout, given=before) if self._scores_as_sampled else before

@@ -4,11 +4,11 @@ import bisect
 import functools
 from collections import Counter, defaultdict
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from etude.core.advantages import StepAdvantages
 from etude.core.needs import Needs, Predictions, TeacherPrompt
@@ -116,6 +116,12 @@ class Hindsight(Estimator):
     """How many of the teacher's likeliest tokens are compared."""
     rank_by: Literal["logit", "probability"] = "logit"
     """Picks the masks to learn at, as many as the pass revealed, by this measure of the teacher's best token."""
+
+    @model_validator(mode="after")
+    def _refuse_idle_teacher(self) -> Self:
+        if not self.shown and not self.teacher_prompt:
+            raise ValueError("the teacher would know no more than its student. Raise shown, or give a teacher_prompt.")
+        return self
 
     @property
     def needs(self) -> Needs:
