@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from etude.workflows.api import Run, generate, train
     from etude.workflows.evaluation import evaluate
 
+__version__ = "0.1.0"
+
 __all__ = ["EtudeError", "Run", "Verdict", "evaluate", "generate", "train"]
 
 _HOMES = {"EtudeError": "etude.core.errors", "Verdict": "etude.core.records", "evaluate": "etude.workflows.evaluation"}

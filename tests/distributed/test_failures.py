@@ -12,7 +12,7 @@ import os, pathlib, signal
 
 def vowels(completion, row):
     if os.environ.get("RANK") == "1" and any(pathlib.Path("run").glob("checkpoints/step-000002")):
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getppid(), signal.SIGKILL)  # this is the rank's reward worker
     return completion.count("a") / 2
 """
 

@@ -22,7 +22,7 @@ def test_weights_are_counted_from_the_configuration(model, kind):
     name = model(kind) if isinstance(kind, str) else str(kind)
     sizes = outline(recipe_for(name).model)
     assert sizes.parameters == sum(weight.numel() for weight in tiny.policy(name, lora=False).trained.values())
-    assert sizes.in_adapter == pytest.approx(sum(each.numel() for each in tiny.policy(name).trained.values()), rel=0.15)
+    assert sizes.in_adapter == (sum(each.numel() for each in tiny.policy(name).trained.values()))
 
 
 def test_an_8b_model_needs_lora_or_several_gpus(tmp_path):

@@ -4,7 +4,7 @@ import functools
 import signal
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -52,6 +52,22 @@ app.add_typer(swe_commands := typer.Typer(help="Tasks of repairing repositories.
 for command in (swe.prepare, swe.build, swe.check):
     swe_commands.command()(_reporting(command))
 app.command("list")(_reporting(listing.list_names))
+app.command("settings")(_reporting(listing.list_settings))
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        import etude
+
+        print(f"etude {etude.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""`etude list`."""
+"""`etude list` and `etude settings`."""
 
 import json
 from typing import Annotated
@@ -20,3 +20,10 @@ def list_names(as_json: Annotated[bool, typer.Option("--json", help="Print one J
     }
     lines = (f"{kind + ':':<12}{', '.join(members)}" for kind, members in names.items())
     print(json.dumps(names) if as_json else "\n".join(lines))
+
+
+def list_settings() -> None:
+    """Print every setting, with its default and meaning."""
+    from etude.workflows.reference import settings_reference
+
+    print(settings_reference(), end="")

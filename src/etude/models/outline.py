@@ -10,6 +10,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from etude.models.causal.routers import ROUTERS
 from etude.models.causal.scratch import causal_configuration
 from etude.models.diffusion.families import ADAPTED, is_diffusion
 from etude.models.diffusion.network import DiffusionNetwork
@@ -117,7 +118,8 @@ def _counts(module: nn.Module, layers: list[nn.Module], settings: ModelSettings)
     adapter = 0
     if lora := settings.lora:
         endings = tuple(f"{target}.weight" for target in lora.targets or ("",))
-        adapter = lora.rank * sum(sum(each.shape) for name, each in inside if each.ndim == 2 and name.endswith(endings))
+        matrices = (each for name, each in inside if name.endswith(endings) and name.split(".")[-2] not in ROUTERS)
+        adapter = lora.rank * sum(sum(matrix.shape) for matrix in matrices if matrix.ndim == 2)
     return (
         sum(weight.numel() for weight in module.parameters()),
         sum(weight.numel() for _, weight in inside),

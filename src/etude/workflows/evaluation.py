@@ -38,8 +38,8 @@ from etude.workflows.interruption import Interrupted, Interruption
 from etude.workflows.own_task import training_rows
 from etude.workflows.pairing import local_episodes, refuse_unless_diffusion
 from etude.workflows.planning import learnt_planner
-from etude.workflows.remote_evaluation import chat_episodes
 from etude.workflows.processes import join_world
+from etude.workflows.remote_evaluation import chat_episodes
 from etude.workflows.suite import Exam
 
 EVALS = Path("evals")

@@ -72,7 +72,9 @@ class Recipe(Settings):
     steps: int = Field(100, ge=1)
     """Batches of rollouts to train on."""
     seed: int = 0
+    """Every random stream derives from it."""
     prompts_per_step: int = Field(8, ge=1, le=2**20)
+    """In the whole job, however many processes it has."""
     group_size: int = Field(8, ge=1, le=2**16)
     """Rollouts of each prompt. A step has `prompts_per_step` times this many."""
     micro_batch_tokens: int | None = Field(None, ge=1)
@@ -84,6 +86,7 @@ class Recipe(Settings):
     update_in_flight: bool = False
     """Give the sampler new weights without waiting for running episodes, which then span several versions."""
     checkpoint_every: int = Field(25, ge=1)
+    """Steps between checkpoints."""
     keep_checkpoints: int = Field(1, ge=1)
     """How many of the newest to keep. The best is kept too."""
     model: ModelSettings
