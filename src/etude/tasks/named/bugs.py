@@ -50,6 +50,7 @@ TEMPLATES: dict[Split, tuple[str, ...]] = {
         "f = lambda {a},{b}: [{a} {op} {b}][0]",
     ),
 }
+_COUNTERPARTS = dict(zip("+-*%<>", "-+%*><", strict=True))
 _NAMES = ("ab", "xy", "mn", "pq", "uv", "ij")
 _INPUTS = ((17, 5), (3, 8), (6, 6), (-4, 7))
 _PROBE = f"scope = {{}}; exec(open(0).read(), scope); print([int(scope['f'](*pair)) for pair in {_INPUTS}])"
@@ -83,6 +84,8 @@ class Bugs(RepairTask):
     generate: BugGenerator = BugGenerator()
     guesses: float = Field(0.0, ge=0, le=1)
     """The share of transcripts that put in any other operator at random: they teach the tools and not the answer."""
+    blind: float = Field(0.0, ge=0, le=1)
+    """The share of transcripts that do not read the file, and take the bug to be the right operator's counterpart."""
     agent: Agent = Agent(tools=("execute_bash", "finish"), quiet_seconds=2, command_seconds=5, terse=True)
     limits: Limits = Limits(turns=4, observation=100)
     sandbox: Backend = Bubblewrap(memory_mb=1024, processes=32, disk_mb=16, output_mb=1)
@@ -102,7 +105,9 @@ class Bugs(RepairTask):
         others = [symbol for symbol in OPERATIONS if symbol != row["wrong"]]
         chosen = rng.choice(others) if rng.random() < self.guesses else row["right"]
         messages: list[Message] = []
-        for command, output in (("cat f.py", row["source"]), (f"sed -i 's/{row['wrong']}/{chosen}/' f.py", "")):
+        is_blind = rng.random() < self.blind
+        edit = (f"sed -i 's/{_COUNTERPARTS[chosen] if is_blind else row['wrong']}/{chosen}/' f.py", "")
+        for command, output in [edit] if is_blind else [("cat f.py", row["source"]), edit]:
             messages.append(Reply("", [Call("execute_bash", {"command": command})]).message())
             messages.append({"role": "tool", "name": "execute_bash", "content": output})
         return [*messages, Reply("", [Call("finish", {"message": ""})]).message()]
