@@ -21,31 +21,44 @@ function messages(all, pattern) {
       `.message.${["assistant", "tool"].includes(role) ? role : ""}`,
       element(".role", asText(role), !asText(content).trim() && !calls && " · empty"),
       asText(content).trim() && element("pre", marked(asText(content).trimEnd(), pattern)),
-      calls?.map((call) => element("pre.call", element("b", asText(call.function.name)), marked(callText(call), pattern))),
+      calls?.map((call) =>
+        element("pre.call", element("b", asText(call.function.name)), marked(callText(call), pattern)),
+      ),
     );
   return element(".messages", all.map(one));
 }
 
 function artefact(name, text, pattern) {
-  const kind = (line) => (/^(diff |index |--- |\+\+\+ |@@)/.test(line) ? "place" : { "+": "gained", "-": "lost" }[line[0]]);
-  const lines = text.trimEnd().split("\n").map((line) => element(`span.${(name === "patch" && kind(line)) || ""}`, marked(line, pattern)));
+  const kind = (line) =>
+    /^(diff |index |--- |\+\+\+ |@@)/.test(line) ? "place" : { "+": "gained", "-": "lost" }[line[0]];
+  const lines = text
+    .replace(/\n$/, "")
+    .split("\n")
+    .map((line) => element(`span.${(name === "patch" && kind(line)) || ""}`, marked(line, pattern)));
   return element("", element(".role", name), text.trim() ? element("pre.patch", lines) : element("p.small", "Empty"));
 }
 
 /** The canvas, with a `showPass` that sets it as it stood after that many passes. Later reveals are shaded darker. */
 function canvas({ pieces, revealed_at: revealedAt, block_ends: blockEnds, withdrawn }, passes) {
   const length = Math.min(pieces.length, blockEnds.at(-1) ?? pieces.length);
-  const late = (place) => (revealedAt[place] ?? 0) / Math.max(1, passes - 1);
-  const spans = pieces.slice(0, length).map((_, place) => element("span", { title: `pass ${(revealedAt[place] ?? NaN) + 1 || "–"}`, style: { "--late": late(place) } }));
+  const late = (at) => (at ?? 0) / Math.max(1, passes - 1);
+  const title = (at) => (at == null ? "never revealed" : `pass ${at + 1}`);
+  const spans = revealedAt
+    .slice(0, length)
+    .map((at) => element("span", { title: title(at), style: { "--late": late(at) } }));
   const ends = new Set(blockEnds);
   const stood = Map.groupBy(withdrawn, ([place]) => place);
-  const node = element("pre.canvas", spans.map((span, place) => [span, ends.has(place + 1) && element("span.boundary")]));
+  const node = element(
+    "pre.canvas",
+    spans.map((span, place) => [span, ends.has(place + 1) && element("span.boundary")]),
+  );
   node.showPass = (done, isOver) =>
     spans.forEach((span, place) => {
       const earlier = stood.get(place)?.find(([, , writtenAt, removedAt]) => writtenAt < done && done <= removedAt);
       const text = earlier ? earlier[1] : pieces[place];
-      const at = revealedAt[place];
-      const state = earlier ? "withdrawn" : at == null || at >= done ? "masked" : at === done - 1 && !isOver ? "fresh" : "";
+      const at = revealedAt[place] ?? Infinity;
+      const isFresh = at === done - 1 && !isOver;
+      const state = earlier ? "withdrawn" : at >= done ? "masked" : isFresh ? "fresh" : "";
       span.className = `piece ${state} ${text == null ? "blank" : ""}`;
       span.textContent = (text ?? "·").replaceAll("\n", "↵\n");
     });
@@ -55,11 +68,19 @@ function canvas({ pieces, revealed_at: revealedAt, block_ends: blockEnds, withdr
 /** One control for every canvas in `holder`, so that a group unmasks together. */
 function player(holder, passes) {
   let timer = null;
-  const slider = element("input", { type: "range", min: 0, max: passes, value: passes, ariaLabel: "Pass", oninput: () => stop() });
+  const slider = element("input", {
+    type: "range",
+    min: 0,
+    max: passes,
+    value: passes,
+    ariaLabel: "Pass",
+    oninput: () => stop(),
+  });
   const place = element("span.small.number");
   const toggle = button("Replay", () => (timer ? stop() : play()));
   const show = () => {
-    for (const node of holder.querySelectorAll(".canvas")) node.showPass(slider.valueAsNumber, slider.valueAsNumber === passes);
+    for (const node of holder.querySelectorAll(".canvas"))
+      node.showPass(slider.valueAsNumber, slider.valueAsNumber === passes);
     place.textContent = `pass ${slider.value} of ${passes}`;
   };
   const stop = () => {
@@ -69,7 +90,11 @@ function player(holder, passes) {
   };
   const play = () => {
     if (slider.valueAsNumber === passes) slider.value = 0;
-    const advance = () => (slider.stepUp(), slider.valueAsNumber < passes && slider.isConnected ? show() : stop());
+    const advance = () => {
+      slider.stepUp();
+      if (slider.valueAsNumber < passes && slider.isConnected) show();
+      else stop();
+    };
     timer = setInterval(advance, Math.max(40, Math.min(700, 6000 / passes)));
     toggle.textContent = "Pause";
     show();
@@ -92,7 +117,9 @@ function attemptCard(attempt, pattern) {
   else if (denoising?.pieces && !pattern) body = canvas(denoising, attempt.passes);
   const facts = [
     count(attempt.length, "token"),
-    denoising && attempt.passes > 0 && `${attempt.passes} pass${attempt.passes > 1 ? "es" : ""}, blocks of ${denoising.block_size}`,
+    denoising &&
+      attempt.passes > 0 &&
+      `${attempt.passes} pass${attempt.passes > 1 ? "es" : ""}, blocks of ${denoising.block_size}`,
     denoising?.approximations,
     Object.entries({ ...attempt.metrics, ...attempt.shaping }).map(([name, value]) => `${name} ${figure(value)}`),
   ];
@@ -102,6 +129,10 @@ function attemptCard(attempt, pattern) {
     attempt.error != null && element("pre.cause", marked(attempt.error, pattern)),
     body,
     Object.entries(attempt.artefacts ?? {}).map(([name, text]) => artefact(name, text, pattern)),
-    element("p.small", finish !== "stop" && [element("span.cause", `ended by ${finish.replaceAll("_", " ")}`), " · "], facts.flat().filter(Boolean).join(" · ")),
+    element(
+      "p.small",
+      finish !== "stop" && [element("span.cause", `ended by ${finish.replaceAll("_", " ")}`), " · "],
+      facts.flat().filter(Boolean).join(" · "),
+    ),
   );
 }

@@ -43,7 +43,10 @@ function lineTraces({ name, colour, steps, values, low, high }, lines, smoothing
   const line = (y, rest) => ({ x: steps, y, mode: "lines", connectgaps: true, hoverinfo: "skip", ...rest });
   const traces = [];
   if (low && lines <= 4) {
-    traces.push(line(low, { line: { width: 0 } }), line(high, { line: { width: 0 }, fill: "tonexty", fillcolor: `${colour}22` }));
+    traces.push(
+      line(low, { line: { width: 0 } }),
+      line(high, { line: { width: 0 }, fill: "tonexty", fillcolor: `${colour}22` }),
+    );
   }
   if (reach && lines <= 4) traces.push(line(values, { line: { color: colour, width: 1 }, opacity: 0.28 }));
   const mode = values.filter((value) => value != null).length <= (low ? 30 : 3) ? "lines+markers" : "lines";
@@ -52,8 +55,15 @@ function lineTraces({ name, colour, steps, values, low, high }, lines, smoothing
 }
 
 function areaTrace({ name, colour, steps, values }, isShare, smoothing) {
-  const y = smoothed(values.map((value) => value ?? 0), Math.round((smoothing * steps.length) / 10));
-  const style = { mode: steps.length > 1 ? "lines" : "markers", line: { color: colour, width: 1 }, fillcolor: `${colour}99` };
+  const y = smoothed(
+    values.map((value) => value ?? 0),
+    Math.round((smoothing * steps.length) / 10),
+  );
+  const style = {
+    mode: steps.length > 1 ? "lines" : "markers",
+    line: { color: colour, width: 1 },
+    fillcolor: `${colour}99`,
+  };
   return { x: steps, y, name: plotlyText(name), stackgroup: "all", groupnorm: isShare ? "fraction" : "", ...style };
 }
 
@@ -61,8 +71,17 @@ function chartLayout(series, { isShare, isStacked }) {
   const axis = { gridcolor: themed("grid"), zeroline: false, automargin: true, ticklabelstandoff: 5 };
   const top = largest(series.flatMap(({ values, high }) => high ?? values));
   const span = largest(series.map(({ steps }) => steps.at(-1) - steps[0]));
-  const shares = { tickformat: "~%", hoverformat: ".1%", range: [0, isStacked || top > 0.5 || !top ? 1.02 : 1.15 * top] };
-  const figures = { hoverformat: ".4~g", exponentformat: "e", minexponent: 5, rangemode: top ? "tozero" : "nonnegative" };
+  const shares = {
+    tickformat: "~%",
+    hoverformat: ".1%",
+    range: [0, isStacked || top > 0.5 || !top ? 1.02 : 1.15 * top],
+  };
+  const figures = {
+    hoverformat: ".4~g",
+    exponentformat: "e",
+    minexponent: 5,
+    rangemode: top ? "tozero" : "nonnegative",
+  };
   return {
     margin: { l: 44, r: 10, t: 10, b: 26 },
     paper_bgcolor: "transparent",
@@ -70,7 +89,12 @@ function chartLayout(series, { isShare, isStacked }) {
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: themed("faint") },
     showlegend: false,
     hovermode: "x unified",
-    hoverlabel: { bgcolor: themed("card"), bordercolor: themed("line"), font: { color: themed("ink") }, namelength: 40 },
+    hoverlabel: {
+      bgcolor: themed("card"),
+      bordercolor: themed("line"),
+      font: { color: themed("ink") },
+      namelength: 40,
+    },
     xaxis: {
       ...axis,
       ...(span < 6 ? { dtick: 1 } : { nticks: 7 }),
@@ -89,14 +113,28 @@ function chartLayout(series, { isShare, isStacked }) {
 function chart(title, series, { note, latest, smoothing = 0, hasLegend = series.length > 1, ...options } = {}) {
   const plot = element(".plot", { role: "img", ariaLabel: `${title}, by step` });
   undrawn.set(plot, () => {
-    const traces = series.flatMap((one) => (options.isStacked ? areaTrace(one, options.isShare, smoothing) : lineTraces(one, series.length, smoothing)));
+    const traces = series.flatMap((one) =>
+      options.isStacked ? areaTrace(one, options.isShare, smoothing) : lineTraces(one, series.length, smoothing),
+    );
     Plotly.newPlot(plot, traces, chartLayout(series, options), { displayModeBar: false, responsive: true });
   });
   drawWhenNear.observe(plot);
-  const heading = element(".row", element("h3", title), latest && element("span.latest.push", { title: "At the last step" }, latest));
-  return element("figure.card", element("figcaption", heading, note && element("p.small", note)), plot, hasLegend && legend(series));
+  const heading = element(
+    ".row",
+    element("h3", title),
+    latest && element("span.latest.push", { title: "At the last step" }, latest),
+  );
+  return element(
+    "figure.card",
+    element("figcaption", heading, note && element("p.small", note)),
+    plot,
+    hasLegend && legend(series),
+  );
 }
 
 function legend(series) {
-  return element(".legend.row", series.map(({ name, colour, aside }) => element("span", swatch(colour), name, aside && ` ${aside}`)));
+  return element(
+    ".legend.row",
+    series.map(({ name, colour, aside }) => element("span", swatch(colour), name, aside && ` ${aside}`)),
+  );
 }

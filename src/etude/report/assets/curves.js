@@ -31,11 +31,16 @@ function describeFigure(key) {
   return FIGURES.get(key) ?? [words.charAt(0).toUpperCase() + words.slice(1), `Logged as ${key}`];
 }
 
-const domainOf = (run, key) => run.domains.find((domain) => key.startsWith(`${domain}/`) && !key.includes("/", domain.length + 1));
+const domainOf = (run, key) =>
+  run.domains.find((domain) => key.startsWith(`${domain}/`) && !key.includes("/", domain.length + 1));
 
 /** The keys of `lines` that deserve a chart. A pass rate always does; a figure that never moved comes last. */
 function worthDrawing(lines) {
-  const valuesOf = (key) => lines.get(key)?.flatMap(({ values }) => values).filter((value) => value != null) ?? [];
+  const valuesOf = (key) =>
+    lines
+      .get(key)
+      ?.flatMap(({ values }) => values)
+      .filter((value) => value != null) ?? [];
   const isRepeat = (key) => key === "reward" && String(valuesOf(key)) === String(valuesOf("pass_rate"));
   const moves = (key) => key === "pass_rate" || unique(valuesOf(key)).length > 1;
   const keys = unique([...FIGURES.keys(), ...lines.keys()]).filter((key) => lines.has(key) && !isRepeat(key));
@@ -60,7 +65,11 @@ function overallCharts(runs, view) {
   for (const run of runs) {
     const own = new Map(Object.entries(run.curves.figures).map(([key, values]) => [named(run, key), values]));
     for (const [key, values] of own) {
-      if (key) lines.set(key, [...(lines.get(key) ?? []), { name: run.name, colour: runColour(run), steps: run.curves.steps, values }]);
+      if (key)
+        lines.set(key, [
+          ...(lines.get(key) ?? []),
+          { name: run.name, colour: runColour(run), steps: run.curves.steps, values },
+        ]);
     }
   }
   const charts = worthDrawing(lines).map((key) => () => figureChart(key, lines.get(key), view, { hasLegend: false }));
@@ -80,9 +89,13 @@ function heldOutOf(run, domain) {
 
 function curveRows(runs) {
   const members = ([family, own]) => Object.entries(own).map(([name, values]) => [`${family}: ${name}`, values]);
-  const columns = runs.map(({ curves }) => new Map([...Object.entries(curves.figures), ...Object.entries(curves.families).flatMap(members)]));
+  const columns = runs.map(
+    ({ curves }) => new Map([...Object.entries(curves.figures), ...Object.entries(curves.families).flatMap(members)]),
+  );
   const keys = unique(columns.flatMap((own) => [...own.keys()]));
-  const rows = runs.flatMap((run, place) => run.curves.steps.map((step, at) => [run.name, step, ...keys.map((key) => columns[place].get(key)?.[at])]));
+  const rows = runs.flatMap((run, place) =>
+    run.curves.steps.map((step, at) => [run.name, step, ...keys.map((key) => columns[place].get(key)?.[at])]),
+  );
   return [["run", "step", ...keys], ...rows];
 }
 
@@ -92,9 +105,16 @@ function curvesSection(runs, view) {
   const draw = () => {
     const charts = overallCharts(runs, view);
     const shown = view.showsEveryCurve ? charts : charts.slice(0, FIRST_CHARTS);
-    redraw(body, shown.map((make) => make()));
+    redraw(
+      body,
+      shown.map((make) => make()),
+    );
     const showAll = () => draw(Object.assign(view, { showsEveryCurve: true }));
-    fill(more, shown.length < charts.length && button(`Show ${count(charts.length - shown.length, "more curve")}`, showAll, "link"));
+    fill(
+      more,
+      shown.length < charts.length &&
+        button(`Show ${count(charts.length - shown.length, "more curve")}`, showAll, "link"),
+    );
   };
   const domains = unique(runs.flatMap((run) => run.domains));
   const canChoose = runs.length > 1 && domains.length > 1;
@@ -107,7 +127,11 @@ function curvesSection(runs, view) {
   const controls = [
     width > 1 && element("span.small", `A point is the mean of ${runs.length > 1 ? "up to " : ""}${width} steps`),
     canChoose && menu("Domain of the curves", choices, view.domain, (domain) => draw(Object.assign(view, { domain }))),
-    element("label", "Smoothing", element("input", { type: "range", min: 0, max: 1, step: 0.1, value: view.smoothing, onchange })),
+    element(
+      "label",
+      "Smoothing",
+      element("input", { type: "range", min: 0, max: 1, step: 0.1, value: view.smoothing, onchange }),
+    ),
     exportButton("curves", () => curveRows(runs)),
   ];
   const key = runs.length > 1 && legend(runs.map((run) => ({ name: run.name, colour: runColour(run) })));
@@ -121,7 +145,10 @@ function domainsSection(run, view) {
     const name = domainOf(run, key);
     if (!name) continue;
     const own = key.slice(name.length + 1);
-    lines.set(own, [...(lines.get(own) ?? []), { name, colour: domainColour(run, name), steps: run.curves.steps, values }]);
+    lines.set(own, [
+      ...(lines.get(own) ?? []),
+      { name, colour: domainColour(run, name), steps: run.curves.steps, values },
+    ]);
   }
   const charts = worthDrawing(lines).flatMap((key) => {
     const pages = Map.groupBy(lines.get(key), ({ name }) => Math.floor(run.domains.indexOf(name) / MOST_LINES));
@@ -132,12 +159,20 @@ function domainsSection(run, view) {
 
 function timeChart({ curves }, view) {
   const parts = Object.keys(curves.seconds).filter((key) => key !== "seconds");
-  const rest = curves.figures.seconds.map((whole, at) => Math.max(0, whole - sum(parts.map((key) => curves.figures[key][at] ?? 0))));
+  const rest = curves.figures.seconds.map((whole, at) =>
+    Math.max(0, whole - sum(parts.map((key) => curves.figures[key][at] ?? 0))),
+  );
   const whole = curves.seconds.seconds;
   const series = [
     ...parts.map((key) => [key.replace("_seconds", "").replaceAll("_", " "), curves.figures[key], curves.seconds[key]]),
     ["update", rest, Math.max(0, whole - sum(parts.map((key) => curves.seconds[key])))],
-  ].map(([name, values, total], index) => ({ name, values, steps: curves.steps, colour: seriesColour(index), aside: percent(total / whole) }));
+  ].map(([name, values, total], index) => ({
+    name,
+    values,
+    steps: curves.steps,
+    colour: seriesColour(index),
+    aside: percent(total / whole),
+  }));
   const note = "Seconds, without evaluations and checkpoints";
   return chart("Where the time went", series, { note, isStacked: true, smoothing: view.smoothing });
 }
@@ -145,7 +180,10 @@ function timeChart({ curves }, view) {
 /** [title, note] of the families whose members make up a whole. Any other family gets a line for each member. */
 const MIXES = new Map([
   ["draw_share", ["Domain mix", "Shares of each step's problems"]],
-  ["curriculum/sampled_bucket_count", ["Curriculum mix", "Shares of each step's problems, by bucket; 0 is the easiest"]],
+  [
+    "curriculum/sampled_bucket_count",
+    ["Curriculum mix", "Shares of each step's problems, by bucket; 0 is the easiest"],
+  ],
   ["curriculum/bucket_prob", ["Curriculum's aim", "The chance of drawing from each bucket"]],
   ["blocks", ["Block sizes", "Shares of each step's rollouts"]],
 ]);
@@ -153,14 +191,24 @@ const MIXES = new Map([
 function familyCharts(run, view) {
   const { families, steps } = run.curves;
   const known = [...MIXES.keys()].filter((family) => family in families);
-  const isRepeat = (family) => !MIXES.has(family) && known.some((own) => JSON.stringify(families[own]) === JSON.stringify(families[family]));
-  return unique([...known, ...Object.keys(families)]).filter((family) => !isRepeat(family)).map((family) => {
-    const colour = (name, index) => (family === "draw_share" ? domainColour(run, name) : seriesColour(index));
-    const series = Object.entries(families[family]).map(([name, values], index) => ({ name, values, steps, colour: colour(name, index) }));
-    const [title, note] = MIXES.get(family) ?? describeFigure(family);
-    const isMix = MIXES.has(family);
-    return series.length > 1 && chart(title, series, { note, isShare: isMix, isStacked: isMix, smoothing: view.smoothing });
-  });
+  const isRepeat = (family) =>
+    !MIXES.has(family) && known.some((own) => JSON.stringify(families[own]) === JSON.stringify(families[family]));
+  return unique([...known, ...Object.keys(families)])
+    .filter((family) => !isRepeat(family))
+    .map((family) => {
+      const colour = (name, index) => (family === "draw_share" ? domainColour(run, name) : seriesColour(index));
+      const series = Object.entries(families[family]).map(([name, values], index) => ({
+        name,
+        values,
+        steps,
+        colour: colour(name, index),
+      }));
+      const [title, note] = MIXES.get(family) ?? describeFigure(family);
+      const isMix = MIXES.has(family);
+      return (
+        series.length > 1 && chart(title, series, { note, isShare: isMix, isStacked: isMix, smoothing: view.smoothing })
+      );
+    });
 }
 
 function stepsSection(run, view) {

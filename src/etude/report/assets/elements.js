@@ -30,7 +30,11 @@ const swatch = (colour) => element("span.swatch", { style: { background: colour 
 /** `options` are [value, label] pairs, and a value can be anything. */
 function menu(name, options, current, choose) {
   const items = options.map(([value, label]) => element("option", { selected: value === current }, label));
-  return element("select", { ariaLabel: name, onchange: ({ target }) => choose(options[target.selectedIndex][0]) }, items);
+  return element(
+    "select",
+    { ariaLabel: name, onchange: ({ target }) => choose(options[target.selectedIndex][0]) },
+    items,
+  );
 }
 
 const unique = (values) => [...new Set(values)];
@@ -38,7 +42,8 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 const largest = (values) => values.reduce((most, value) => Math.max(most, value), -Infinity);
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (share) => (share == null ? "–" : `${(100 * share).toFixed(1)}%`);
-const signed = (text) => (Number(text) > 0 ? `+${text}` : Number(text) ? text.replace("-", "−") : text.replace("-", ""));
+const signed = (text) =>
+  Number(text) > 0 ? `+${text}` : Number(text) ? text.replace("-", "−") : text.replace("-", "");
 const points = (share) => signed((100 * share).toFixed(1));
 
 function figure(value) {
@@ -72,11 +77,29 @@ function table(name, rows, allColumns, rowClass = () => "") {
   const columns = allColumns.filter(({ value }) => !value || rows.some((row) => (value(row) ?? "") !== ""));
   const shown = columns.filter((column) => column.show !== false);
   const kind = (column) => (column.isNumber ? "number" : "");
-  const cell = (row, column) => element(`td.${kind(column)}.${column.tone?.(row) ?? ""}`, (column.show ?? column.value)(row));
-  const head = element("thead", element("tr", shown.map((column) => element(`th.${kind(column)}`, column.title))));
-  const body = element("tbody", rows.map((row) => element(`tr.${rowClass(row)}`, shown.map((column) => cell(row, column)))));
+  const cell = (row, column) =>
+    element(`td.${kind(column)}.${column.tone?.(row) ?? ""}`, (column.show ?? column.value)(row));
+  const head = element(
+    "thead",
+    element(
+      "tr",
+      shown.map((column) => element(`th.${kind(column)}`, column.title)),
+    ),
+  );
+  const body = element(
+    "tbody",
+    rows.map((row) =>
+      element(
+        `tr.${rowClass(row)}`,
+        shown.map((column) => cell(row, column)),
+      ),
+    ),
+  );
   const exported = columns.filter((column) => column.value);
-  const lines = () => [exported.map(({ title }) => title), ...rows.map((row) => exported.map(({ value }) => value(row)))];
+  const lines = () => [
+    exported.map(({ title }) => title),
+    ...rows.map((row) => exported.map(({ value }) => value(row))),
+  ];
   return [element(".card.scroll", element("table", head, body)), exportButton(name, lines)];
 }
 

@@ -26,7 +26,11 @@ function verdict(run, view) {
   const tiles = overall && [
     tile("Before", percent(overall.before)),
     tile("After", percent(overall.after)),
-    tile("Change, in points", [points(overall.after - overall.before), " ", element("span.small", `${points(overall.low)} to ${points(overall.high)}`)]),
+    tile("Change, in points", [
+      points(overall.after - overall.before),
+      " ",
+      element("span.small", `${points(overall.low)} to ${points(overall.high)}`),
+    ]),
   ];
   const byDomain = run.held_out.map((task) => ({ ...task, name: task.task, colour: domainColour(run, task.task) }));
   const series = byDomain.length > 1 && byDomain.length <= MOST_LINES ? byDomain : heldOutOf(run, null);
@@ -45,17 +49,33 @@ function verdict(run, view) {
   );
 }
 
-const EVIDENCE = { truncation: "truncated", verifier_errors: "error", no_signal: "flat", entropy_collapse: "flat", gamed_reward: "rewarded" };
+const EVIDENCE = {
+  truncation: "truncated",
+  verifier_errors: "error",
+  no_signal: "flat",
+  entropy_collapse: "flat",
+  gamed_reward: "rewarded",
+};
 
 function warnings(run, view) {
   if (!run.faults.length) {
-    const checked = "Checked at every step for groups with no signal, truncation, entropy collapse, sampler-trainer mismatch, reward without correctness, and verifier errors.";
-    return run.is_diagnosed && element(".card.notice.plain", element(".row", element("h3", "No warnings"), element("span.small", checked)));
+    const checked =
+      "Checked at every step for groups with no signal, truncation, entropy collapse, sampler-trainer mismatch, " +
+      "reward without correctness, and verifier errors.";
+    return (
+      run.is_diagnosed &&
+      element(".card.notice.plain", element(".row", element("h3", "No warnings"), element("span.small", checked)))
+    );
   }
   return run.faults.map(({ name, title, advice, first_step: first, last_step: last }) => {
     const lasts = last === run.step;
-    const when = lasts ? `First seen at step ${first}, and still there` : `Seen from step ${first} to ${last}, and not since`;
-    const evidence = EVIDENCE[name] && run.training.shown > 0 && button("See the rollouts", () => view.browse(EVIDENCE[name]), "link.push");
+    const when = lasts
+      ? `First seen at step ${first}, and still there`
+      : `Seen from step ${first} to ${last}, and not since`;
+    const evidence =
+      EVIDENCE[name] &&
+      run.training.shown > 0 &&
+      button("See the rollouts", () => view.browse(EVIDENCE[name]), "link.push");
     const top = element(".row", element("h3", title), element("span.small", when), evidence);
     return element(`.card.notice.${lasts ? "warning" : "plain"}`, top, element("p", withSettings(advice)));
   });
@@ -64,16 +84,30 @@ function warnings(run, view) {
 /** Columns for rows whose `changeOf` is a held-out change, or missing. */
 function changeColumns(rows, changeOf) {
   const changes = rows.map(changeOf).filter(Boolean);
-  const [least, most] = [Math.min(0, ...changes.map(({ low }) => low)), Math.max(0.01, ...changes.map(({ high }) => high))];
+  const [least, most] = [
+    Math.min(0, ...changes.map(({ low }) => low)),
+    Math.max(0.01, ...changes.map(({ high }) => high)),
+  ];
   const of = (read) => (row) => (changeOf(row) ? read(changeOf(row)) : null);
   const gain = ({ before, after }) => after - before;
   return [
-    ...["before", "after"].map((key) => ({ title: key, isNumber: true, value: of((own) => own[key]), show: of((own) => percent(own[key])) })),
+    ...["before", "after"].map((key) => ({
+      title: key,
+      isNumber: true,
+      value: of((own) => own[key]),
+      show: of((own) => percent(own[key])),
+    })),
     { title: "change", isNumber: true, value: of(gain), show: of((own) => points(gain(own))) },
     ...["low", "high"].map((key) => ({ title: key, value: of((own) => own[key]), show: false })),
     {
       title: "95% interval",
-      show: of((own) => element(".row", intervalBar(gain(own), own.low, own.high, least, most, own.answer), element("span.small.number", `${points(own.low)} to ${points(own.high)}`))),
+      show: of((own) =>
+        element(
+          ".row",
+          intervalBar(gain(own), own.low, own.high, least, most, own.answer),
+          element("span.small.number", `${points(own.low)} to ${points(own.high)}`),
+        ),
+      ),
     },
   ];
 }
@@ -92,7 +126,8 @@ function evaluationResults({ results, notes }) {
   const number = (title, read) => ({ title, isNumber: true, value: read, show: (row) => figure(read(row)) });
   const samples = largest(results.map((row) => row.samples));
   const interval = ({ interval: ends, "pass@1": rate }) =>
-    ends && element(".row", intervalBar(rate, ...ends, 0, 1), element("span.small.number", ends.map(percent).join(" to ")));
+    ends &&
+    element(".row", intervalBar(rate, ...ends, 0, 1), element("span.small.number", ends.map(percent).join(" to ")));
   const [body, exporter] = table("results", results, [
     { title: "task", value: (row) => row.task },
     number("step", (row) => row.step),
@@ -106,11 +141,23 @@ function evaluationResults({ results, notes }) {
     number("tokens", (row) => row.length),
     number("passes", (row) => row.passes),
     share("truncated", (row) => row.truncated),
-    ...unique(results.flatMap((row) => Object.keys(row.metrics))).map((key) => number(key.replaceAll("_", " "), (row) => row.metrics[key])),
+    ...unique(results.flatMap((row) => Object.keys(row.metrics))).map((key) =>
+      number(key.replaceAll("_", " "), (row) => row.metrics[key]),
+    ),
     number("long prompts", (row) => row.long_prompts || null),
     number("verifier errors", (row) => row.verifier_errors || null),
   ]);
-  return [body, element(".row", element("", notes.map((note) => element("p.small", note))), element(".push", exporter))];
+  return [
+    body,
+    element(
+      ".row",
+      element(
+        "",
+        notes.map((note) => element("p.small", note)),
+      ),
+      element(".push", exporter),
+    ),
+  ];
 }
 
 function overviewSection(run, view) {
@@ -128,31 +175,79 @@ function sweepSection({ name, columns, lines, notes }) {
     const isRanked = (line) => title !== "passes" && best > worst && mean(line) != null;
     const show = (line) => {
       const style = { "--heat": isRanked(line) ? (mean(line) - worst) / (best - worst) : 0 };
-      return element(".heat", { style }, mean(line)?.toFixed(1) ?? "–", deviation(line) != null && element("span.small", `± ${deviation(line).toFixed(1)}`));
+      return element(
+        ".heat",
+        { style },
+        mean(line)?.toFixed(1) ?? "–",
+        deviation(line) != null && element("span.small", `± ${deviation(line).toFixed(1)}`),
+      );
     };
     const tone = (line) => (isRanked(line) && mean(line) === best ? "best" : "");
-    return [{ title, isNumber: true, value: mean, show, tone }, { title: `${title} sd`, value: deviation, show: false }];
+    return [
+      { title, isNumber: true, value: mean, show, tone },
+      { title: `${title} sd`, value: deviation, show: false },
+    ];
   };
   const labels = Object.keys(lines[0]?.labels ?? {}).map((title) => ({ title, value: (line) => line.labels[title] }));
-  const [body, exporter] = table("sweep", lines, [...labels, ...columns.flatMap(figures), { title: "seeds", isNumber: true, value: (line) => line.seeds }]);
+  const [body, exporter] = table("sweep", lines, [
+    ...labels,
+    ...columns.flatMap(figures),
+    { title: "seeds", isNumber: true, value: (line) => line.seeds },
+  ]);
   const top = element(".row", element("h1", name), lines.length > 0 && element(".push", exporter));
-  return section("sweep", null, null, top, lines.length > 0 && body, element("", notes.map((note) => element("p.small", note))));
+  return section(
+    "sweep",
+    null,
+    null,
+    top,
+    lines.length > 0 && body,
+    element(
+      "",
+      notes.map((note) => element("p.small", note)),
+    ),
+  );
 }
 
 function comparisonSections(runs, view) {
   const tick = (run) => {
-    const onchange = ({ target }) => view.change({ compared: runs.filter((own) => (own === run ? target.checked : view.compared.includes(own))) });
-    return element("input", { type: "checkbox", checked: view.compared.includes(run), ariaLabel: `Draw ${run.name}`, onchange });
+    const onchange = ({ target }) =>
+      view.change({ compared: runs.filter((own) => (own === run ? target.checked : view.compared.includes(own))) });
+    return element("input", {
+      type: "checkbox",
+      checked: view.compared.includes(run),
+      ariaLabel: `Draw ${run.name}`,
+      onchange,
+    });
   };
-  const name = (run) => element(".row", tick(run), swatch(runColour(run)), button(run.name, () => view.open(run), "link"));
+  const name = (run) =>
+    element(
+      ".row",
+      tick(run),
+      swatch(runColour(run)),
+      button(run.name, () => view.open(run), "link"),
+    );
   const faults = (run) => run.faults.map(({ title }) => title);
-  const [body, exporter] = table("runs", runs, [
-    { title: "run", value: (run) => run.name, show: name },
-    { title: "steps", isNumber: true, value: (run) => run.step },
-    ...changeColumns(runs, (run) => run.learning.overall),
-    { title: "held-out", value: (run) => ANSWERS[run.learning.answer], show: ({ learning: { answer } }) => badge(answer, ANSWERS[answer]) },
-    { title: "warnings", value: (run) => faults(run).join("; "), show: (run) => run.faults.length > 0 && element("span.badge.warning", { title: faults(run).join("\n") }, run.faults.length === 1 ? faults(run)[0] : count(run.faults.length, "warning")) },
-  ], (run) => (run === view.run ? "current" : ""));
+  const flag = (run) => {
+    const titles = faults(run);
+    const text = titles.length === 1 ? titles[0] : count(titles.length, "warning");
+    return titles.length > 0 && element("span.badge.warning", { title: titles.join("\n") }, text);
+  };
+  const [body, exporter] = table(
+    "runs",
+    runs,
+    [
+      { title: "run", value: (run) => run.name, show: name },
+      { title: "steps", isNumber: true, value: (run) => run.step },
+      ...changeColumns(runs, (run) => run.learning.overall),
+      {
+        title: "held-out",
+        value: (run) => ANSWERS[run.learning.answer],
+        show: ({ learning: { answer } }) => badge(answer, ANSWERS[answer]),
+      },
+      { title: "warnings", value: (run) => faults(run).join("; "), show: flag },
+    ],
+    (run) => (run === view.run ? "current" : ""),
+  );
   const hint = element("span.small", "Tick a run to draw its curves, or open it by its name");
   return section("runs", "Runs", [hint, exporter], body, differences(view.compared));
 }
@@ -162,12 +257,17 @@ function differences(runs) {
   const differing = keys.filter((key) => unique(runs.map((run) => run.settings[key])).length > 1);
   const columns = [
     { title: "settings that differ", show: (key) => element("code.soft", key) },
-    ...runs.map((run) => ({ title: [swatch(runColour(run)), run.name], show: (key) => element("code", run.settings[key] ?? "–") })),
+    ...runs.map((run) => ({
+      title: [swatch(runColour(run)), run.name],
+      show: (key) => element("code", run.settings[key] ?? "–"),
+    })),
   ];
   return differing.length > 0 && table("settings", differing, columns)[0];
 }
 
 function settingsSection(run) {
-  const lines = Object.entries(run.settings).map(([key, value]) => element("", element("dt", key), element("dd", value)));
+  const lines = Object.entries(run.settings).map(([key, value]) =>
+    element("", element("dt", key), element("dd", value)),
+  );
   return section("settings", "Settings", runLabel(run), element(".card", element("dl.settings", lines)));
 }

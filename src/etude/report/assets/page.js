@@ -2,7 +2,16 @@
 
 const contents = JSON.parse(document.getElementById("contents").textContent);
 const trained = contents.runs.filter((run) => !run.results && !run.is_stage);
-const SECTIONS = { sweep: "Sweep", runs: "Runs", overview: "Overview", curves: "Curves", domains: "Domains", steps: "Steps", rollouts: "Rollouts", settings: "Settings" };
+const SECTIONS = {
+  sweep: "Sweep",
+  runs: "Runs",
+  overview: "Overview",
+  curves: "Curves",
+  domains: "Domains",
+  steps: "Steps",
+  rollouts: "Rollouts",
+  settings: "Settings",
+};
 
 const runColour = (run) => seriesColour(Math.max(0, trained.indexOf(run)));
 const domainColour = (run, domain) => seriesColour(Math.max(0, run.domains.indexOf(domain)));
@@ -36,21 +45,42 @@ function layOut() {
   document.documentElement.dataset.theme = view.theme;
   const sections = [
     contents.sweeps.map(sweepSection),
-    contents.left_out > 0 && element("p.small", `The page has no room for ${count(contents.left_out, "more run")}. Name their folders to see them.`),
+    contents.left_out > 0 &&
+      element(
+        "p.small",
+        `The page has no room for ${count(contents.left_out, "more run")}. Name their folders to see them.`,
+      ),
     trained.length > 1 && comparisonSections(trained, view),
     view.run && sectionsOf(view.run),
-  ].flat(Infinity).filter(Boolean);
+  ]
+    .flat(Infinity)
+    .filter(Boolean);
   const other = view.theme === "dark" ? "light" : "dark";
   const controls = element(
     ".row.push",
-    contents.runs.length > 1 && menu("Run", contents.runs.map((run) => [run, run.name]), view.run, (run) => view.change({ run })),
+    contents.runs.length > 1 &&
+      menu(
+        "Run",
+        contents.runs.map((run) => [run, run.name]),
+        view.run,
+        (run) => view.change({ run }),
+      ),
     button(other === "dark" ? "Dark" : "Light", () => view.change({ theme: other })),
   );
-  const links = unique(sections.map(({ id }) => id).filter(Boolean)).map((id) => element("a", { href: `#${id}` }, SECTIONS[id]));
+  const links = unique(sections.map(({ id }) => id).filter(Boolean)).map((id) =>
+    element("a", { href: `#${id}` }, SECTIONS[id]),
+  );
   redraw(
     document.body,
     element("nav", element(".row", element("span.brand", "etude"), links, controls)),
-    element("main", sections, element("footer.small", `Written by etude ${contents.version} on ${contents.written}. Run the same command for newer figures.`)),
+    element(
+      "main",
+      sections,
+      element(
+        "footer.small",
+        `Written by etude ${contents.version} on ${contents.written}. Run the same command for newer figures.`,
+      ),
+    ),
   );
 }
 
