@@ -3,6 +3,8 @@
 import bisect
 import functools
 import itertools
+from array import array
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import exp, lgamma
 from statistics import fmean
@@ -54,8 +56,9 @@ class Posterior(Mapped, Curriculum):
         if group_size < 2:
             raise EtudeError("The posterior curriculum looks for mixed groups, so group_size must be at least 2.")
         seen = functools.cache(lambda mean, attempts: Evidence().after(mean * attempts, attempts, 0, 0.0))
+        unseen = Evidence()
         mapped = [
-            Evidence() if entry.mean is None else seen(entry.mean, max(entry.attempts or group_size, 2))
+            unseen if entry.mean is None else seen(entry.mean, max(entry.attempts or group_size, 2))
             for entry in self.difficulties(problems)
         ]
         if self.map and self.strict_metadata and (gaps := sum(not each.attempts for each in mapped)):
@@ -134,34 +137,33 @@ class PosteriorSelector(Selector):
     ) -> None:
         self._settings = settings
         self._order = order
-        self._family_of = family_of
+        self._family_of = array("I", family_of)
         self._seed = seed
         self._group_size = size
         self._fade = 0.5 ** (1 / settings.half_life)
         self._map = fingerprint(np.array([each.passes for each in mapped]))
-        self._evidence = [Evidence()] * len(mapped)
+        self._starts = list(dict.fromkeys(mapped))
+        numbers = {evidence: number for number, evidence in enumerate(self._starts)}
+        self._start_of = array("I", map(numbers.__getitem__, mapped))
+        """A map has few distinct entries, and a compact index of them keeps a draw out of main memory."""
+        self._observed: dict[int, Evidence] = {}
         self._families = [Family()] * (max(family_of) + 2)
         """The last is the whole pool."""
-        self._observed: set[int] = set()
         self._drawn = 0
         self._step = 0
         """The latest observed. Beliefs change only then, so draws do not depend on when they are asked for."""
-        self._priors: dict[int, tuple[float, float]] = {}
         self._figures: dict[str, float] = {}
-        for index, evidence in enumerate(mapped):
+        for (family, evidence), problems in Counter(zip(family_of, mapped, strict=True)).items():
             if evidence.attempts:
-                self._record(index, evidence)
+                self._count(family, evidence, problems, 0)
+        self._reconsider()
 
     def draw(self, count: int, step: int) -> list[int]:
         return [self._choose(self._order.draw(self._settings.candidates, step)) for _ in range(count)]
 
     def belief(self, index: int) -> tuple[float, float]:
         """The Beta posterior of the problem's pass rate."""
-        family = self._family_of[index]
-        a, b = self._priors.get(family) or self._prior(family)
-        passes, attempts, step, _, _ = self._evidence[index]
-        kept = self._fade ** (self._step - step)
-        return a + kept * passes, b + kept * (attempts - passes)
+        return self._posterior(self._family_of[index], self._evidence(index))
 
     def exclude(self, index: int) -> None:
         self._order.exclude(index)
@@ -173,19 +175,16 @@ class PosteriorSelector(Selector):
                 mixed_chance(*self.belief(group.draw.index), self._group_size) for group in groups
             )
             self._figures["mixed"] = fmean(group.has_mixed_outcomes for group in groups)
-        self._step = step = max(step, self._step)
+        self._step = max(step, self._step)
         for group in groups:
             # A broken verifier says nothing. A prompt too long for the model is a failure, and so is seldom redrawn.
             outcomes = [rollout.verdict.correct for rollout in group.rollouts if rollout.verdict.error is None]
             if outcomes:
-                before = self._evidence[index := group.draw.index]
-                kept = self._settings.decay * self._fade ** (step - before.step)
-                self._record(index, before.after(sum(outcomes), len(outcomes), step, kept))
-                self._observed.add(index)
-        self._priors = {}
+                self._record(group.draw.index, sum(outcomes), len(outcomes))
+        self._reconsider()
 
     def metrics(self) -> dict[str, float]:
-        return self._figures | {"seen": len(self._observed) / len(self._evidence)}
+        return self._figures | {"seen": len(self._observed) / len(self._start_of)}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -193,42 +192,55 @@ class PosteriorSelector(Selector):
             "order": self._order.state_dict(),
             "drawn": self._drawn,
             "step": self._step,
-            "evidence": [[index, *self._evidence[index]] for index in sorted(self._observed)],
+            "evidence": [[index, *evidence] for index, evidence in self._observed.items()],
             "families": list(self._families),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         refuse_if_changed(state["map"], self._map)
         self._order.load_state_dict(state["order"])
-        self._drawn, self._step, self._priors = state["drawn"], state["step"], {}
+        self._drawn, self._step = state["drawn"], state["step"]
         self._families = [Family(*family) for family in state["families"]]
-        for index, *evidence in state["evidence"]:
-            self._evidence[index] = Evidence(*evidence)
-            self._observed.add(index)
+        self._observed = {index: Evidence(*evidence) for index, *evidence in state["evidence"]}
+        self._reconsider()
 
     def _choose(self, candidates: list[int]) -> int:
-        settings, size = self._settings, self._group_size
-        explore, sharpness, headroom = settings.explore, settings.sharpness, settings.headroom
-        share = uniform(self._seed, "posterior", self._drawn)
+        explore, share = self._settings.explore, uniform(self._seed, "posterior", self._drawn)
         self._drawn += 1
         if share < explore:
             return candidates[int(share / explore * len(candidates))]
-        beliefs = map(self.belief, candidates)
-        weights = [mixed_chance(a, b, size) ** sharpness * (b / (a + b)) ** headroom for a, b in beliefs]
-        sums = list(itertools.accumulate(weights))
+        sums = list(itertools.accumulate([self._weight(self._family_of[at], self._evidence(at)) for at in candidates]))
         return candidates[bisect.bisect_left(sums, (share - explore) / (1 - explore) * sums[-1])]
 
-    def _prior(self, family: int) -> tuple[float, float]:
-        pool = self._families[-1].moments(_UNIFORM, self._step, self._fade)
-        self._priors[family] = beta_with(self._families[family].moments(pool, self._step, self._fade))
-        return self._priors[family]
+    def _weigh(self, family: int, evidence: Evidence) -> float:
+        a, b = self._posterior(family, evidence)
+        mixed, failing = mixed_chance(a, b, self._group_size), b / (a + b)
+        return float(mixed**self._settings.sharpness * failing**self._settings.headroom)
 
-    def _record(self, index: int, evidence: Evidence) -> None:
-        """Replaces a problem's evidence, in its family's sums and the pool's too."""
-        before, step, fade = self._evidence[index], evidence.step, self._fade
-        for number in (self._family_of[index], -1):
-            family = self._families[number].plus(evidence, 1, step, fade)
-            if before.attempts:
-                family = family.plus(before, -(fade ** (step - before.step)), step, fade)
-            self._families[number] = family
-        self._evidence[index] = evidence
+    def _posterior(self, family: int, evidence: Evidence) -> tuple[float, float]:
+        (a, b), kept = self._prior(family), self._fade ** (self._step - evidence.step)
+        return a + kept * evidence.passes, b + kept * (evidence.attempts - evidence.passes)
+
+    def _fit(self, family: int) -> tuple[float, float]:
+        pool = self._families[-1].moments(_UNIFORM, self._step, self._fade)
+        return beta_with(self._families[family].moments(pool, self._step, self._fade))
+
+    def _reconsider(self) -> None:
+        """Priors and weights hold until the next observation, and many problems share one."""
+        self._prior, self._weight = functools.cache(self._fit), functools.cache(self._weigh)
+
+    def _evidence(self, index: int) -> Evidence:
+        return self._observed.get(index) or self._starts[self._start_of[index]]
+
+    def _record(self, index: int, passes: int, attempts: int) -> None:
+        """A problem's new group takes the place of its last in the priors."""
+        before, family, step = self._evidence(index), self._family_of[index], self._step
+        faded = self._fade ** (step - before.step)
+        self._observed[index] = before.after(passes, attempts, step, self._settings.decay * faded)
+        self._count(family, self._observed[index], 1, step)
+        if before.attempts:
+            self._count(family, before, -faded, step)
+
+    def _count(self, family: int, evidence: Evidence, weight: float, step: int) -> None:
+        for number in (family, -1):
+            self._families[number] = self._families[number].plus(evidence, weight, step, self._fade)

@@ -12,4 +12,4 @@ class Shuffle(Curriculum):
     name: str = "shuffle"
 
     def build(self, problems: Sequence[Problem], seed: int, group_size: int = 8) -> Epochs:
-        return Epochs(len(problems), lambda epoch: stream(seed, "shuffle", epoch).permutation(len(problems)).tolist())
+        return Epochs(len(problems), lambda epoch: stream(seed, "shuffle", epoch).permutation(len(problems)).data)
