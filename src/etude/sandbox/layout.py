@@ -100,7 +100,9 @@ def workspace(root: Path | None, hidden: Sequence[str], disk_bytes: int, overlay
 
 
 def removing(paths: Sequence[str]) -> str:
-    return shlex.join(["rm", "-rf", "--", *paths]) if paths else ""
+    """Empty folders may stay, since an ordinary user's Apptainer cannot remove the image's."""
+    names = shlex.join(paths)
+    return f"rm -rf {names} || [[ -z $(find {names} ! -type d 2>/dev/null) ]]" if paths else ""
 
 
 def _mirror(source: Path, target: str) -> list[str]:

@@ -64,10 +64,10 @@ class BugGenerator(Generator):
     test: PositiveInt = 256
 
     def draw(self, rng: random.Random, split: Split) -> tuple[Hashable, Row]:
-        template, (a, b) = rng.choice(TEMPLATES[split]), rng.choice(_NAMES)
+        template, names = rng.choice(TEMPLATES[split]), rng.choice(_NAMES)
         right, wrong = rng.sample(list(OPERATIONS), 2)
         issue = f"f.py should {rng.choice(OPERATIONS[right][1])}"
-        source = template.format(a=a, b=b, op=wrong)
+        source = template.format(a=names[0], b=names[1], op=wrong)
         return (issue, source), {"issue": issue, "source": source, "right": right, "wrong": wrong}
 
 
@@ -92,6 +92,10 @@ class Bugs(RepairTask):
 
     def default_source(self, split: Split) -> Iterator[Row]:
         return self.generate.rows(split)
+
+    def check(self) -> None:
+        self.sandbox.launch(Image())  # Refuses an engine that needs an image.
+        super().check()
 
     def check_row(self, row: Row) -> None:
         if not {row["right"], row["wrong"]} <= OPERATIONS.keys():
@@ -127,7 +131,7 @@ class Bugs(RepairTask):
                 script = f'exec "$PYTHON" -IS -c {shlex.quote(_PROBE)} 2>/dev/null'
                 output, status = await session.run(script, submission, _TEST_SECONDS)
             printed = output[-100:].rstrip().rpartition("\n")[2] if status == 0 else ""
-            if len(self._printed) < _REMEMBERED:
+            if status != "timeout" and len(self._printed) < _REMEMBERED:
                 self._printed[submission] = printed
         return Verdict.of(printed == str([int(OPERATIONS[row["right"]][0](*pair)) for pair in _INPUTS]))
 

@@ -60,7 +60,7 @@ for name in {TESTS} {SCRIPT}; do
 done
 """
 _RUN_TESTS = f"""
-rm -rf {TESTS} && mv /tmp/hidden/{TESTS} . && mkdir /tmp/reporter && cat >/tmp/reporter/sitecustomize.py || exit
+rm -rf {TESTS}; cp -R /tmp/hidden/{TESTS} . && mkdir /tmp/reporter && cat >/tmp/reporter/sitecustomize.py || exit
 PYTHONPATH=/tmp/reporter${{PYTHONPATH:+:$PYTHONPATH}} bash /tmp/hidden/{SCRIPT} </dev/null >/tmp/hidden/log 2>&1
 """
 _REPORT = "/tmp/hidden/report"

@@ -21,7 +21,7 @@ def check(
     tell: Callable[[str, str | None], None] = lambda name, fault: None,
 ) -> dict[str, str | None]:
     """What is wrong with each task, if anything. `source` is a file of rows, or a folder that `etude swe` wrote."""
-    files = {split: source / name for split, name in PREPARED.items() if (source / name).is_file()}
+    files: dict[str, Path] = {split: source / name for split, name in PREPARED.items() if (source / name).is_file()}
     if source.is_dir() and not files and not (source / BUILT).is_file():
         raise EtudeError(f"{source} has no {BUILT} or {PREPARED['train']}. Run `etude swe build` or `prepare` first.")
     task = task_with({"train": False, "test": False, **(files or {"train": source})}, overrides)

@@ -19,7 +19,8 @@ from etude.core.recipes import override
 from etude.runs import atomic
 from etude.tasks.named.r2e_gym import R2EGym
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Log = Callable[[str], None]
 
 
