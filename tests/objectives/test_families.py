@@ -93,7 +93,7 @@ def test_resume_is_exact_with_a_reference_that_moves(tmp_path, family, name):
     settings = {
         "model": {"name": CHECKPOINTS / family, "device": "cpu", "dtype": "float32", "lora": False},
         "objective": table(name, **sync),
-        "sampling": {"max_tokens": 4, "steps": 2},
+        "sampling": {"max_tokens": 4, "steps": 2, "temperature": 3},
         "blocks": {"size": 2},
         "optimizer": {"lr": 1e-4},
     }
