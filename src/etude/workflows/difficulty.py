@@ -153,7 +153,7 @@ def _lines(spool: IO[bytes], parts: Iterable[tuple[_Table, Ranked]]) -> Iterator
     endings: list[bytes] = []
     columns = []
     for table, ranked in parts:
-        columns.append([table.starts, ranked.difficulty_of + len(endings)])
+        columns.append(np.stack([np.array(table.starts), ranked.difficulty_of + len(endings)]))
         endings += (f', "difficulty": {_to_json(own)}}}\n'.encode() for own in ranked.difficulties)
     starts, ending_of = np.concatenate(columns, axis=1)
     order = starts.argsort()

@@ -66,9 +66,8 @@ class Posterior(Mapped, Curriculum):
                 f"The map {self.map} gives {gaps:,} of the {len(mapped):,} problems no difficulty.posterior_mean. "
                 "Make it with `etude difficulty`, or set curriculum.strict_metadata=false."
             )
-        return PosteriorSelector(
-            self, Shuffle().build(problems, seed), self._families(problems), mapped, seed, group_size
-        )
+        order = Shuffle().build(problems, seed)
+        return PosteriorSelector(self, order, self._families(problems), mapped, seed, group_size)
 
     def _families(self, problems: Sequence[Problem]) -> list[int]:
         numbers: dict[tuple[str, str], int] = {}
@@ -112,9 +111,8 @@ class Family(NamedTuple):
     def moments(self, parent: Moments, step: int, fade: float) -> Moments:
         kept = fade ** (step - self.step)
         total = kept * self.problems + _BORROWED
-        return (kept * self.rates + _BORROWED * parent[0]) / total, (
-            kept * self.squares + _BORROWED * parent[1]
-        ) / total
+        mean = (kept * self.rates + _BORROWED * parent[0]) / total
+        return mean, (kept * self.squares + _BORROWED * parent[1]) / total
 
 
 def beta_with(moments: Moments) -> tuple[float, float]:
@@ -128,7 +126,7 @@ def beta_with(moments: Moments) -> tuple[float, float]:
 def mixed_chance(a: float, b: float, size: int) -> float:
     """That `size` attempts, at a pass rate drawn from Beta(a, b), neither all pass nor all fail."""
     shared = lgamma(a + b) - lgamma(a + b + size)
-    return abs(1 - exp(lgamma(a + size) - lgamma(a) + shared) - exp(lgamma(b + size) - lgamma(b) + shared))
+    return max(1 - exp(lgamma(a + size) - lgamma(a) + shared) - exp(lgamma(b + size) - lgamma(b) + shared), 0.0)
 
 
 class PosteriorSelector(Selector):
@@ -171,9 +169,8 @@ class PosteriorSelector(Selector):
     def observe(self, step: int, groups: Sequence[Group]) -> None:
         self._figures = {}
         if groups:
-            self._figures["expected_mixed"] = fmean(
-                mixed_chance(*self.belief(group.draw.index), self._group_size) for group in groups
-            )
+            beliefs = (self.belief(group.draw.index) for group in groups)
+            self._figures["expected_mixed"] = fmean(mixed_chance(a, b, self._group_size) for a, b in beliefs)
             self._figures["mixed"] = fmean(group.has_mixed_outcomes for group in groups)
         self._step = max(step, self._step)
         for group in groups:
