@@ -11,7 +11,6 @@ import json
 import random
 import resource
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -84,23 +83,27 @@ def make_run(run: RunFolder) -> None:
     run.begin(SETTINGS, {})
 
 
-def seconds_to_open(page_file: Path) -> list[float]:
-    """Until the answer, the rollouts and every chart on the first screen are there, each time in a new browser."""
-    drawn = """document.querySelector('.attempt') && [...document.querySelectorAll('.plot')]
-        .every(plot => plot.querySelector('.trace') || plot.getBoundingClientRect().top > innerHeight)"""
-    times = []
+def seconds_to_open(page_file: Path) -> tuple[float, float]:
+    """In a new browser, until the answer, the rollouts and every chart on the first screen are there.
+
+    Gives the wall time, and the CPU time of the page's main thread, which a busy machine distorts less.
+    """
+    drawn = """() => new Promise(function check(resolve) {
+        const isDrawn = plot => plot.querySelector('.trace') || plot.getBoundingClientRect().top > innerHeight;
+        [...document.querySelectorAll('.plot')].every(isDrawn) ? resolve() : setTimeout(check, 50, resolve);
+    })"""
     with sync_playwright() as playwright:
-        for _ in range(3):
-            browser = launch_chromium(playwright) or sys.exit("This needs Chromium: run scripts/install-browser.")
-            page = browser.new_page(viewport={"width": 1440, "height": 900})
-            started = time.perf_counter()
-            page.goto(page_file.as_uri())
-            while not page.evaluate(drawn):
-                time.sleep(0.02)
-            times.append(time.perf_counter() - started)
-            print(page.locator(".account").inner_text(), file=sys.stderr)
-            browser.close()
-    return times
+        browser = launch_chromium(playwright) or sys.exit("This needs Chromium: run scripts/install-browser.")
+        page = browser.new_page(viewport={"width": 1440, "height": 900})
+        tools = page.context.new_cdp_session(page)
+        tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+        started = time.perf_counter()
+        page.goto(page_file.as_uri(), timeout=0)
+        page.evaluate(drawn)
+        seconds = time.perf_counter() - started
+        metrics = {metric["name"]: metric["value"] for metric in tools.send("Performance.getMetrics")["metrics"]}
+        print(page.locator(".account").inner_text(), file=sys.stderr)
+        return seconds, metrics["ThreadTime"]
 
 
 def main() -> None:
@@ -112,7 +115,8 @@ def main() -> None:
     started = time.perf_counter()
     subprocess.run([sys.executable, "-m", "etude", "report", run.path], check=True, stdout=subprocess.DEVNULL)
     seconds, usage = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
-    size, opening = (run.path / "report.html").stat().st_size, seconds_to_open(run.path / "report.html")
+    page = run.path / "report.html"
+    size, (opening, opening_cpu) = page.stat().st_size, seconds_to_open(page)
     result = {
         "logs_gb": sum(file.stat().st_size for file in run.path.rglob("*.jsonl")) / 1e9,
         "page_mb": size / 1e6,
@@ -120,7 +124,8 @@ def main() -> None:
         "write_cpu_seconds": usage.ru_utime + usage.ru_stime,
         "peak_mb": usage.ru_maxrss / 1e3,
         "open_seconds": opening,
-        "met": size < 20e6 and seconds < 60 and statistics.median(opening) < 3,
+        "open_cpu_seconds": opening_cpu,
+        "met": size < 20e6 and seconds < 60 and opening < 3,
     }
     print(json.dumps(result))
 

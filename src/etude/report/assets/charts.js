@@ -10,12 +10,14 @@ function seriesColour(index) {
 /** plotly.js reads a few HTML tags in labels. */
 const plotlyText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
+// It is loaded last, so that the answer does not wait for it.
+const plotlyLoaded = new Promise((resolve) => addEventListener("load", resolve));
 const undrawn = new WeakMap();
 const drawWhenNear = new IntersectionObserver(
   (entries) => {
     for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
       drawWhenNear.unobserve(target);
-      setTimeout(() => target.isConnected && undrawn.get(target)());
+      plotlyLoaded.then(() => setTimeout(() => target.isConnected && undrawn.get(target)()));
     }
   },
   { rootMargin: "200px" },
@@ -25,7 +27,7 @@ const drawWhenNear = new IntersectionObserver(
 function redraw(node, ...children) {
   for (const plot of node.querySelectorAll(".plot")) {
     drawWhenNear.unobserve(plot);
-    Plotly.purge(plot);
+    window.Plotly?.purge(plot);
   }
   return fill(node, children);
 }

@@ -71,7 +71,7 @@ function layOut() {
     element("a", { href: `#${id}` }, SECTIONS[id]),
   );
   redraw(
-    document.body,
+    document.getElementById("page"),
     element("nav", element(".row", element("span.brand", "etude"), links, controls)),
     element(
       "main",
