@@ -1,9 +1,10 @@
 """Left-to-right decoding. Finished rows leave the batch at once, and waiting ones take their place."""
 
+import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,13 +14,19 @@ from etude.core.decoding import Decoding
 from etude.core.errors import DivergedError
 from etude.core.protocols import Generation
 from etude.core.records import Finish, Tokens
+from etude.core.routing import Experts, Routes
 from etude.models.causal.network import CausalNetwork
+from etude.models.causal.routers import as_bytes
 from etude.models.codec import TokenizerCodec
 from etude.sampling.batcher import Job
 from etude.sampling.draw import draw
 from etude.sampling.model_cache import ModelCache
 from etude.sampling.shared_cache import SharedCache
 from etude.sampling.shelf import fill_gaps
+from etude.sampling.transfer import send
+
+CPU_STRIDE, ACCELERATOR_STRIDE = 1, 16
+"""Passes between two looks at what was drawn. A look waits for the device; until it comes, a finished row runs on."""
 
 
 class Cache(Protocol):
@@ -29,49 +36,77 @@ class Cache(Protocol):
     def admits(self) -> bool:
         """Whether rows can join now."""
 
-    def add(self, prompts: Sequence[Tokens]) -> Tensor:
-        """Appends a row per prompt, and returns their states."""
+    @property
+    def rewinds(self) -> bool:
+        """Whether a row that has run past its end can be parked as it was."""
 
-    def park(self, row: int) -> object:
-        """A copy of what the row has been fed, which outlives this cache. None if the architecture allows none."""
+    def add(self, prompts: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
+        """Appends a row per prompt, and returns their states and their tokens' experts."""
 
-    def resume(self, parked: Sequence[Any], additions: Sequence[Tokens]) -> Tensor:
-        """Appends parked rows, feeds each its addition, and returns their states."""
+    def park(self, row: int, length: int) -> object:
+        """A copy of the row's first `length` tokens that outlives this cache. None if the architecture allows none."""
+
+    def resume(self, parked: Sequence[Any], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
+        """Appends parked rows, feeds each its addition, and returns their states and the additions' experts."""
 
     def keep(self, rows: Sequence[int]) -> None:
         """Keeps these rows, in this order."""
 
-    def advance(self, tokens: Tensor) -> Tensor:
-        """Feeds each row its next token, and returns the new states."""
+    def advance(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Feeds each row its next token, and returns the new states and the pass's experts."""
 
 
 class _Row:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, experts: Experts, context: int) -> None:
         self.job = job
         self.random = np.random.default_rng(job.request.seed)
+        self.limit = min(job.request.decoding.max_tokens, context - len(job.request.prompt))
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
+        self.experts = list(experts)
+        self.finish: Finish | None = None
+
+
+class _Drawn(NamedTuple):
+    """One pass's results, still on the device."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    experts: Tensor | None
+    """Of the tokens before, for the rows that had one: [rows, 1, routers * chosen]."""
 
 
 class AutoregressiveEngine:
     def __init__(self, network: CausalNetwork, codec: TokenizerCodec, batch_size: int, version: int) -> None:
         self._network = network
+        self._device = network.module.device
         self._codec = codec
         self._batch_size = batch_size
         self._version = version
         self._cache: Cache = SharedCache(network) if network.shares_prompts else ModelCache(network)
+        stride = CPU_STRIDE if self._device.type == "cpu" else ACCELERATOR_STRIDE
+        self._stride = stride if self._cache.rewinds else 1
         self._rows: list[_Row] = []
+        self._unread: list[_Drawn] = []
+        """While there are any, no row joins or leaves."""
 
     def step(self, waiting: deque[Job]) -> list[tuple[Job, Generation]]:
-        states = []
+        states, experts = [], None
         if self._rows:
-            last_tokens = torch.tensor([row.tokens[-1] for row in self._rows], device=self._network.module.device)
-            states.append(self._cache.advance(last_tokens))
-        room = self._batch_size - len(self._rows) if self._cache.admits else 0
+            last = (
+                self._unread[-1].tokens if self._unread else send([row.tokens[-1] for row in self._rows], self._device)
+            )
+            advanced, experts = self._cache.advance(last)
+            states.append(advanced)
+        room = self._batch_size - len(self._rows) if self._cache.admits and not self._unread else 0
         states += self._admit([waiting.popleft() for _ in range(min(room, len(waiting)))])
         if not self._rows:
             return []
-        self._extend(self._network.logits(torch.cat(states)))
+        self._unread.append(_Drawn(*self._draw(self._network.logits(torch.cat(states))), experts))
+        passes = len(self._unread)
+        if passes < self._stride and all(len(row.tokens) + passes < row.limit for row in self._rows):
+            return []
+        self._read()
         return self._retire()
 
     def _admit(self, jobs: Sequence[Job]) -> list[Tensor]:
@@ -85,36 +120,59 @@ class AutoregressiveEngine:
                 new.append(job)
             if memory:
                 memory.state = None
-        self._rows += map(_Row, new + known)
-        states = [self._cache.add([job.request.prompt for job in new])] if new else []
-        return [*states, self._cache.resume(parked, additions)] if known else states
+        fed = [self._cache.add([job.request.prompt for job in new])] if new else []
+        fed += [self._cache.resume(parked, additions)] if known else []
+        experts = (each for _, rows in fed for each in rows)
+        self._rows += (_Row(job, own, self._codec.context) for job, own in zip(new + known, experts, strict=True))
+        return [states for states, _ in fed]
 
-    def _extend(self, logits: Tensor) -> None:
+    def _draw(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         alike: dict[Decoding, list[int]] = defaultdict(list)
         for index, row in enumerate(self._rows):
             alike[row.job.request.decoding].append(index)
+        uniforms = send([row.random.random() for row in self._rows], self._device)
+        if len(alike) == 1:
+            return draw(logits, uniforms, *alike)
+        tokens, logprobs = torch.empty_like(uniforms, dtype=torch.long), torch.empty_like(uniforms)
         for decoding, indices in alike.items():
-            rows = [self._rows[index] for index in indices]
-            uniforms = torch.tensor([row.random.random() for row in rows], device=logits.device)
-            tokens, logprobs = draw(logits if len(alike) == 1 else logits[indices], uniforms, decoding)
-            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+            rows = send(indices, self._device)
+            tokens[rows], logprobs[rows] = draw(logits[rows], uniforms[rows], decoding)
+        return tokens, logprobs
+
+    def _read(self) -> None:
+        """Hands each row what was drawn for it, up to its end."""
+        tokens, logprobs, experts = zip(*self._unread, strict=True)
+        self._unread = []
+        routed = [each for each in experts if each is not None]
+        chosen = iter(as_bytes(torch.cat(routed).flatten(0, 1)) if routed else ())
+        for fed, *drawn in zip(experts, torch.stack(tokens).tolist(), torch.stack(logprobs).tolist(), strict=True):
+            own = itertools.islice(chosen, 0 if fed is None else len(fed))
+            for row, token, logprob, before in itertools.zip_longest(self._rows, *drawn, own):
+                if row.finish:
+                    continue
                 if math.isnan(logprob):
                     raise DivergedError("The model's logits are not finite. If training led here, lower optimizer.lr.")
                 row.tokens.append(token)
                 row.logprobs.append(logprob)
+                if before:
+                    row.experts.append(before)
+                row.finish = self._finish(row)
 
     def _retire(self) -> list[tuple[Job, Generation]]:
         finished, stays = [], []
         for index, row in enumerate(self._rows):
-            finish, length = self._finish(row), len(row.tokens)
-            stays.append(not finish and not row.job.result.cancelled())
-            if not finish:
+            stays.append(not row.finish and not row.job.result.cancelled())
+            if not row.finish:
                 continue
-            generation = Generation(tuple(row.tokens), row.logprobs, [self._version] * length, finish, passes=length)
+            length = len(row.tokens)
+            extras: dict[type, Any] = {Routes: Routes(tuple(row.experts))} if row.experts else {}
+            generation = Generation(
+                tuple(row.tokens), row.logprobs, [self._version] * length, row.finish, length, extras
+            )
             finished.append((row.job, generation))
             if memory := row.job.memory:
                 memory.tokens = row.job.request.prompt + generation.tokens[:-1]  # the last was drawn, but not fed
-                memory.state, memory.version = self._cache.park(index), self._version
+                memory.state, memory.version = self._cache.park(index, len(memory.tokens)), self._version
         if not all(stays):
             staying = fill_gaps(stays)
             self._cache.keep(staying)
@@ -122,11 +180,8 @@ class AutoregressiveEngine:
         return finished
 
     def _finish(self, row: _Row) -> Finish | None:
-        request = row.job.request
         if row.tokens[-1] in self._codec.stop_tokens:
             return Finish.STOP
-        if len(row.tokens) >= request.decoding.max_tokens:
-            return Finish.MAX_TOKENS
-        if len(request.prompt) + len(row.tokens) >= self._codec.context:
-            return Finish.CONTEXT_FULL
-        return None
+        if len(row.tokens) < row.limit:
+            return None
+        return Finish.MAX_TOKENS if row.limit == row.job.request.decoding.max_tokens else Finish.CONTEXT_FULL

@@ -12,7 +12,8 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from etude.core.errors import EtudeError
 from etude.core.records import Tokens
-from etude.models.causal.network import CausalNetwork
+from etude.core.routing import Experts
+from etude.models.causal.network import CausalNetwork, Pass
 from etude.models.causal.probe import agree
 
 _Rows = tuple[Any, Tensor]
@@ -21,6 +22,8 @@ _Rows = tuple[Any, Tensor]
 
 class ModelCache:
     """Rows are padded on the left, as transformers' `generate` pads them. They leave at any time but join in waves."""
+
+    rewinds = False
 
     def __init__(self, network: CausalNetwork) -> None:
         self._network = network
@@ -34,34 +37,36 @@ class ModelCache:
     def admits(self) -> bool:
         return self._cache is None
 
-    def add(self, prompts: Sequence[Tokens]) -> Tensor:
+    def add(self, prompts: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
         distinct = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
         width = max(map(len, distinct))
         tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in distinct], device=self._device)
         paddings = torch.tensor([width - len(prompt) for prompt in distinct], device=self._device)
         self._mask = (torch.arange(width, device=self._device) >= paddings[:, None]).long()
-        states = self._run(tokens)
+        output = self._run(tokens)
+        experts = [output.experts_at(row, slice(-len(prompt), None)) for prompt, row in distinct.items()]
         rows = [distinct[prompt] for prompt in prompts]
         self.keep(rows)
-        return states[rows]
+        return output.states[rows, -1], [experts[row] for row in rows]
 
-    def park(self, row: int) -> _Rows | None:
+    def park(self, row: int, length: int) -> _Rows | None:
         # Only these two kinds of layer are known to come apart by row. Other models read their history again.
         if {type(layer) for layer in self._cache.layers} != {DynamicLayer, LinearAttentionLayer}:
             return None
-        length = int(self._mask[row].sum())
         keys, states = _tensors(self._cache)
         own = [*(part[row, :, -length:] for part in keys), *(part[row] for part in states)]
         return _holding(self._cache, (part[None].clone() for part in own)), self._mask.new_ones(1, length)
 
-    def resume(self, parked: Sequence[_Rows], additions: Sequence[Tokens]) -> Tensor:
+    def resume(self, parked: Sequence[_Rows], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
         """Each addition runs alone: padding between it and its row's past would enter the recurrent state."""
-        batches, states = [] if self._cache is None else [(self._cache, self._mask)], []
+        batches, states, experts = [] if self._cache is None else [(self._cache, self._mask)], [], []
         for (self._cache, self._mask), addition in zip(parked, additions, strict=True):
-            states.append(self._feed(torch.tensor([addition], device=self._device)))
+            output = self._feed(torch.tensor([addition], device=self._device))
+            states.append(output.states[:, -1])
+            experts.append(output.experts_at(0, slice(None)))
             batches.append((self._cache, self._mask))
         self._cache, self._mask = _joined(batches)
-        return torch.cat(states)
+        return torch.cat(states), experts
 
     def keep(self, rows: Sequence[int]) -> None:
         if not rows:
@@ -71,14 +76,15 @@ class ModelCache:
         self._cache.reorder_cache(index)
         self._mask = self._mask[index]
 
-    def advance(self, tokens: Tensor) -> Tensor:
-        return self._feed(tokens[:, None])
+    def advance(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+        output = self._feed(tokens[:, None])
+        return output.states[:, -1], output.experts
 
-    def _feed(self, tokens: Tensor) -> Tensor:
+    def _feed(self, tokens: Tensor) -> Pass:
         self._mask = F.pad(self._mask, (0, tokens.shape[1]), value=1)
         return self._run(tokens)
 
-    def _run(self, tokens: Tensor) -> Tensor:
+    def _run(self, tokens: Tensor) -> Pass:
         positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         output = self._network.run_body(
             tokens,
@@ -87,9 +93,8 @@ class ModelCache:
             use_cache=True,
             **({"position_ids": positions} if self._takes_positions else {}),
         )
-        self._cache = getattr(output, "cache", None)
-        states: Tensor = output.last_hidden_state
-        return states[:, -1]
+        self._cache = output.cache
+        return output
 
 
 def _tensors(cache: Any) -> tuple[list[Tensor], list[Tensor]]:
@@ -129,11 +134,11 @@ def check_model_cache(network: CausalNetwork) -> None:
     try:
         batched.add([probe[:6], *short])
         batched.keep(range(1, len(short) + 1))
-        states = batched.advance(torch.tensor(probe[: len(short)], device=network.module.device))
-        unpadded = ModelCache(network).add([(*prompt, token) for prompt, token in zip(short, probe, strict=False)])
-        if parked := batched.park(0):
-            states = torch.cat([states, ModelCache(network).resume([parked], [probe[1:4]])])
-            unpadded = torch.cat([unpadded, ModelCache(network).add([short[0] + probe[:4]])])
+        states, _ = batched.advance(torch.tensor(probe[: len(short)], device=network.module.device))
+        unpadded, _ = ModelCache(network).add([(*prompt, token) for prompt, token in zip(short, probe, strict=False)])
+        if parked := batched.park(0, len(short[0]) + 1):
+            states = torch.cat([states, ModelCache(network).resume([parked], [probe[1:4]])[0]])
+            unpadded = torch.cat([unpadded, ModelCache(network).add([short[0] + probe[:4]])[0]])
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise EtudeError(f"{refusal}: its cache does not work in a batch ({error}).") from error
     if not agree(states, unpadded, network.module.dtype):

@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 from etude.core.records import Tokens
+from etude.core.routing import Experts
 from etude.models.causal.attention import Kernel
 from etude.models.causal.network import CausalNetwork
 from etude.models.causal.pack import Pack
 from etude.sampling.shelf import Shelf, fill_gaps, rounded
+from etude.sampling.transfer import send
 
 PREFILL_TOKENS = 8192
 
 
 class SharedCache:
     admits = True
+    rewinds = True
 
     def __init__(self, network: CausalNetwork) -> None:
         self.network = network
@@ -31,34 +34,36 @@ class SharedCache:
         """One per row of `own_shelf`: its prompt, and how many tokens of its own it holds."""
         self._newest: _Prompt | None = None
 
-    def add(self, prompts: Sequence[Tokens]) -> Tensor:
+    def add(self, prompts: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
         known = {prompt.tokens: prompt for prompt in self.prompts}
         new = [tokens for tokens in dict.fromkeys(prompts) if tokens not in known]
         for batch in _within_budget(map(len, new)):
             known |= {prompt.tokens: prompt for prompt in self._prefill(new[batch])}
         self.rows += [(known[tokens], 0) for tokens in prompts]
         self._newest = known[prompts[-1]]
-        return torch.stack([known[tokens].state for tokens in prompts])
+        return torch.stack([known[tokens].state for tokens in prompts]), [known[tokens].experts for tokens in prompts]
 
-    def park(self, row: int) -> "_Parked":
-        prompt, length = self.rows[row]
+    def park(self, row: int, length: int) -> "_Parked":
+        prompt, _ = self.rows[row]
+        own = length - len(prompt.tokens)
         if not prompt.parked:
             prompt.parked = self.prompt_shelf.copy(self.prompts.index(prompt), len(prompt.tokens))
-        return _Parked(prompt, self.own_shelf.copy(row, length) if length else [part[:, :0] for part in prompt.parked])
+        return _Parked(prompt, self.own_shelf.copy(row, own) if own else [part[:, :0] for part in prompt.parked])
 
-    def resume(self, parked: Sequence["_Parked"], additions: Sequence[Tokens]) -> Tensor:
-        known, states = {prompt.tokens: prompt for prompt in self.prompts}, []
+    def resume(self, parked: Sequence["_Parked"], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
+        known, states, experts = {prompt.tokens: prompt for prompt in self.prompts}, [], []
         for batch in _within_budget(map(len, additions)):
             layout = _Resumption(parked[batch], additions[batch], self.device)
             output = self.network.run_body(layout.tokens, position_ids=layout.positions, layout=layout)
-            states.append(output.last_hidden_state[0, layout.last_places])
+            states.append(output.states[0, [places.stop - 1 for places in layout.places]])
+            experts += [output.experts_at(0, places) for places in layout.places]
             for row, own in zip(parked[batch], layout.own, strict=True):
                 if row.prompt.tokens not in known:
                     self.prompt_shelf.put(len(self.prompts), row.prompt.parked)
                     self.prompts.append(known.setdefault(row.prompt.tokens, row.prompt))
                 self.own_shelf.put(len(self.rows), own)
                 self.rows.append((known[row.prompt.tokens], own[0].shape[1]))
-        return torch.cat(states)
+        return torch.cat(states), experts
 
     def keep(self, rows: Sequence[int]) -> None:
         self.own_shelf.keep(rows)
@@ -69,25 +74,25 @@ class SharedCache:
         self.prompt_shelf.keep(staying)
         self.prompts = [self.prompts[place] for place in staying]
 
-    def advance(self, tokens: Tensor) -> Tensor:
+    def advance(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
         step = _Step(self)
         output = self.network.run_body(tokens[:, None], position_ids=step.positions[:, None], layout=step)
         self.rows = [(prompt, length + 1) for prompt, length in self.rows]
-        states: Tensor = output.last_hidden_state
-        return states.squeeze(1)
+        return output.states.squeeze(1), output.experts
 
     def _prefill(self, prompts: Sequence[Tokens]) -> list["_Prompt"]:
         pack = _Prefill(prompts, self)
-        states = self.network.run_body(pack.tokens, position_ids=pack.positions, layout=pack).last_hidden_state
-        last_states = states[0, [places[-1] for places in pack.places()]]
-        added = [_Prompt(tokens, state) for tokens, state in zip(prompts, last_states, strict=True)]
+        output = self.network.run_body(pack.tokens, position_ids=pack.positions, layout=pack)
+        last_states = output.states[0, [places[-1] for places in pack.places()]]
+        added = list(map(_Prompt, prompts, last_states, (output.experts_at(0, places) for places in pack.places())))
         self.prompts += added
         return added
 
 
 class _Prompt:
-    def __init__(self, tokens: Tokens, state: Tensor) -> None:
+    def __init__(self, tokens: Tokens, state: Tensor, experts: Experts) -> None:
         self.tokens = tokens
+        self.experts = experts
         self.state = state
         """Predicts the first token of every completion."""
         self.parked: list[Tensor] = []
@@ -110,7 +115,7 @@ class _Resumption:
         positions = [start + place for start, size in zip(starts, self._sizes, strict=True) for place in range(size)]
         self.tokens = torch.tensor([list(itertools.chain(*additions))], device=device)
         self.positions = torch.tensor([positions], device=device)
-        self.last_places = [end - 1 for end in itertools.accumulate(self._sizes)]
+        self.places = [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(self._sizes)])]
         self.own: list[list[Tensor]] = [[] for _ in rows]
         """Each row's `own` with its addition, filled in as the layers pass."""
 
@@ -161,8 +166,8 @@ class _Step:
         for row, (prompt, length) in enumerate(cache.rows):
             table.append((row, places[prompt], taken[prompt], length, len(prompt.tokens) + length))
             taken[prompt] += 1
-        self._row, self._place, self._seat, self._length, self.positions = torch.tensor(table, device=cache.device).T
-        self._prompt_lengths = torch.tensor([len(prompt.tokens) for prompt in cache.prompts], device=cache.device)
+        self._row, self._place, self._seat, self._length, self.positions = send(table, cache.device).T
+        self._prompt_lengths = send([len(prompt.tokens) for prompt in cache.prompts], cache.device)
         self._seats = max(taken.values())
         self._prompt_width = rounded(max(len(prompt.tokens) for prompt in cache.prompts))
         self._own_width = rounded(max(length for _, length in cache.rows) + 1)

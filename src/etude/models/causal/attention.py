@@ -4,17 +4,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
+from etude.models.kernels import HIDDEN, LARGEST_MASK, fused, prefers_products, recomputed
+
 IMPLEMENTATION = "etude"
-
-EXPLICIT_SCORES = 2**23
-"""On a CPU in bfloat16, explicit products beat the fused kernel threefold; but they keep their scores in memory."""
-
-_HIDDEN = -1e30  # finite, so that a query that sees nothing gives no NaN
 
 
 class UnsupportedAttentionError(Exception):
@@ -36,7 +31,7 @@ class Kernel:
             visible &= distance < self.window
         if present is not None:
             visible &= present
-        return torch.where(visible, 0.0, _HIDDEN).to(dtype)
+        return torch.where(visible, 0.0, HIDDEN).to(dtype)
 
     def scores(self, query: Tensor, key: Tensor) -> Tensor:
         """The queries of the heads that share a key head must be stacked along the query axis."""
@@ -45,24 +40,30 @@ class Kernel:
 
     def causal(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attention for queries that are the last of their keys' sequence."""
+        (rows, heads, queries), keys = query.shape[:3], key.shape[2]
+        is_plain = not (self.softcap or (self.window and keys > self.window) or prefers_products(query, keys))
+        # Only CUDA's kernels know without a mask that fewer queries are the last ones.
+        if is_plain and (queries == keys or query.is_cuda or queries * keys <= LARGEST_MASK):
+            return fused(query, key, value, None, self.scale, causal=True)
+        size = max(1, LARGEST_MASK // (keys * (rows * heads if self.softcap else 1)))
+        if queries <= size:
+            return self._masked(query, key, value)
+        outputs = []
+        for start, strip in zip(range(keys - queries, keys, size), query.split(size, dim=2), strict=True):
+            seen = slice(max(0, start + 1 - (self.window or keys)), start + size)
+            outputs.append(recomputed(self._masked, strip, key[:, :, seen], value[:, :, seen]))
+        return torch.cat(outputs, dim=2)
+
+    def _masked(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows, heads, queries, dim = query.shape
         key_heads, keys = key.shape[1:3]
-        is_small = rows * heads * queries * keys <= EXPLICIT_SCORES
-        if self.softcap or (is_small and query.is_cpu and query.dtype is torch.bfloat16):
-            scores = self.scores(query.reshape(rows, key_heads, -1, dim), key)
-            scores += self._causal_bias(query, keys).repeat(heads // key_heads, 1)
-            return (scores.softmax(-1).to(value.dtype) @ value).view(rows, heads, queries, -1)
-        bias = self._causal_bias(query, keys) if self.window and keys > self.window else None
-        if bias is None and queries == keys:
-            return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=self.scale, enable_gqa=True)
-        # Not every fused kernel takes a bias together with grouped heads.
-        key, value = (part.repeat_interleave(heads // key_heads, dim=1) for part in (key, value))
-        bias = causal_lower_right(queries, keys) if bias is None else bias
-        return F.scaled_dot_product_attention(query, key, value, bias, scale=self.scale)
-
-    def _causal_bias(self, query: Tensor, keys: int) -> Tensor:
-        places = torch.arange(keys, device=query.device)
-        return self.bias(places[-query.shape[2] :, None] - places, query.dtype)
+        places = torch.arange(keys, device=query.device, dtype=torch.int32)
+        bias = self.bias(places[-queries:, None] - places, query.dtype)
+        if not (self.softcap or prefers_products(query, keys)):
+            return fused(query, key, value, bias, self.scale)
+        scores = self.scores(query.reshape(rows, key_heads, -1, dim), key)
+        scores += bias.repeat(heads // key_heads, 1)
+        return (scores.softmax(-1).to(value.dtype) @ value).view(rows, heads, queries, -1)
 
 
 class Layout(Protocol):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +12,30 @@ from transformers.pytorch_utils import Conv1D
 
 from etude.core.errors import EtudeError
 from etude.core.records import Tokens
-from etude.core.views import View
+from etude.core.routing import Experts
+from etude.core.views import Parameters, View
 from etude.models.causal.attention import IMPLEMENTATION, Kernel, UnsupportedAttentionError
 from etude.models.causal.head import without_body
 from etude.models.causal.pack import Pack
 from etude.models.causal.probe import agree, probe_tokens
-from etude.models.causal.routers import ROUTERS
+from etude.models.causal.routers import ROUTERS, Choices, RoutedTokens, as_bytes, tap_routers
 from etude.models.network import Network, declared_stops
+
+
+class Pass(NamedTuple):
+    states: Tensor
+    """[rows, tokens, width]"""
+    cache: Any
+    experts: Tensor | None
+    """[rows, tokens, routers * chosen], if routing is replayed."""
+
+    def experts_at(self, row: int, places: slice | Sequence[int]) -> Experts:
+        return () if self.experts is None else as_bytes(self.experts[row, places])
 
 
 class CausalNetwork(Network):
     module: PreTrainedModel
+    _replayed_routers = 0
 
     def __init__(self, module: PreTrainedModel, share_prompts: bool) -> None:
         self.module = module.eval()
@@ -41,12 +54,31 @@ class CausalNetwork(Network):
         self.vocabulary = self._check_body_and_head()
         self.shares_prompts = share_prompts and self._try_sharing()
 
-    def run_body(self, tokens: Tensor, **arguments: Any) -> Any:
-        return self._body(input_ids=tokens, **{"use_cache": False, **arguments})
+    def replay_routing(self) -> None:
+        """From now on a pass reports the experts that it chose, and a view's `experts` are chosen again."""
+        self._replayed_routers = tap_routers(self.layers())
+        if not self._replayed_routers:
+            raise EtudeError(
+                f"model.replay_routing would do nothing: etude finds no router in {type(self.module).__name__}."
+            )
+
+    def run_body(self, tokens: Tensor, routed: RoutedTokens | None = None, **arguments: Any) -> Pass:
+        """With `routed`, the tokens are its numbers."""
+        tokens, given = routed.resolve(tokens) if routed else (tokens, None)
+        if self._replayed_routers:
+            arguments["choices"] = Choices(self._replayed_routers, given)
+        output = self._body(input_ids=tokens, **{"use_cache": False, **arguments})
+        experts = arguments["choices"].made().view(*tokens.shape, -1) if self._replayed_routers else None
+        return Pass(output.last_hidden_state, getattr(output, "cache", None), experts)
 
     def read(self, views: Sequence[View]) -> Tensor:
         sequences = [(view.prompt, view.tokens[: view.positions[-1]]) for view in views]
-        states, places = self._run_packed(sequences) if self.shares_prompts else self._run_padded(sequences)
+        if routed := RoutedTokens() if self._replayed_routers else None:
+            # The reference is another policy, which chooses for itself.
+            recorded = (() if view.parameters is Parameters.REFERENCE else view.experts for view in views)
+            sequences = [routed.number(*each, experts) for each, experts in zip(sequences, recorded, strict=True)]
+        run = self._run_packed if self.shares_prompts else self._run_padded
+        states, places = run(sequences, routed)
         wanted = [
             row[len(view.prompt) - 1 + position]
             for view, row in zip(views, places, strict=True)
@@ -82,19 +114,21 @@ class CausalNetwork(Network):
         self.module.save_pretrained(folder)
 
     def _run_packed(
-        self, sequences: Sequence[tuple[Tokens, Tokens]], kind: type[Pack] = Pack
+        self, sequences: Sequence[tuple[Tokens, Tokens]], routed: RoutedTokens | None = None, kind: type[Pack] = Pack
     ) -> tuple[Tensor, Sequence[Sequence[int]]]:
         """All states as [tokens, width], and for each sequence where its own lie."""
         pack = kind(sequences, self.module.device)
-        states = self.run_body(pack.tokens, position_ids=pack.positions, layout=pack).last_hidden_state
+        states = self.run_body(pack.tokens, routed, position_ids=pack.positions, layout=pack).states
         return states.squeeze(0), pack.places()
 
-    def _run_padded(self, sequences: Sequence[tuple[Tokens, Tokens]]) -> tuple[Tensor, Sequence[Sequence[int]]]:
+    def _run_padded(
+        self, sequences: Sequence[tuple[Tokens, Tokens]], routed: RoutedTokens | None = None
+    ) -> tuple[Tensor, Sequence[Sequence[int]]]:
         """The same from separate rows. In a causal model, padding on the right is seen by nothing and needs no mask."""
         rows = [prompt + rest for prompt, rest in sequences]
         width = max(map(len, rows))
         tokens = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=self.module.device)
-        states = self.run_body(tokens, attention_mask=torch.ones_like(tokens)).last_hidden_state
+        states = self.run_body(tokens, routed, attention_mask=torch.ones_like(tokens)).states
         return states.flatten(0, 1), [range(index * width, index * width + len(row)) for index, row in enumerate(rows)]
 
     @torch.no_grad()
@@ -137,7 +171,7 @@ class CausalNetwork(Network):
         own_implementation = self._body.config._attn_implementation
         self._body.set_attn_implementation(IMPLEMENTATION)
         try:
-            is_exact = agree(in_order(*self._run_packed(sequences, Watched)), plain, self.module.dtype)
+            is_exact = agree(in_order(*self._run_packed(sequences, kind=Watched)), plain, self.module.dtype)
         except UnsupportedAttentionError:
             is_exact = False
         # The probe is too short to feel a window, which some models put only in the mask that etude does without.

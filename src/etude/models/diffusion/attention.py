@@ -1,16 +1,17 @@
 """Who sees whom in a diffusion model, and the kernel that computes it."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.models.causal.attention import EXPLICIT_SCORES
+from etude.models.kernels import HIDDEN, LARGEST_MASK, fused, prefers_products, recomputed
 
 Integers = NDArray[np.int64]
 Item = TypeVar("Item")
@@ -99,8 +100,8 @@ def padded(rows: Sequence[Sequence[int]]) -> tuple[Integers, NDArray[np.bool_]]:
 
 
 def bias_of(visible: NDArray[np.bool_], device: torch.device) -> Tensor | None:
-    """What to add to the scores, from [rows, queries or 1, keys]. Finite, so that padding gives no NaN."""
-    return None if visible.all() else torch.where(torch.from_numpy(visible).to(device), 0.0, -1e30).unsqueeze(1)
+    """What to add to the scores, from [rows, queries or 1, keys]."""
+    return None if visible.all() else torch.where(torch.from_numpy(visible).to(device), 0.0, HIDDEN).unsqueeze(1)
 
 
 def as_rows(flat: Tensor, rows: int) -> Tensor:
@@ -113,15 +114,55 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Te
     rows, heads, queries, dim = query.shape
     key_heads, keys = key.shape[1:3]
     output: Tensor
-    if query.is_cpu and query.dtype is torch.bfloat16 and rows * heads * queries * keys <= EXPLICIT_SCORES:
+    if prefers_products(query, keys):
         scores = (query * dim**-0.5).reshape(rows, key_heads, -1, dim) @ key.mT
         if bias is not None:
             scores = (scores.view(rows, heads, queries, keys) + bias.to(scores.dtype)).view_as(scores)
         output = (scores.softmax(-1) @ value).view(rows, heads, queries, dim)
-    elif bias is None:
-        output = F.scaled_dot_product_attention(query, key, value, enable_gqa=True)
     else:
-        if heads > key_heads:  # not every fused kernel takes a bias together with grouped heads
-            key, value = (part.repeat_interleave(heads // key_heads, dim=1) for part in (key, value))
-        output = F.scaled_dot_product_attention(query, key, value, bias.to(query.dtype))
+        output = fused(query, key, value, None if bias is None else bias.to(query.dtype))
     return output.transpose(1, 2).reshape(rows * queries, heads * dim)
+
+
+class Sight:
+    """Which keys each query of a rectangle sees, held as ranges. A long one's mask is never whole."""
+
+    def __init__(self, ranges: Sequence[tuple[Integers | int, Integers]], keys: int, device: torch.device) -> None:
+        """Each range has first and end keys of [rows, queries], in a part of the keys that no other range touches."""
+        edges = np.empty((len(ranges), 2, *ranges[0][1].shape), np.int32)
+        for own, (first, end) in zip(edges, ranges, strict=True):
+            own[0], own[1] = first, end
+        if (edges == edges[..., :1]).all():
+            edges = edges[..., :1]
+        rows, queries = edges.shape[2:]
+        self._size = size = max(1, LARGEST_MASK // (rows * keys))
+        self._strips: list[tuple[Tensor, list[slice]]] = []
+        if queries <= size:
+            self._bias = bias_of(_within(edges, np.arange(keys, dtype=np.int32)), device)
+            return
+        for start, on_device in zip(
+            range(0, queries, size), torch.from_numpy(edges).to(device).split(size, -1), strict=True
+        ):
+            seen = [slice(int(first.min()), int(end.max())) for first, end in edges[..., start : start + size]]
+            self._strips.append((on_device, seen))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Shapes are those of `attend`."""
+        if not self._strips:
+            return attend(query, key, value, self._bias)
+        strips = zip(query.split(self._size, dim=2), self._strips, strict=True)
+        outputs = [recomputed(_attend_strip, own, key, value, *strip) for own, strip in strips]
+        return torch.cat(outputs, dim=1).flatten(0, 1)
+
+
+def _attend_strip(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, seen: Sequence[slice]) -> Tensor:
+    places = torch.cat([torch.arange(part.start, part.stop, device=key.device) for part in seen])
+    key, value = (torch.cat([whole[:, :, part] for part in seen], dim=2) for whole in (key, value))
+    bias = torch.where(_within(edges, places), 0.0, HIDDEN).unsqueeze(1)
+    return attend(query, key, value, bias).view(len(query), query.shape[2], -1)
+
+
+def _within(edges: Any, places: Any) -> Any:
+    """[ranges, 2, rows, queries] and [keys] -> [rows, queries, keys], in numpy or in torch."""
+    inside = ((first[..., None] <= places) & (places < end[..., None]) for first, end in edges)
+    return functools.reduce(operator.or_, inside)

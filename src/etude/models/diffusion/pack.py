@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from etude.core.records import Tokens
-from etude.models.diffusion.attention import Grid, as_rows, attend, bias_of, bounds, by_length, padded
+from etude.models.diffusion.attention import Grid, Sight, as_rows, bounds, by_length, padded
 
 
 class Run(NamedTuple):
@@ -29,7 +29,7 @@ class _Rectangle(NamedTuple):
     size: int
     past: Tensor | None
     """[rows * longest past], places in the pack."""
-    bias: Tensor | None
+    sight: Sight
 
 
 class Pack:
@@ -54,19 +54,20 @@ class Pack:
         for group, (tokens, is_real) in zip(groups, rectangles, strict=True):
             positions = np.array([run.start for run in group])[:, None] + np.arange(tokens.shape[1])
             every_position.append(positions.ravel())
-            starts, ends = (side[..., None] for side in bounds([run.grid for run in group], positions))
-            is_noised = np.array([run.is_noised for run in group])[:, None, None]
-            visible = is_real[:, None]
-            if (starts != starts[:, :1]).any():
-                visible = visible & (positions[:, None] < ends) & (positions[:, None] >= starts * is_noised)
-            past = None
+            starts, ends = bounds([run.grid for run in group], positions)
+            is_noised = np.array([run.is_noised for run in group])[:, None]
+            # Among the run's own keys. Padding sees the last of them at least: not every kernel can see nothing.
+            end = np.minimum(ends - positions[:, :1], is_real.sum(1, keepdims=True))
+            first = np.clip(starts * is_noised - positions[:, :1], 0, end - 1)
+            past, keys = None, tokens.shape[1]
             if group[0].past:
                 places, is_past = padded([self.places(run.past) for run in group])
-                past = torch.from_numpy(places.ravel()).to(device)
-                earlier = is_past[:, None] & (np.arange(places.shape[1]) < starts)
-                own = np.broadcast_to(visible, (*positions.shape, positions.shape[1]))
-                visible = np.concatenate([earlier, own], axis=-1)
-            self._rectangles.append(_Rectangle(len(group), tokens.size, past, bias_of(visible, device)))
+                past, width = torch.from_numpy(places.ravel()).to(device), places.shape[1]
+                earlier = np.minimum(starts, is_past.sum(1, keepdims=True))
+                sight = Sight([(0, earlier), (width + first, width + end)], width + keys, device)
+            else:
+                sight = Sight([(first, end)], keys, device)
+            self._rectangles.append(_Rectangle(len(group), tokens.size, past, sight))
         self.positions = np.concatenate(every_position)
 
     def places(self, runs: Sequence[Run]) -> list[int]:
@@ -81,10 +82,10 @@ class Pack:
         sizes = [rectangle.size for rectangle in self._rectangles]
         parts = zip(*(part.split(sizes) if sizes[1:] else (part,) for part in (query, key, value)), strict=True)
         outputs = []
-        for (rows, _, past, bias), own in zip(self._rectangles, parts, strict=True):
+        for (rows, _, past, sight), own in zip(self._rectangles, parts, strict=True):
             queries, keys, values = (as_rows(part, rows) for part in own)
             if past is not None:
                 keys = torch.cat([as_rows(key.index_select(0, past), rows), keys], dim=2)
                 values = torch.cat([as_rows(value.index_select(0, past), rows), values], dim=2)
-            outputs.append(attend(queries, keys, values, bias))
+            outputs.append(sight.attend(queries, keys, values))
         return torch.cat(outputs) if outputs[1:] else outputs[0]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from etude.core.records import Tokens
-from etude.models.diffusion.attention import Grid, as_rows, attend, bias_of, bounds, by_length, padded
+from etude.models.diffusion.attention import Grid, Sight, as_rows, bounds, by_length, padded
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.sampling.shelf import Shelf, rounded
 
@@ -59,7 +59,7 @@ class _Rectangle(NamedTuple):
     size: int
     slots: slice | Tensor
     reach: int
-    bias: Tensor | None
+    sight: Sight
 
 
 class _Windows:
@@ -80,10 +80,10 @@ class _Windows:
             offset += tokens.size
 
             horizons = np.minimum(bounds([window.grid for window in group], positions)[1], reaches[:, None])
-            bias = bias_of(np.arange(reaches.max()) < horizons[..., None], device)
+            sight = Sight([(0, horizons)], int(reaches.max()), device)
             are_adjacent = slots[-1] - slots[0] + 1 == len(slots)  # and so are read without a copy
             index = slice(slots[0], slots[-1] + 1) if are_adjacent else torch.tensor(slots, device=device)
-            self._rectangles.append(_Rectangle(len(group), tokens.size, index, int(reaches.max()), bias))
+            self._rectangles.append(_Rectangle(len(group), tokens.size, index, int(reaches.max()), sight))
         self.tokens, self.positions, is_real, slots = map(np.concatenate, zip(*columns, strict=True))
         self.wanted = [offsets[each.slot] + position - each.start for each in windows for position in each.wanted]
         self._real = slice(None) if is_real.all() else torch.from_numpy(is_real.nonzero()[0]).to(device)
@@ -93,8 +93,8 @@ class _Windows:
         keys, values = self._store(("keys", layer), key), self._store(("values", layer), value)
         queries = query.split([rectangle.size for rectangle in self._rectangles])
         outputs = [
-            attend(as_rows(own, rows), keys[slots, :, :reach], values[slots, :, :reach], bias)
-            for (rows, _, slots, reach, bias), own in zip(self._rectangles, queries, strict=True)
+            sight.attend(as_rows(own, rows), keys[slots, :, :reach], values[slots, :, :reach])
+            for (rows, _, slots, reach, sight), own in zip(self._rectangles, queries, strict=True)
         ]
         return torch.cat(outputs) if outputs[1:] else outputs[0]
 

@@ -1,0 +1,157 @@
+"""Long sequences: the same attention as under a dense mask, in far less memory than one."""
+
+import tracemalloc
+import weakref
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from etude.models.causal import attention as causal
+from etude.models.causal.attention import Kernel
+from etude.models.causal.pack import Pack as CausalPack
+from etude.models.diffusion import attention as diffusion
+from etude.models.diffusion.attention import ONE_BLOCK, Grid
+from etude.models.diffusion.pack import Pack, Run
+
+HEADS, KEY_HEADS, DIM = 4, 2, 32
+LONG = 65_536
+RULES = {"plain": (None, None), "window": (20, None), "softcap": (None, 2.0), "both": (20, 2.0)}
+GRIDS = {"bidirectional": ONE_BLOCK, "blocks": Grid(0, 4), "answer": Grid(21, 8), "uneven": Grid(0, 4, (21, 24, 35))}
+
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+
+@pytest.fixture(params=["whole", "strips"])
+def masks(request, monkeypatch):
+    if request.param == "strips":
+        for module in (causal, diffusion):
+            monkeypatch.setattr(module, "LARGEST_MASK", 700)
+
+
+def inputs(tokens, device, dtype, heads=(HEADS, KEY_HEADS, KEY_HEADS)):
+    """Queries, keys and values of [tokens, heads, dim]."""
+    return [torch.randn(tokens, count, DIM, device=device, dtype=dtype, requires_grad=True) for count in heads]
+
+
+def dense(query, key, value, visible, softcap=None):
+    key, value = (part.float().repeat_interleave(HEADS // KEY_HEADS, dim=1) for part in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query.float(), key) * DIM**-0.5
+    scores = torch.tanh(scores / softcap) * softcap if softcap else scores
+    weights = scores.masked_fill(~torch.from_numpy(visible).to(query.device), -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, value).flatten(1)
+
+
+def assert_same(fast, plain, parts):
+    weights = torch.randn_like(plain)
+    results = [[output, *torch.autograd.grad((output * weights).sum(), parts)] for output in (fast, plain)]
+    tolerance = 1e-4 if parts[0].dtype is torch.float32 else 0.03
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours.float() - theirs.float()).norm() < tolerance * theirs.float().norm()
+
+
+def attend_causally(pack, parts, window, softcap):
+    by_head = (part.transpose(0, 1)[None] for part in parts)
+    return pack.attend(Kernel(DIM**-0.5, window, softcap), *by_head)[0].flatten(1)
+
+
+def two_copies(grid, prompt, length, token):
+    """A shared prompt, a clean answer and a noised one."""
+    shared = Run((0,) * grid.start(prompt), 0, grid.of_prompt)
+    answer = (token,) * (length - len(shared.tokens))
+    clean = Run(answer[: grid.start(length - 1) - len(shared.tokens)], len(shared.tokens), grid, (shared,))
+    return Run(answer, clean.start, grid, (shared, clean), is_noised=True)
+
+
+@each_dtype
+@pytest.mark.parametrize("rule", RULES)
+def test_shared_prompts_equal_each_row_under_a_dense_mask(device, dtype, rule, masks):
+    torch.manual_seed(0)
+    window, softcap = RULES[rule]
+    pack = CausalPack([((0,) * 45, (token,) * size) for token, size in enumerate((50, 37, 3))], device)
+    parts, plain = inputs(pack.tokens.numel(), device, dtype), []
+    for places in pack.places():
+        distance = np.arange(len(places))[:, None] - np.arange(len(places))
+        plain.append(dense(*(part[places] for part in parts), (distance >= 0) & (distance < (window or LONG)), softcap))
+    fast = attend_causally(pack, parts, window, softcap)
+    assert_same(torch.cat([fast[places] for places in pack.places()]), torch.cat(plain), parts)
+
+
+@each_dtype
+@pytest.mark.parametrize("kind", GRIDS)
+def test_blocks_equal_each_row_under_a_dense_mask(device, dtype, kind, masks):
+    torch.manual_seed(0)
+    grid, lengths = GRIDS[kind], (83, 76, 40)
+    runs = [Run((1,) * length, 0, grid) for length in lengths]
+    runs += [] if grid is ONE_BLOCK else [two_copies(grid, 21, length, length) for length in lengths]
+    pack = Pack(runs, device)
+    parts, fast, plain = inputs(len(pack.tokens), device, dtype), [], []
+    output = pack.attend(0, *parts)
+    for run in dict.fromkeys(each for run in runs for each in (*run.past, run)):
+        past, own = pack.places(run.past), pack.places([run])
+        earlier, blocks = (np.array([grid.start(int(at)) for at in pack.positions[places]]) for places in (past, own))
+        among_own = blocks[:, None] == blocks if run.is_noised else blocks[:, None] >= blocks
+        visible = np.concatenate([blocks[:, None] > earlier, among_own], axis=1)
+        plain.append(dense(parts[0][own], parts[1][past + own], parts[2][past + own], visible))
+        fast.append(output[own])
+    assert_same(torch.cat(fast), torch.cat(plain), parts)
+
+
+class Allocations(TorchDispatchMode):
+    """The most bytes that tensors have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor)):
+            if id(storage) not in self.live:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage))
+                self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+def cpu_kernel(query, key, value, bias, is_causal, scale, enable_gqa):
+    """The meta device would choose plain products."""
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return kernel(query, key, value, is_causal=is_causal, attn_mask=bias, scale=scale)[0]
+
+
+@contextmanager
+def allocations(device):
+    if device.type == "meta":
+        with Allocations() as seen:
+            yield seen
+    else:
+        torch.cuda.reset_peak_memory_stats()
+        seen, before = SimpleNamespace(), torch.cuda.memory_allocated()
+        yield seen
+        seen.peak = torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize("case", ["plain", "both", "blocks"])
+def test_65536_tokens_take_less_memory_than_their_mask(device, case, monkeypatch):
+    if device.type == "cpu":  # which goes through the shapes, and leaves the arithmetic out
+        device = torch.device("meta")
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", cpu_kernel)
+    tracemalloc.start()
+    if case == "blocks":
+        pack = Pack([two_copies(Grid(0, 32), LONG * 3 // 4, LONG, 1)], device)
+    else:
+        pack = CausalPack([((0,) * (LONG * 3 // 4), (token,) * (LONG // 4)) for token in range(2)], device)
+    on_host = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    with allocations(device) as seen:
+        heads = (1, 1, 1) if case == "both" else (2, 1, 1)
+        parts = inputs(np.prod(pack.tokens.shape), device, torch.bfloat16, heads)
+        output = pack.attend(0, *parts) if case == "blocks" else attend_causally(pack, parts, *RULES[case])
+        output.sum().backward()
+    assert parts[0].nbytes < seen.peak
+    assert on_host + seen.peak < LONG**2 / 4  # a mask of booleans takes a byte for each pair
