@@ -6,6 +6,7 @@ import pytest
 
 import etude
 from etude import Verdict
+from etude.core.environment import Environment
 from etude.report.diagnosis import TITLES, Diagnosis
 
 
@@ -25,6 +26,14 @@ def breaks_at_times(completion, row):
     return 1 / (zlib.crc32(completion.encode()) % 4)
 
 
+class Flaky(Environment):
+    def __init__(self, row):
+        self.row = row
+
+    async def grade(self, text, tokens):
+        return Verdict.of(bool(breaks_at_times(text, self.row)))
+
+
 FAULTY = {
     "no_signal": {"reward": lambda completion, row: 0},
     "empty": {
@@ -37,6 +46,10 @@ FAULTY = {
     "mismatch": {"reward": scattered, "max_lag": 2, "optimizer": {"lr": 0.05}},
     "gamed_reward": {"reward": pays_for_letters, "steps": 16},
     "verifier_errors": {"reward": breaks_at_times},
+    "crashes": {
+        "task": {"name": "agent", "world": f"{__file__}:Flaky", "limits": {"crash_is_failure": True}},
+        "rows": [{"prompt": "one"}, {"prompt": "two"}],
+    },
     "long_prompts": {"rows": [{"prompt": "x" * 300}, {"prompt": "short"}]},
     "nonfinite": {"reward": lambda completion, row: 1e38 * scattered(completion, row), "objective": "dr_grpo"},
 }
@@ -69,6 +82,16 @@ def test_a_resumed_run_remembers_how_it_began(recipe, capsys):
     capsys.readouterr()
     train(recipe, **FAULTY["gamed_reward"])
     assert "warning: Reward rose from" in capsys.readouterr().err
+
+
+def test_one_hard_problem_does_not_make_a_solved_task_look_collapsed():
+    def faults(rates):
+        opening = [{"pass_rate": 0.1, "no_signal": 0.2, "entropy": 0.8}] * 5
+        steps = opening + [{"pass_rate": rate, "no_signal": 0.8, "entropy": 0.02} for rate in rates]
+        return list(Diagnosis.of(({"step": n, **step} for n, step in enumerate(steps, 1)), 100).faults)
+
+    assert faults([0.97] * 20 + [0.5] + [0.97] * 5) == []
+    assert faults([0.97] * 20 + [0.5] * 5) == ["entropy_collapse"]
 
 
 def test_perfect_steps_are_a_fault_only_once_they_last():

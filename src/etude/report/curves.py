@@ -11,7 +11,11 @@ from etude.runs.logs import Record
 Item = TypeVar("Item")
 
 MOST_POINTS = 500
-_SHARES = re.compile(r"(?P<family>blocks)/(?P<member>\d+)"), re.compile(r"(?P<member>.+)/(?P<family>draw_share)")
+_SHARES = (
+    re.compile(r"(?P<family>blocks)/(?P<member>\d+)"),
+    re.compile(r"(?P<family>endings)/(?P<member>\w+)"),
+    re.compile(r"(?P<member>.+)/(?P<family>draw_share)"),
+)
 """Parts of a whole. A step that does not name one had none of it."""
 _NUMBERED = re.compile(r"(?P<family>curriculum/\w+)_(?P<member>\d+)")
 

@@ -79,11 +79,13 @@ class Diagnosis:
     def _check(self) -> Iterator[tuple[str, str]]:
         recent, span = list(self.recent), min(LONG_WINDOW, self._seen // 2)
         now, long = recent[-WINDOW:], recent if len(recent) == LONG_WINDOW else []
+        # A few steps hold too few problems to say that a solved task is unsolved again.
+        opening, is_solved = self._opening[:WINDOW], _is_solved(now) or _is_solved(recent)
         found = {
             "truncation": _truncation(now, long),
-            "no_signal": _no_signal(self._opening[:WINDOW], now, long),
+            "no_signal": _no_signal(now, long, is_mastered=is_solved and not _is_solved(opening)),
             "empty": _empty_updates(now),
-            "entropy_collapse": _entropy_collapse(self._opening[:WINDOW], now),
+            "entropy_collapse": None if is_solved else _entropy_collapse(opening, now),
             "mismatch": _mismatch(now),
             "gamed_reward": _gamed_reward(self._opening[:span], recent[-span:]) if span >= WINDOW else None,
         }
@@ -126,7 +128,7 @@ def _truncation(now: Sequence[Record], long: Sequence[Record]) -> str | None:
     return None
 
 
-def _no_signal(opening: Sequence[Record], now: Sequence[Record], long: Sequence[Record]) -> str | None:
+def _no_signal(now: Sequence[Record], long: Sequence[Record], is_mastered: bool) -> str | None:
     if _average(now, "no_signal") < 1 or _average(now, "long_prompts"):
         if (share := _average(long, "no_signal")) < 0.9 or _is_solved(long) or _average(now, "long_prompts"):
             return None
@@ -134,10 +136,9 @@ def _no_signal(opening: Sequence[Record], now: Sequence[Record], long: Sequence[
             f"In {share:.0%} of the groups every reward is the same, so they give no gradient. Raise group_size or "
             "sampling.temperature, or draw others in their place with curriculum.refill=true."
         )
+    if is_mastered and _average(long, "no_signal") < 1:  # it may yet meet the odd problem that it gets wrong
+        return None
     if _average(now, "pass_rate") == 1:
-        # A model that has just mastered its task often has a few perfect steps.
-        if not _is_solved(opening) and _average(long, "no_signal") < 1:
-            return None
         cause = "every answer is right. Use harder problems."
     elif _average(now, "pass_rate") == 0:
         cause = (
@@ -162,7 +163,7 @@ def _empty_updates(now: Sequence[Record]) -> str | None:
 
 def _entropy_collapse(opening: Sequence[Record], now: Sequence[Record]) -> str | None:
     before, after = _average(opening, "entropy"), mean(_values(now, "entropy"))
-    if after is None or after >= min(0.05, before / 5) or _average(now, "no_signal") <= 0.5 or _is_solved(now):
+    if after is None or after >= min(0.05, before / 5) or _average(now, "no_signal") <= 0.5:
         return None
     return (
         f"Entropy fell from {before:.2f} to {after:.3f} nats a token with {_average(now, 'pass_rate'):.0%} of answers "

@@ -38,7 +38,7 @@ function artefact(name, text, pattern) {
   return element("", element(".role", name), text.trim() ? element("pre.patch", lines) : element("p.small", "Empty"));
 }
 
-/** The canvas, with a `showPass` that sets it as it stood after that many passes. Later reveals are shaded darker. */
+/** The canvas, with a `showPass` that sets it as it stood after that many passes. Later reveals are shaded more strongly. */
 function canvas({ pieces, revealed_at: revealedAt, block_ends: blockEnds, withdrawn }, passes) {
   const length = Math.min(pieces.length, blockEnds.at(-1) ?? pieces.length);
   const late = (at) => (at ?? 0) / Math.max(1, passes - 1);
@@ -100,7 +100,7 @@ function player(holder, passes) {
     show();
   };
   show();
-  return element(".player.row", toggle, slider, place, element("span.small", "Darker is later; bars end blocks"));
+  return element(".player.row", toggle, slider, place, element("span.small", "Stronger colour is later; bars end blocks"));
 }
 
 function attemptCard(attempt, pattern) {

@@ -185,6 +185,7 @@ const MIXES = new Map([
     ["Curriculum mix", "Shares of each step's problems, by bucket; 0 is the easiest"],
   ],
   ["curriculum/bucket_prob", ["Curriculum's aim", "The chance of drawing from each bucket"]],
+  ["endings", ["How episodes ended", "Shares of each step's rollouts"]],
   ["blocks", ["Block sizes", "Shares of each step's rollouts"]],
 ]);
 

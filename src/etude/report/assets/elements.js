@@ -41,10 +41,16 @@ const unique = (values) => [...new Set(values)];
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const largest = (values) => values.reduce((most, value) => Math.max(most, value), -Infinity);
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
-const percent = (share) => (share == null ? "–" : `${(100 * share).toFixed(1)}%`);
+// Halves go to even, as they do in the sentences that Python writes.
+const TENTHS = new Intl.NumberFormat("en", {
+  minimumFractionDigits: 1,
+  maximumFractionDigits: 1,
+  roundingMode: "halfEven",
+});
+const percent = (share) => (share == null ? "–" : `${TENTHS.format(100 * share)}%`);
 const signed = (text) =>
   Number(text) > 0 ? `+${text}` : Number(text) ? text.replace("-", "−") : text.replace("-", "");
-const points = (share) => signed((100 * share).toFixed(1));
+const points = (share) => signed(TENTHS.format(100 * share));
 
 function figure(value) {
   if (value == null) return "–";
