@@ -188,6 +188,7 @@ def cell(folder, seed, name, curriculum, pool="pool"):
     run = train_until(TARGET, MOST_COMPLETIONS, 40, folder / name, **settings, **common(folder, pool))
     figures = {accuracy: cost(curve(run), accuracy) for accuracy in MILESTONES}
     figures |= {"start": round(curve(run)[0][1], 1), "end": round(curve(run)[-1][1], 1)}
+    figures["spent"] = curve(run)[-1][0]
     figures["flat"] = round(fmean(step["no_signal"] for step in run.metrics), 2)
     print(seed, name, figures, flush=True)
     return figures
@@ -222,12 +223,15 @@ def smollm(folder):
         run = train_until(SMOLLM_TARGET, 60 * 32, 10, folder / name, curriculum=name, **settings)
         flat = round(fmean(step["no_signal"] for step in run.metrics), 2)
         cells[name] = {"completions": cost(curve(run), SMOLLM_TARGET), "flat": flat, "curve": curve(run)}
-    return {"target": SMOLLM_TARGET, **cells, "saving": saving(*([own["completions"]] for own in cells.values()))}
+    shuffle, posterior = ([own["completions"]] for own in cells.values())
+    spent = [cells["shuffle"]["curve"][-1][0]]
+    return {"target": SMOLLM_TARGET, **cells, "saving": saving(shuffle, posterior, spent)}
 
 
-def saving(baseline, other):
-    """The ratio of the seeds' totals. None if some run never reached the target."""
-    return None if None in (*baseline, *other) else round(sum(baseline) / sum(other), 2)
+def saving(baseline, other, spent):
+    """The ratio of the seeds' totals. A baseline that fell short counts what it `spent`, which gives a lower bound."""
+    costs = [most if own is None else own for own, most in zip(baseline, spent, strict=True)]
+    return None if None in other else round(sum(costs) / (sum(other) or 1), 2)
 
 
 def main():
@@ -242,11 +246,16 @@ def main():
         return
     studies = [study(arguments.out.absolute() / f"seed-{seed}", seed) for seed in arguments.seeds]
     cells = {name: {key: [each[name][key] for each in studies] for key in own} for name, own in studies[0].items()}
+
+    def over(baseline, name, accuracy=TARGET):
+        return saving(cells[baseline][accuracy], cells[name][accuracy], cells[baseline]["spent"])
+
     savings = {
-        "saving_by_accuracy": {key: saving(cells["shuffle"][key], cells["posterior"][key]) for key in MILESTONES},
-        "oracle_saving": saving(cells["shuffle"][TARGET], cells["oracle"][TARGET]),
-        "large_pool_saving": saving(cells["large_pool_shuffle"][TARGET], cells["large_pool_posterior"][TARGET]),
-        "saving": saving(cells["shuffle"][TARGET], cells["posterior"][TARGET]),
+        "saving_by_accuracy": {accuracy: over("shuffle", "posterior", accuracy) for accuracy in MILESTONES},
+        "oracle_saving": over("shuffle", "oracle"),
+        "large_pool_saving": over("large_pool_shuffle", "large_pool_posterior"),
+        "saving_is_lower_bound": None in cells["shuffle"][TARGET],
+        "saving": over("shuffle", "posterior"),
     }
     print(json.dumps({"seeds": arguments.seeds, "target": TARGET, **cells, **savings}))
 
