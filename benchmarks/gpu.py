@@ -1,4 +1,4 @@
-"""Decoding and long training passes on a GPU, with random weights. It needs no download and none of the tasks' packages.
+"""Decoding and long training passes on a GPU, with random weights. It needs none of the tasks' packages.
 
 Decoding is timed as shipped and with a look at every token. Training is timed at two lengths, so that the growth of its
 memory shows. On a CPU, tiny sizes only show that the script works.

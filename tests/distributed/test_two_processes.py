@@ -34,6 +34,11 @@ CASES = {
     "moe": ("qwen3_5_moe_text", FROZEN, {}),
     "moe-experts": ("qwen3_5_moe_text", FROZEN, {"parallel.experts": 2}),
     "moe-experts-router": ("qwen3_moe", WHOLE, {"parallel.experts": 2, "micro_batch_tokens": 40}),
+    "moe-replay": (
+        "qwen3_moe",
+        {**WHOLE, "replay_routing": True, "activation_checkpointing": True},
+        {"parallel.experts": 2, "micro_batch_tokens": 40, "objective.epochs": 3},
+    ),
     "d1-llada": (CHECKPOINTS / "llada", WHOLE, DIFFUSION),
     "espo-llada2": (CHECKPOINTS / "llada2", WHOLE, {**DIFFUSION, "objective.name": "espo"}),
     "mdpo-r1": (

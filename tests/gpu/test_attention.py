@@ -91,7 +91,7 @@ def test_blocks_equal_each_row_under_a_dense_mask(device, dtype, kind, masks):
     pack = Pack(runs, device)
     parts, fast, plain = inputs(len(pack.tokens), device, dtype), [], []
     output = pack.attend(0, *parts)
-    for run in dict.fromkeys(each for run in runs for each in (*run.past, run)):
+    for run in dict.fromkeys(each for last in runs for each in (*last.past, last)):
         past, own = pack.places(run.past), pack.places([run])
         earlier, blocks = (np.array([grid.start(int(at)) for at in pack.positions[places]]) for places in (past, own))
         among_own = blocks[:, None] == blocks if run.is_noised else blocks[:, None] >= blocks

@@ -118,6 +118,12 @@ def test_other_routers_replay_by_their_own_formula(tmp_path, monkeypatch, kind):
     assert min(weight.grad.norm() for weight in routers(policy.network.module)) > 0
 
 
+def test_a_router_without_a_top_k_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(tiny.SEPARATE, "phimoe", tiny.SHARING["llama"] | {"num_local_experts": 4})
+    with pytest.raises(EtudeError, match=r"model\.replay_routing needs routers that choose by top-k"):
+        sampled_views(replaying(tiny.save_model(tmp_path, "phimoe")))
+
+
 def test_the_reference_chooses_for_itself_even_beside_views_that_replay(model):
     policy = replaying(model("qwen3_moe"))
     view = sampled_views(policy)[0]

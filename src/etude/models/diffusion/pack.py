@@ -58,7 +58,7 @@ class Pack:
             is_noised = np.array([run.is_noised for run in group])[:, None]
             # Among the run's own keys. Padding sees the last of them at least: not every kernel can see nothing.
             end = np.minimum(ends - positions[:, :1], is_real.sum(1, keepdims=True))
-            first = np.clip(starts * is_noised - positions[:, :1], 0, end - 1)
+            first = np.minimum((starts - positions[:, :1]) * is_noised, end - 1)
             past, keys = None, tokens.shape[1]
             if group[0].past:
                 places, is_past = padded([self.places(run.past) for run in group])
