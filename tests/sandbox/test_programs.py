@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -9,7 +10,7 @@ import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -217,3 +218,12 @@ def test_without_a_working_sandbox_the_remedy_is_named(tmp_path, monkeypatch, sc
 def test_a_limit_that_cannot_hold_is_refused():
     with pytest.raises(EtudeError, match="cannot be enforced"):
         Sandbox.parse({"unconfined": True, "processes": 8})
+
+
+def test_a_program_is_stopped_in_a_process_with_a_thousand_open_files():
+    if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2048:
+        pytest.skip("needs `ulimit -n 2048`")
+    with ExitStack() as stack:
+        for _ in range(1024):
+            stack.enter_context(Path(os.devnull).open())
+        assert Sandbox(seconds=0.2).run("import time; time.sleep(3)").status == "timeout"

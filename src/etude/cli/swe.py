@@ -76,24 +76,20 @@ def build(
 def check(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Or a file of tasks.", show_default=False)],
     settings: Settings = None,
-    sound: Annotated[Path | None, typer.Option(help="Write the ids of the sound tasks to this file.")] = None,
+    sound: Annotated[Path | None, typer.Option(help="A file for the ids of the sound training tasks.")] = None,
     jobs: Jobs = None,
 ) -> None:
     """Prove for each task that the true fix scores 1 and no change scores 0. Exits 1 if any is unsound."""
     from etude.core.recipes import parse_overrides
     from etude.report.terminal import printable
-    from etude.runs import atomic
     from etude.workflows.swe import check as workflow
 
     def tell(name: str, fault: str | None) -> None:
         print(f"{name}: {printable(f'UNSOUND, {fault}') if fault else 'sound'}", flush=True)
 
-    faults = workflow.check(folder, parse_overrides(settings or ()), jobs, tell)
-    names = [name for name, fault in faults.items() if fault is None]
-    if sound:
-        atomic.write_text(sound.absolute(), "".join(f"{name}\n" for name in names))
-    print(f"{len(names)} of {len(faults)} tasks are sound.")
-    if len(names) < len(faults):
+    faults = workflow.check(folder, parse_overrides(settings or ()), jobs, tell, sound)
+    print(f"{sum(fault is None for fault in faults.values())} of {len(faults)} tasks are sound.")
+    if any(faults.values()):
         raise typer.Exit(1)
 
 

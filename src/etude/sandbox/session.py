@@ -7,6 +7,7 @@ its input closes, however etude ended, it exits, and the kernel ends every other
 
 import asyncio
 import os
+import resource
 import secrets
 import shlex
 import signal
@@ -34,6 +35,7 @@ PATIENCE = 120.0
 """Seconds for work that should take an instant, on a machine that may be very busy."""
 _START_SECONDS = 600.0
 _END_SECONDS = 10.0
+_OPEN_FILES = 1 << 16
 _ENGINE_FAILURES = (125, 137, 255)
 """The statuses with which engines report their own errors, or SIGKILL, which process 1 gets only from outside."""
 
@@ -106,6 +108,14 @@ def print_mark(mark: str, note: str = "") -> str:
     return f"printf '\\0%s %s\\0' {mark} \"{note}\""
 
 
+def _allow_open_files() -> None:
+    """A sandbox holds three, and the usual limit of 1,024 is too low for 256 episodes and their requests."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 class Session:
     """An open sandbox, for one caller at a time. Nothing blocks the event loop, and any `await` may be cancelled.
 
@@ -118,6 +128,7 @@ class Session:
         self._is_started = False
 
     async def __aenter__(self) -> Self:
+        _allow_open_files()
         self._replies, self.terminal = Stream(self._output_bytes), Stream(self._output_bytes)
         self._line, far_end = socket.socketpair()  # Unlike a pipe, it cannot be opened again through /proc.
         self._line.setblocking(False)

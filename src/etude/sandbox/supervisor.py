@@ -29,7 +29,9 @@ def supervise(program: int, line: int, seconds: float, scratch: str | None) -> N
             os._exit(0)
 
     def watch() -> None:
-        select.select([line], [], [], seconds)
+        closing = select.poll()  # `select` itself refuses descriptors above 1023.
+        closing.register(line, select.POLLIN)
+        closing.poll(1000 * seconds)
         finish("timeout")
 
     _thread.start_new_thread(watch, ())

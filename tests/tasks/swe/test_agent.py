@@ -1,5 +1,7 @@
 import asyncio
 import os
+import resource
+from contextlib import AsyncExitStack
 
 import pytest
 from hypothesis import given, settings
@@ -112,6 +114,11 @@ def test_the_editor():
     assert results[11].splitlines() == ["/tmp", os.path.dirname(path), path]  # noqa: PTH120
 
 
+def test_a_hidden_folder_is_listed_when_it_is_asked_for():
+    *_, listed = observed(bash("mkdir -p /tmp/.github/{own,.hidden}"), edit("view", "/tmp/.github"))
+    assert listed.splitlines() == ["/tmp/.github", "/tmp/.github/own"]
+
+
 def test_an_edit_keeps_line_endings_and_bytes_that_are_not_utf8():
     *_, compared = observed(
         bash(r"printf 'caf\351\r\na\r\nb\r\n' >/tmp/f"),
@@ -156,6 +163,20 @@ def test_an_episode_that_runs_out_of_time_closes_its_sandbox():
     assert asyncio.run(Arena().play(environment, Script(bash("sleep 100")))).finish is Finish.TIMEOUT
     assert environment.session.process.returncode == 0
     assert len(os.listdir("/proc/self/fd")) <= before  # noqa: PTH208
+
+
+def test_a_low_limit_on_open_files_does_not_limit_sandboxes():
+    async def crowd():
+        async with AsyncExitStack() as stack:
+            sessions = [await stack.enter_async_context(Bubblewrap().open(Image())) for _ in range(10)]
+            return [(await session.run("true")).status for session in sessions]
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 15, limits[1]))  # noqa: PTH208
+    try:
+        assert asyncio.run(crowd()) == [0] * 10
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @settings(max_examples=15)

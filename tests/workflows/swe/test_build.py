@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socketserver
 import subprocess
 import threading
@@ -144,6 +145,15 @@ def test_check_tells_sound_tasks_from_unsound_ones(built, tmp_path):
         assert fault in result.stdout
 
 
+def test_the_sound_ids_can_pick_the_training_rows(built, tmp_path):
+    _, [(_, row)] = tasks_in(built)
+    for name in ("train", "validation"):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps(row | {"instance_id": name}))
+        shutil.copytree(built / "images" / row["instance_id"], tmp_path / "images" / name)
+    assert "2 of 2" in etude("check", tmp_path, "--sound", ids := tmp_path / "ids.txt").stdout
+    assert len(R2EGym(train=str(tmp_path), train_ids=ids).problems("train")) == 1
+
+
 def test_the_true_fix_scores_1(built):
     task, [(problem, row)] = tasks_in(built)
     assert_true_fix_scores_1(task, problem, row)
@@ -177,6 +187,32 @@ def test_the_agent_sees_neither_the_new_tests_nor_an_installed_release(built):
     assert "test_zero" in tests
     assert "test_sum" not in tests
     assert "ImportError" in release
+
+
+def test_a_test_that_lacks_its_fixture_keeps_its_name(built, tmp_path):
+    """R2E-Gym expects many such errors, since it moves tests away from their conftest.py. They have no message."""
+    _, [(_, row)] = tasks_in(folder := shutil.copytree(built, tmp_path / "tasks"))
+    (folder / "images" / row["instance_id"] / "r2e_tests" / TESTS).write_text(NEW_TEST + "def test_odd(absent): ...")
+    row["expected_output_json"] = json.dumps({"test_zero": "PASSED", "test_sum": "PASSED", "test_odd": "ERROR"})
+    (folder / "tasks.jsonl").write_text(json.dumps(row))
+    assert check(folder) == {row["instance_id"]: None}
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        "GIT_EDITOR='sleep 100; :' git commit --all & until [[ -e .git/index.lock ]]; do :; done",
+        "echo '*.log' >.gitignore; git add --all",
+    ],
+    ids=["unfinished commit", "overwritten .gitignore"],
+)
+def test_a_fix_counts_after_a_slip_with_git(built, tmp_path, slip):
+    """A lock that is left behind would empty the patch, and a file that is no longer ignored would clash."""
+    task, [(problem, row)] = tasks_in(folder := shutil.copytree(built, tmp_path / "tasks"))
+    workspace = folder / "images" / row["instance_id"] / "testbed"
+    (workspace / ".gitignore").write_text("version.py\n")
+    (workspace / MODULE).with_name("version.py").write_text("made = 'by the install step'\n")
+    assert play(task, problem, *true_fix(row), bash(slip)).verdict.score == 1
 
 
 def test_tests_that_hang_score_0(built):

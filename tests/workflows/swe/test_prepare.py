@@ -42,6 +42,8 @@ def test_rows_and_ids_become_ordered_files_with_checksums(tmp_path):
     assert json.loads((out / "checksums.json").read_text()) == sums
 
     assert etude(*command).exit_code == 0
+    assert "could share tasks" in etude(*command[:3], *command[5:]).stderr
+    assert digest((out / "train.jsonl").read_bytes()) == sums["train.jsonl"]
     (out / "train.jsonl").write_text("my own")
     assert "is not as `etude swe prepare` left it" in etude(*command).stderr
     assert (out / "train.jsonl").read_text() == "my own"

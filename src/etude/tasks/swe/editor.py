@@ -11,6 +11,7 @@ Value = TypeVar("Value")
 
 _CONTEXT_LINES = 4
 _IS_FOLDER = 3
+_LIST = 'printf "%s\\n" "$path"; find -H "$path" -mindepth 1 -maxdepth 2 -name ".*" -prune -o -print | sort'
 
 
 class RefusalError(Exception):
@@ -35,7 +36,7 @@ class Editor:
         if content is None:
             if edit.command != "view" or edit.view_range:
                 raise RefusalError(f"{path} is a folder. It can only be viewed, and without view_range.")
-            return await self._run("find -H \"$path\" -maxdepth 2 -name '.?*' -prune -o -print | sort", path)
+            return await self._run(_LIST, path)
         is_crlf = 0 < content.count("\r\n") == content.count("\n")
         text = content.replace("\r\n", "\n") if is_crlf else content
         if edit.command == "view":

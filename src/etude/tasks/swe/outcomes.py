@@ -19,10 +19,10 @@ class Outcome(NamedTuple):
 def read_summary(log: str) -> Iterator[Outcome]:
     """Unlike R2E-Gym's parser, this takes the status from the start of the line, and never from a failure's message."""
     for line in _COLOUR.sub("", log).partition(_HEADING)[2].split("\n"):
-        status, _, rest = line.strip().partition(" ")
+        status, _, rest = line.lstrip().partition(" ")
         if status in STATUSES:
             test, _, message = rest.partition(" - ")
-            yield Outcome(status, test, message)
+            yield Outcome(status, test.rstrip(), message.rstrip())
 
 
 def matches(log: str, expected: Mapping[str, str]) -> bool:

@@ -45,10 +45,13 @@ git -c core.compression=1 add --all
 git commit --quiet --allow-empty --no-verify --no-gpg-sign --message 'Initial commit'
 git update-ref refs/base HEAD
 """
-_DIFF = (
-    "git add --all --ignore-errors 2>/dev/null; git diff --cached --no-renames --no-color --no-ext-diff --no-textconv "
-    "--unified=3 --src-prefix=a/ --dst-prefix=b/ refs/base -- 2>/dev/null"
-)
+# A killed git leaves its lock. What the image ignored stays ignored, or it would clash with the fresh sandbox's copy.
+_DIFF = """
+exec 2>/dev/null
+rm -f .git/index.lock; git read-tree --reset refs/base; git checkout --quiet -- ':(glob)**/.gitignore'
+git add --all --ignore-errors
+git diff --cached --no-renames --no-color --no-ext-diff --no-textconv -U3 --src-prefix=a/ --dst-prefix=b/ refs/base --
+"""
 _APPLY = "git apply --whitespace=nowarn -"
 _FIND_TESTS = f"""
 mkdir /tmp/hidden

@@ -9,6 +9,7 @@ from typing import Any
 
 from etude.core.errors import EtudeError
 from etude.core.records import Row
+from etude.runs import atomic
 from etude.sandbox.session import WreckedError
 from etude.tasks.named.r2e_gym import BUILT, PREPARED, R2EGym
 from etude.workflows.swe.jobs import in_order, task_with
@@ -19,8 +20,12 @@ def check(
     overrides: Mapping[str, Any] = {},
     jobs: int | None = None,
     tell: Callable[[str, str | None], None] = lambda name, fault: None,
+    sound: Path | None = None,
 ) -> dict[str, str | None]:
-    """What is wrong with each task, if anything. `source` is a file of rows, or a folder that `etude swe` wrote."""
+    """What is wrong with each task, if anything. `source` is a file of rows, or a folder that `etude swe` wrote.
+
+    `sound` is where to list the sound training tasks. It leaves out held-out ones, which `train_ids` would refuse.
+    """
     files: dict[str, Path] = {split: source / name for split, name in PREPARED.items() if (source / name).is_file()}
     if source.is_dir() and not files and not (source / BUILT).is_file():
         raise EtudeError(f"{source} has no {BUILT} or {PREPARED['train']}. Run `etude swe build` or `prepare` first.")
@@ -36,6 +41,9 @@ def check(
                 tell(row["instance_id"], fault)
 
     asyncio.run(check_all())
+    if sound:
+        names = (row["instance_id"] for row in rows if row["split"] == "train")
+        atomic.write_text(sound.absolute(), "".join(f"{name}\n" for name in names if faults[name] is None))
     return faults
 
 

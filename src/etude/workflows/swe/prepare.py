@@ -51,6 +51,11 @@ def prepare(
     if staged:
         splits["train"] = _staged(splits["train"])
     with holding(out, task.images or out / IMAGES):
+        if stale := [name for split, name in PREPARED.items() if not splits[split] and (out / name).exists()]:
+            raise EtudeError(
+                f"{out} has a {stale[0]} and these settings make none, so the two files could share tasks. "
+                "Give the same ids as before, or choose another --out."
+            )
         sums = _Checksums(out / CHECKSUMS)
         for split, rows in splits.items():
             if rows:
