@@ -9,9 +9,11 @@ import asyncio
 import itertools
 import json
 import os
+import signal
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 from etude.core.decoding import Decoding
@@ -30,7 +32,7 @@ from etude.tasks.named.bugs import Bugs
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CALLS, CROWD = 200, 64
 TURNS, PROMPT_TOKENS, OBSERVATION_TOKENS, REPLY_TOKENS, EPISODES = 10, 1000, 200, 24, 2
-TROUBLES = {"hung": "sleep 1000", "killed": "kill -9 -1; kill -9 $$", "flood": "yes"}
+TROUBLES = {"hung": "sleep 1000", "killed": "sleep 999", "flood": "yes"}
 
 BYTES = TokenizerCodec(byte_tokenizer(), InferenceSettings(name="script"), (), None)
 
@@ -63,10 +65,18 @@ async def play(arena, environment, dialect, sampler, request):
 
 async def scripted(task, problem, commands, arena, barrier=None):
     environment = task.environment(problem)
+    if commands == [TROUBLES["killed"]]:
+        asyncio.get_running_loop().call_later(0.7, kill_sandbox, environment)
     dialect = Dialect(BYTES, environment)
     script = Script(dialect, commands, barrier)
     rollout = await play(arena, environment, dialect, script, Request(dialect.opening(problem.prompt), Decoding(), 0))
     return rollout, script.times
+
+
+def kill_sandbox(environment):
+    """Its first process is bubblewrap's only child."""
+    parent = environment.session.process.pid
+    os.kill(int(Path(f"/proc/{parent}/task/{parent}/children").read_text()), signal.SIGKILL)
 
 
 def repair(problem):
@@ -86,9 +96,14 @@ def cpu_seconds():
 async def calls():
     """From one request for a reply to the next: reading the call, the shell, and encoding what it printed."""
     task, problems = bugs(turns=CALLS + 1, stop_loops=False)
+    used = cpu_seconds()
     _, times = await scripted(task, problems[0], ["echo ok"] * CALLS, Arena())
     gaps = sorted(1000 * (later - earlier) for earlier, later in itertools.pairwise(times))
-    return {"median_ms": median(gaps), "p95_ms": gaps[int(0.95 * len(gaps))]}
+    return {
+        "median_ms": median(gaps),
+        "p95_ms": gaps[int(0.95 * len(gaps))],
+        "cpu_ms": 1000 * (cpu_seconds() - used) / CALLS,
+    }
 
 
 async def crowd():

@@ -17,6 +17,7 @@ from etude.report.accuracy import accuracy_by_domain
 from etude.runs.attempts import attempt_record
 from etude.runs.run import RunFolder, locate_model
 from etude.sampling.local import local_sampler
+from etude.tasks.named.bugs import Bugs
 from etude.workflows.mllog import Mllog
 from etude.workflows.recipe import Recipe
 from tests import tiny
@@ -145,6 +146,38 @@ def test_a_tiny_qwen3_5_moe_takes_the_mini_recipes_path_and_its_routers_stay(tmp
     unchanged = {name for name in before if torch.equal(before[name], after[name])}
     assert unchanged == {f"model.layers.{layer}.mlp.gate.weight" for layer in range(2)}
     assert complaints(run.path) == {"max_sequence_length", "eval_samples", "eval_accuracy"}
+
+
+def test_the_blind_teacher_skips_the_file_in_its_share_of_transcripts_and_is_then_mostly_wrong():
+    careful, hasty = (Bugs(generate={"train": 300, "test": 1}, blind=share) for share in (0, 0.6))
+    pairs = [(careful.transcript(problem), hasty.transcript(problem)) for problem in careful.problems("train")]
+    is_right = [own == full[2:] for full, own in pairs if own != full]
+    assert (len(is_right) / len(pairs), sum(is_right) / len(is_right)) == pytest.approx((0.6, 0.2), abs=0.08)
+
+
+def test_in_lockstep_a_resumed_run_equals_an_unbroken_one_however_long_its_turns_take(recipe):
+    (recipe.parent / "world.py").write_text(
+        "import asyncio, random\n"
+        "from etude.core.environment import Environment, Observation\n"
+        "from etude.core.records import Verdict\n"
+        "class Slow(Environment):\n"
+        "    def __init__(self, row): ...\n"
+        "    async def respond(self, text):\n"
+        "        await asyncio.sleep(random.SystemRandom().random() / 50)\n"
+        "        return Observation(text[:3], ends='b' in text)\n"
+        "    async def grade(self, text, tokens):\n"
+        "        return Verdict.of('a' in text)\n"
+    )
+    limits = {"turns": 3, "at_once": 6, "lockstep": True}
+    task = {"name": "agent", "train": recipe.parent / "rows.jsonl", "world": f"{recipe.parent}/world.py:Slow"}
+    settings = {"task": task | {"limits": limits}, "objective": {"correction": True}, "eval": False, "quiet": True}
+    for name, steps in (("whole", 2), ("parts", 1), ("parts", 2)):
+        run = etude.train(recipe, out=recipe.parent / name, steps=steps, **settings)
+    assert all(step["grad_norm"] and step["agent/turns"] > 1 for step in run.metrics)
+    whole, parts = (
+        Path(locate_model(str(recipe.parent / name)), "adapter_model.safetensors") for name in ("whole", "parts")
+    )
+    assert whole.read_bytes() == parts.read_bytes()
 
 
 @pytest.mark.parametrize("lora", [False, True])

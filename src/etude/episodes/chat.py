@@ -60,7 +60,7 @@ class _Chat:
         self._tools = [] if self._plain else [tool.schema() for tool in environment.tools]
         if self._plain and environment.tools and episodes.describes_tools:
             prompt = with_instructions(prompt, self._plain.instructions())
-        self._messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
+        self._messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
         self._call_ids: list[str] = []
         self._texts: list[str] = []
         self._tokens = 0
@@ -70,7 +70,7 @@ class _Chat:
             results = zip(self._call_ids, observations, strict=True)
             self._messages += [{"role": "tool", "tool_call_id": id, "content": own["content"]} for id, own in results]
         elif observations:
-            self._messages.append(dict(as_one_message(observations)))
+            self._messages.append(as_one_message(observations))
         tools = {"tools": self._tools} if self._tools else {}
         try:
             answer = await self._ask({"messages": self._messages, "seed": next(self._seeds), **tools})

@@ -56,13 +56,10 @@ class TokenizerCodec:
         added = tokenizer.added_tokens_decoder
         special = {token for token, own in added.items() if own.special}.union(tokenizer.all_special_ids)
         self._unspoken = special - {token for token, own in added.items() if own.content in _CALL_MARKERS} | {*stops}
-        # Markers such as <tool_response> are seldom declared special, but the template gives them a meaning.
-        control = [
-            own.content
-            for own in added.values()
-            if own.special or (own.content.strip() and own.content in self._template)
-        ]
-        self._control_start = re.compile(f"(?={'|'.join(map(re.escape, control)) or '(?!)'}).")
+        # Markers such as <tool_response> and <think> are seldom declared special.
+        control = [own.content for own in added.values() if own.special or re.fullmatch(r"<.+>|\[.+]", own.content)]
+        openers = re.escape("".join({"<", *(content[0] for content in control)}))  # spares most places the long list
+        self._control_start = re.compile(f"(?=[{openers}])(?={'|'.join(map(re.escape, control)) or '(?!)'}).")
 
     def encode_prompt(self, prompt: Prompt, *, raw: bool = False, tools: Sequence[Tool] = ()) -> Tokens:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -85,7 +85,7 @@ class Mllog:
         """A resumed run adds a second start to its log, which the checker rightly refuses."""
         if self._logger or not (submission := self._recipe.mllog) or not self._world.is_leader:
             return
-        from mlperf_logging.mllog.mllog import MLLogger
+        from mlperf_logging.mllog.mllog import MLLogger  # type: ignore[import-untyped]
 
         lines = logging.Logger(__name__)  # outside logging's registry, so that no other handler sees it
         lines.addHandler(logging.FileHandler(self._path, "a" if step else "w", encoding="utf-8"))
