@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from etude.cli.options import Overrides
-
 
 def serve(
     model: Annotated[
         str | None,
-        typer.Argument(metavar="[MODEL]", help="The model to start with. A run's adapter needs its base here."),
+        typer.Argument(metavar="MODEL", help="The model to start with. A run's adapter needs its base here."),
     ] = None,
-    overrides: Overrides = None,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings, such as model.device=cuda:1.")
+    ] = None,
     run: Annotated[Path | None, typer.Option(help="The trainer's --out: the only source of new weights.")] = None,
     host: Annotated[str, typer.Option(help="Any but loopback needs ETUDE_SERVER_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
@@ -25,7 +25,7 @@ def serve(
 
     settings = overrides or []
     if model and "=" in model and not Path(model).exists():
-        model, settings = None, [model, *settings]
+        settings, model = [model, *settings], None
     changes, token = parse_overrides(settings), read_token()
 
     from etude.workflows import serving

@@ -38,7 +38,7 @@ class _Reload(BaseModel):
         weights_path: Path
 
     method: Literal["reload_weights"]
-    kwargs: Arguments
+    kwargs: Arguments  # type: ignore[no-redef]  # pydantic's plugin has a `kwargs` of its own
 
 
 class _Label(BaseModel):
