@@ -56,6 +56,12 @@ def test_xml_values_are_raw_and_converted_by_the_schema():
         pytest.param("hermes", "<tool_call>" + "[" * 100_000, [UNREADABLE], id="deep"),
         ("hermes", '<think>Perhaps <tool_call>{"name": "run"}</tool_call></think>No.', []),
         ("qwen3_xml", "<tool_call>\n<function=run>\n<parameter=command>\nrm -r a", [UNREADABLE]),
+        ("qwen3_xml", "<tool_call><function=run></function>\n<function=edit></function>", [UNREADABLE]),
+        (
+            "qwen3_xml",
+            "<tool_call><function=run><parameter=command>grep '<parameter=timeout>'</parameter></function>",
+            [Call("run", {"command": "grep '<parameter=timeout>'"})],
+        ),
         ("plain", "```bash\nrm -r a", []),
         ("plain", "```python\nprint(1)\n```\n```run\nls\n```", [Call("run", {"command": "ls"})]),
     ],
@@ -67,4 +73,4 @@ def test_odd_and_unfinished_calls(name, text, expected):
 def test_the_plain_format_shows_how_each_tool_is_called():
     instructions = FORMATS["plain"](TOOLS).instructions()
     assert "Runs it.\n```bash\n<command>\n```" in instructions
-    assert '```edit\n{"path": "<path>", "line": "<line>"' in instructions
+    assert '```edit\n{"path": "<path>", "line": <integer>, "span": <array>}' in instructions

@@ -115,14 +115,16 @@ def test_a_run_ends_at_the_first_evaluation_that_meets_its_target(recipe):
 def test_a_tiny_qwen3_5_moe_takes_the_mini_recipes_path_and_its_routers_stay(tmp_path):
     (tmp_path / "luck.py").write_text(
         "from dataclasses import replace\n"
+        "from etude.core.environment import Call\n"
         "from etude.tasks.named.bugs import Bugs\n"
         "class Lucky(Bugs):\n"
-        '    """Pays for the last reply too, since a model this briefly trained repairs nothing."""\n'
+        '    """Shows the file after any reply and pays by luck, since this model is too young to call a tool."""\n'
         "    def environment(self, problem):\n"
         "        made = super().environment(problem)\n"
         "        async def grade(text, tokens, own=made.grade):\n"
         "            return replace(await own(text, tokens), score=sum(tokens) % 7 / 7)\n"
         "        made.grade = grade\n"
+        "        made.respond = lambda text: made.call(Call('execute_bash', {'command': 'cat f.py'}))\n"
         "        return made\n"
     )
     task = read_recipe("mlperf-grpo-mini")["task"] | {"name": f"{tmp_path}/luck.py:Lucky"}

@@ -74,11 +74,11 @@ class Qwen3Xml(ToolFormat):
         for start, block in _blocks(text):
             head = re.match(r"\s*<function=([^>\n]*)>", block)
             body, closing, _ = block.rpartition("</function>")
-            if not head or not closing:  # half a command must not run
+            if not head or not closing or re.search(r"</function>\s*<function=", body):  # half a command must not run
                 yield start, UNREADABLE
                 continue
             name, arguments = head[1].strip(), {}
-            for parameter in body.split("<parameter=")[1:]:
+            for parameter in re.split(r"(?:^|\n|(?<=</parameter>))[ \t]*<parameter=", body[head.end() :])[1:]:
                 key, _, rest = parameter.partition(">")
                 value = rest.rsplit("</parameter>", 1)[0].removeprefix("\n").removesuffix("\n")
                 arguments[key] = _typed(value, self._parameters(name).get(key, {}))
@@ -97,10 +97,13 @@ class Plain(ToolFormat):
     def instructions(self) -> str:
         lines = ["To use a tool, write a fenced block and end your reply. The tools:"]
         for name, tool in self.tools.items():
-            slots = {key: f"<{key}>" for key in self._parameters(name)}
-            first_will_do = set(tool.parameters.get("required", ())) <= set(list(slots)[:1])
-            example = dict(list(slots.items())[:1]) if first_will_do or tool.fence else slots
-            lines += ["", tool.description, self._spell(Call(name, example))]
+            parameters = self._parameters(name)
+            if len(parameters) > 1 and not tool.fence:
+                slots = (f'"{key}": {_slot(key, schema)}' for key, schema in parameters.items())
+                body = f"{{{', '.join(slots)}}}\n"
+            else:
+                body = "".join(f"<{key}>\n" for key in list(parameters)[:1])
+            lines += ["", tool.description, f"```{tool.fence or name}\n{body}```"]
         return "\n".join(lines)
 
     def _find(self, text: str) -> Iterator[tuple[int, Call]]:
@@ -156,10 +159,22 @@ def _json(text: str) -> Any:
     return value
 
 
+def _kinds(schema: Mapping[str, Any]) -> set[str]:
+    declared = [option.get("type", ()) for option in (schema, *schema.get("anyOf", ()))]
+    return {kind for each in declared for kind in ([each] if isinstance(each, str) else each)}
+
+
+def _slot(key: str, schema: Mapping[str, Any]) -> str:
+    """Where an argument goes in an example call."""
+    kinds = sorted(_kinds(schema) - {"null"})
+    if "string" in kinds:
+        return f'"<{"|".join(map(str, schema.get("enum", [key])))}>"'
+    return f"<{' or '.join(kinds) or 'object'}>"
+
+
 def _typed(text: str, schema: Mapping[str, Any]) -> Any:
     """A value that will not convert stays text, for the tool to complain of."""
-    declared = [option.get("type", ()) for option in (schema, *schema.get("anyOf", ()))]
-    kinds = {kind for each in declared for kind in ([each] if isinstance(each, str) else each)}
+    kinds = _kinds(schema)
     if "string" in kinds:
         return text
     value = _json(text.lower() if text in ("True", "False") else text)

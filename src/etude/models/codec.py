@@ -80,7 +80,7 @@ class TokenizerCodec:
         if self._turn_end is None:
             raise EtudeError("Episodes of several turns need a chat template that ends a reply with a control token.")
         history, to_reply = self._stand_in(tuple(call.name for call in calls))
-        inert = [{**message, "content": self._defused(message["content"])} for message in observations]
+        inert = [{key: self._defused(str(text)) for key, text in message.items()} for message in observations]
         first, *others = self._render([*history, *inert], add_generation_prompt=True).split(_BREAK)
         full = list(self._encode(first, add_special_tokens=False))
         for piece in others:  # after a control token, since some tokenizers put a space before a text's start

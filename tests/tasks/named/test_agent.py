@@ -1,4 +1,6 @@
+import asyncio
 import json
+import threading
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ from etude.core.environment import Call, Reply, Transcript
 from etude.core.records import Finish
 from etude.episodes.tool_formats import FORMATS
 from etude.tasks.task import Task
-from tests.episodes.scripted import play
+from tests.episodes.scripted import codec, episode, play
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 SHOP = {"name": "agent", "tools": f"{EXAMPLES}/own_tools.py:TOOLS", "train": f"{EXAMPLES}/own_tools.jsonl"}
@@ -58,6 +60,23 @@ def test_what_a_tool_raises_is_shown_unless_it_is_breakage():
     assert (rollout.finish, rollout.judged) == (Finish.MAX_TURNS, True)
     broken, _ = first_episode(SHOP | {"tools": divide}, [call("divide", schema=1, by=-1)])
     assert broken.verdict.error == "The service is down."
+
+
+def test_blocking_tools_do_not_wait_for_each_others_threads():
+    barrier = threading.Barrier(64, timeout=30)
+
+    def meet() -> int:
+        """Returns once all have come."""
+        return barrier.wait()
+
+    task, using = Task.parse(SHOP | {"tools": meet, "limits": {"turns": 1}}), codec()
+    environments = [task.environment(task.problems("train")[0]) for _ in range(barrier.parties)]
+
+    async def together():
+        return await asyncio.gather(*(episode(own, [call("meet")], using=using) for own in environments))
+
+    places = {rollout.extra(Transcript).messages[1]["content"] for rollout in asyncio.run(together())}
+    assert places == set(map(str, range(64)))
 
 
 def test_an_answer_inside_a_call_is_no_answer():
