@@ -43,7 +43,8 @@ def gather(paths: Sequence[Path]) -> Record:
     """The runs, evaluations and sweeps at these paths share the page's room equally."""
     folders = list({folder.path.resolve(): folder for path in paths for folder in _open(path)}.values())
     names = _names([folder.path for folder in folders])
-    subjects, sweeps = [], []
+    subjects: list[_Subject] = []
+    sweeps = []
     for name, folder in zip(names, folders, strict=True):
         if isinstance(folder, SweepFolder):
             sweeps.append(_sweep(name, folder))
@@ -187,10 +188,9 @@ def _facts(config: Record, step: int) -> list[tuple[str, str]]:
 
 
 def _stage_line(stage: RunFolder) -> str | None:
-    change = is_it_learning(list(stage.evals), stage.eval_attempts).overall
-    return (
-        change and f"Before that, the stage {stage.path.name} took it from {change.before:.1%} to {change.after:.1%}."
-    )
+    if change := is_it_learning(list(stage.evals), stage.eval_attempts).overall:
+        return f"Before that, the stage {stage.path.name} took it from {change.before:.1%} to {change.after:.1%}."
+    return None
 
 
 def _change(change: Change) -> Record:

@@ -44,7 +44,8 @@ def excerpts(sources: Sequence[Source], grouped_by: str, room: int, most_logs: i
     ranked = sorted(enumerate(even), key=lambda pair: -(pair[0] & -pair[0]))
     order = list(dict.fromkeys([*even[-1:], *even[:1], *faulty, *(place for _, place in ranked)]))
 
-    chosen, tally = {}, _Tally()
+    chosen: dict[int, Record] = {}
+    tally = _Tally()
     for number, place in enumerate(order):
         source = sources[place]
         share = room if all_fit else room // (len(order) - number)

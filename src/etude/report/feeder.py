@@ -40,13 +40,11 @@ def _wandb(run: RunFolder, folder: Path, identity: str) -> Iterator[Send]:
     import wandb
 
     config = run.config()
-    own = {key: value for key, value in Wandb.parse(config.pop("trackers")["wandb"]) if value}
     name = f"{run.path.parents[1].name}/{run.path.name}" if run.path.parent.name == "stages" else run.path.name
+    own: Record = {"name": name} | {key: value for key, value in Wandb.parse(config.pop("trackers")["wandb"]) if value}
     # What wandb would record of this process, such as its console, command and load, says nothing about the run.
     settings = wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True)
-    with wandb.init(
-        id=identity, resume="allow", dir=folder, config=config, settings=settings, **{"name": name} | own
-    ) as remote:
+    with wandb.init(id=identity, resume="allow", dir=folder, config=config, settings=settings, **own) as remote:
         # wandb's own counter must rise with every call, and an evaluation shares its step.
         remote.define_metric("*", step_metric="step")
         print(f"Weights & Biases: {f'offline, in {folder}' if remote.offline else remote.url}")
@@ -73,9 +71,9 @@ def feed(name: str, run: RunFolder) -> None:
     folder = tracker_folder(run, name)
     memory = folder / "sent.json"
     logs = {"metrics": run.metrics.path, "evals": run.evals.path}
-    sent = (
-        json.loads(memory.read_bytes()) if memory.exists() else {"id": secrets.token_hex(8), **dict.fromkeys(logs, 0)}
-    )
+    sent: Record = {"id": secrets.token_hex(8), **dict.fromkeys(logs, 0)}
+    if memory.exists():
+        sent = json.loads(memory.read_bytes())
     offsets, read, is_last = dict.fromkeys(logs, 0), dict.fromkeys(logs, 0), False
     with {"tensorboard": _tensorboard, "wandb": _wandb}[name](run, folder, sent["id"]) as send:
         while not is_last:
