@@ -145,9 +145,10 @@ class AutoregressiveEngine:
         self._unread = []
         routed = [each for each in experts if each is not None]
         chosen = iter(as_bytes(torch.cat(routed).flatten(0, 1)) if routed else ())
-        for fed, *drawn in zip(experts, torch.stack(tokens).tolist(), torch.stack(logprobs).tolist(), strict=True):
+        passes = zip(experts, torch.stack(tokens).tolist(), torch.stack(logprobs).tolist(), strict=True)
+        for fed, drawn, scores in passes:
             own = itertools.islice(chosen, 0 if fed is None else len(fed))
-            for row, token, logprob, before in itertools.zip_longest(self._rows, *drawn, own):
+            for row, token, logprob, before in itertools.zip_longest(self._rows, drawn, scores, own):
                 if row.finish:
                     continue
                 if math.isnan(logprob):

@@ -62,7 +62,7 @@ class CausalNetwork(Network):
                 f"model.replay_routing would do nothing: etude finds no router in {type(self.module).__name__}."
             )
 
-    def run_body(self, tokens: Tensor, routed: RoutedTokens | None = None, **arguments: Any) -> Pass:
+    def run_body(self, tokens: Tensor, routed: RoutedTokens | None = None, /, **arguments: Any) -> Pass:
         """With `routed`, the tokens are its numbers."""
         tokens, given = routed.resolve(tokens) if routed else (tokens, None)
         if self._replayed_routers:
