@@ -71,7 +71,7 @@ def test_the_sampler_holds_a_snapshot_until_it_is_refreshed(model, lora):
     tiny.nudge(policy, 0.3)
     assert tiny.sample(sampler, [PREAMBLE], max_tokens=8) == [before]
 
-    sampler.refresh(7)
+    asyncio.run(sampler.refresh(7))
     [after] = tiny.sample(sampler, [PREAMBLE], max_tokens=8)
     assert after.logprobs[0] != before.logprobs[0]
     assert set(after.versions) == {7}

@@ -4,10 +4,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from torch.distributed import checkpoint
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, HuggingFaceStorageWriter
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from etude.core.world import World
 from etude.learner.optimizer import Optimizer
@@ -24,7 +26,7 @@ def save_tensors(holder: Optimizer | Reference, folder: Path, world: World) -> N
         return
     with _as_os_error():
         writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        checkpoint.save(tensors, storage_writer=writer, no_dist=world.size == 1)
+        save(tensors, storage_writer=writer, no_dist=world.size == 1)
 
 
 def load_tensors(holder: Optimizer | Reference, folder: Path, world: World) -> None:
@@ -35,10 +37,11 @@ def load_tensors(holder: Optimizer | Reference, folder: Path, world: World) -> N
     with _as_os_error():
         reader = HuggingFaceStorageReader(str(folder))
         # The reader takes the files that it finds, and would leave zeros in place of a lost one's slices.
-        for name, stored in reader.read_metadata().state_dict_metadata.items():
-            if sum(chunk.sizes.numel() for chunk in stored.chunks) < stored.size.numel():  # type: ignore[union-attr]
+        found: dict[str, Any] = reader.read_metadata().state_dict_metadata
+        for name, stored in found.items():
+            if sum(chunk.sizes.numel() for chunk in stored.chunks) < stored.size.numel():
                 raise OSError(f"part of {name} is missing")
-        checkpoint.load(tensors, storage_reader=reader, no_dist=world.size == 1)
+        load(tensors, storage_reader=reader, no_dist=world.size == 1)
 
 
 @contextmanager

@@ -93,11 +93,11 @@ def with_weights(module: nn.Module, weights: Mapping[str, Tensor], work: Callabl
 
 def own_slice(tensor: Tensor) -> Tensor:
     """What this process holds of a tensor, on the same storage."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    return data.to_local() if isinstance(data := tensor.detach(), DTensor) else data
 
 
 def whole(tensor: Tensor) -> Tensor:
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+    return data.full_tensor() if isinstance(data := tensor.detach(), DTensor) else data
 
 
 def sliced_like(model: Tensor, tensor: Tensor) -> Tensor:

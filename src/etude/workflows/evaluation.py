@@ -20,7 +20,7 @@ from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.records import Problem
 from etude.episodes.chat import ChatEpisodes
-from etude.episodes.single_turn import Episodes
+from etude.episodes.episodes import Episodes
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.identity import model_fingerprint
 from etude.models.loading import denoises, load_policy

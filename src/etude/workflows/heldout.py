@@ -9,7 +9,7 @@ from etude.core.errors import EtudeError
 from etude.core.randomness import derive_seed, stream
 from etude.core.records import Problem
 from etude.episodes.chat import ChatEpisodes
-from etude.episodes.single_turn import Episodes
+from etude.episodes.episodes import Episodes
 from etude.runs.attempts import attempt_record
 from etude.runs.logs import Record
 from etude.workflows.interruption import Interruption

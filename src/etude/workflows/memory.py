@@ -105,7 +105,7 @@ class Estimate:
         tokens = max(self.row, min(budget, rows * per_row))
         queries, keys = model.heads * model.head_dim, model.key_heads * model.head_dim
         # What a layer keeps for the backward pass: its norms' float32 inputs, and each product's input or output.
-        kept = 8 * model.width + element * (2 * model.width + 2 * queries + 2 * keys + 4 * model.mlp_width)
+        kept: float = 8 * model.width + element * (2 * model.width + 2 * queries + 2 * keys + 4 * model.mlp_width)
         kept += element * 2 * keys * self.row / per_row  # each row's own copy of its prompt's keys and values
         kept += element * model.heads * self.row * (self.on_cpu and element == 2)  # scores, where nothing is fused
         is_cast = not recipe.model.lora and element == 2

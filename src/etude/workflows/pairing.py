@@ -6,7 +6,7 @@ from etude.core.blocks import BlockPlan
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.protocols import Sampler
-from etude.episodes.single_turn import Episodes
+from etude.episodes.episodes import Episodes
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.policy import Policy
 from etude.sampling.diffusion.engine import check_decoding

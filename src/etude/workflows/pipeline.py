@@ -2,14 +2,19 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from etude.core.records import Draw, Group
+from etude.core.decoding import Decoding
+from etude.core.randomness import derive_seed
+from etude.core.records import Draw, Group, Problem
 from etude.core.world import Value
 from etude.curricula.coordinator import Coordinator
+from etude.episodes.episodes import Episodes
+from etude.runs.logs import Record
+from etude.workflows.heldout import attempt_all
 from etude.workflows.interruption import Interruption
 from etude.workflows.recipe import Recipe
 
@@ -26,14 +31,18 @@ class Pipeline:
     """
 
     recipe: Recipe
+    problems: Sequence[Problem]
     coordinator: Coordinator
-    roll_out: Callable[[Draw], Coroutine[Any, Any, Group]]
+    episodes: Episodes
     interruption: Interruption
     _batches: dict[int, Batch] = field(default_factory=dict)
+    _published: int | None = None
 
     async def groups(self, step: int) -> list[Group]:
         """All that were sampled for a step, credited, in the order in which they were drawn."""
         recipe, world = self.recipe, self.interruption.world
+        if not recipe.objective.supervised:
+            await self.publish(step - 1, drain=not recipe.update_in_flight)
         for ahead in range(step, min(step + recipe.max_lag, recipe.steps) + 1):
             if ahead not in self._batches:
                 self._batches[ahead] = self._begin(recipe.prompts_per_step, step)
@@ -53,23 +62,41 @@ class Pipeline:
         with ThreadPoolExecutor(1) as thread:
             return await asyncio.wrap_future(thread.submit(work, *arguments))
 
-    async def drain(self) -> None:
-        """Waits until no process has an episode running."""
+    async def examine(self, problems: Sequence[Problem], decoding: Decoding, samples: int) -> list[Record]:
+        seed, wave = self.recipe.seed, 4 * self.recipe.sampler_batch
+        waves = attempt_all(self.episodes, problems, decoding, samples, seed, wave, self.interruption)
+        return [attempt async for attempts in waves for attempt in attempts]
+
+    async def publish(self, version: int, drain: bool) -> None:
+        """Hands the sampler the present weights; with `drain`, once no process has an episode running."""
 
         async def finish() -> None:
             await asyncio.gather(*self._tasks())
 
-        await self.interruption.together(finish())
+        if drain:
+            await self.interruption.together(finish())
+        if self._published != version:
+            await self.episodes.sampler.refresh(version)
+            self._published = version
 
     async def aclose(self) -> None:
         """Gives up what is under way. The coordinator still holds those draws, and a resumed run makes them again."""
         for task in self._tasks():
             task.cancel()
         await asyncio.gather(*self._tasks(), return_exceptions=True)
+        await self.episodes.sampler.aclose()
 
     def _begin(self, count: int, step: int) -> Batch:
         draws = self.interruption.world.share(self.coordinator.draw(count, step - 1))
-        return [asyncio.create_task(self.roll_out(draw)) for draw in draws]
+        return [asyncio.create_task(self._roll_out(draw)) for draw in draws]
+
+    async def _roll_out(self, draw: Draw) -> Group:
+        recipe, problem = self.recipe, self.problems[draw.index]
+        if recipe.objective.supervised:
+            return Group(draw, problem, [self.episodes.demonstrate(problem, recipe.sampling, draw.id)])
+        seeds = [derive_seed(recipe.seed, "rollout", draw.id, sample) for sample in range(recipe.group_size)]
+        rollouts = await self.episodes.attempt(problem, recipe.sampling, seeds, draw.id, recipe.objective.needs)
+        return Group(draw, problem, rollouts)
 
     def _tasks(self) -> Batch:
         return [task for batch in self._batches.values() for task in batch]

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as multiprocessing
+from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from etude.core.errors import EtudeError
 from etude.core.world import ALONE, Value, World
@@ -73,7 +73,7 @@ def launch(job: Callable[[], None], count: int) -> None:
     """Runs `job` in `count` new processes. If one fails the rest are stopped, and its error is raised here."""
     with tempfile.TemporaryDirectory(prefix="etude-") as name:
         folder = Path(name)
-        context: Any = multiprocessing.start_processes(_work, (job, count, folder), count, join=False)
+        context: Any = start_processes(_work, (job, count, folder), count, join=False)
 
         def pass_on(number: int, frame: object) -> None:
             for process in context.processes:
@@ -83,7 +83,7 @@ def launch(job: Callable[[], None], count: int) -> None:
         try:
             while not context.join(grace_period=10):
                 pass
-        except (multiprocessing.ProcessExitedException, multiprocessing.ProcessRaisedException):
+        except ProcessException:
             raise _cause([process.exitcode for process in context.processes], folder) from None
         finally:
             for number, handler in before.items():

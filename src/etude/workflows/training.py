@@ -28,11 +28,14 @@ from etude.sampling.remote.sampler import RemoteSampler
 from etude.tasks.overlap import fingerprint, overlap
 from etude.workflows import heldout
 from etude.workflows.interruption import Interruption
-from etude.workflows.loop import Loop, Progress
+from etude.workflows.journal import Journal
+from etude.workflows.loop import Loop
 from etude.workflows.mllog import Mllog
 from etude.workflows.pairing import episodes_by
+from etude.workflows.pipeline import Pipeline
 from etude.workflows.planning import idle_warnings
 from etude.workflows.processes import join_world
+from etude.workflows.progress import Progress
 from etude.workflows.recipe import Recipe
 from etude.workflows.saving import Saver
 
@@ -129,12 +132,12 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
         world.lead(lambda: run.begin(recipe.to_table(), data))
         world.lead(lambda: run.rewind(progress.step, progress.evaluated_step))
 
-        stop = Interruption(world)
-        loop = Loop(recipe, problems, held_out, progress, coordinator, episodes, learner, run, saver, display, stop, mllog)
+        pipeline = Pipeline(recipe, problems, coordinator, episodes, Interruption(world))
+        loop = Loop(recipe, held_out, progress, pipeline, learner, saver, Journal(run, world, display, mllog))
         stack.enter_context(display)
         world.lead(lambda: stack.enter_context(recipe.trackers.following(run, display)))
         display.start(progress.step, run.metrics)
-        stop.run(loop.train())
+        pipeline.interruption.run(loop.train())
 
 
 def _train_stages(stages: Mapping[str, Recipe], run: RunFolder, model: str, world: World, quiet: bool) -> str:

@@ -1,12 +1,12 @@
 """Opens a transformers causal LM. Only safetensors are read."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.distributed import DistributedConfig
+from transformers.distributed.configuration_utils import DistributedConfig
 from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -19,7 +19,7 @@ from etude.models.source import reading
 def load_network(
     name: str, device: torch.device, dtype: torch.dtype, share_prompts: bool, sharding: Sharding | None = None
 ) -> CausalNetwork:
-    with reading(name), _slicing_first(sharding) if sharding else nullcontext({}) as options:
+    with reading(name), _slicing_first(sharding) as options:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
@@ -50,12 +50,15 @@ def shard(model: Any, sharding: Sharding) -> None:
 
 
 @contextmanager
-def _slicing_first(sharding: Sharding) -> Iterator[dict[str, Any]]:
+def _slicing_first(sharding: Sharding | None) -> Iterator[dict[str, Any]]:
     """Options under which transformers reads only this process's slice of each weight.
 
     It offers no way to choose FSDP2's units, and its own would make each chunk of the head an exchange. So etude's
     step stands in for its own, between building the empty model and filling it.
     """
+    if not sharding:
+        yield {}
+        return
 
     def distribute(model: Any, *_: object) -> Any:
         del model.config.distributed_config  # or `save_pretrained` would wait for the other processes

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -38,7 +38,7 @@ class _Reload(BaseModel):
         weights_path: Path
 
     method: Literal["reload_weights"]
-    kwargs: Arguments  # type: ignore[no-redef]  # pydantic's plugin has a `kwargs` of its own
+    arguments: Arguments = Field(alias="kwargs")
 
 
 class _Label(BaseModel):
@@ -98,7 +98,7 @@ async def _load_adapter(worker: Worker, request: Request) -> Json:
 
 
 async def _reload(worker: Worker, request: Request) -> Json:
-    folder = _Reload.model_validate_json(await _body(request)).kwargs.weights_path
+    folder = _Reload.model_validate_json(await _body(request)).arguments.weights_path
     await worker.load(folder, worker.name or str(folder))
     return {"results": [None]}
 

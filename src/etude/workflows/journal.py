@@ -1,0 +1,45 @@
+"""Tells the run folder, the terminal and MLPerf's log what a run has done."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from etude.core.protocols import Codec
+from etude.core.records import Group
+from etude.core.world import World
+from etude.report.terminal import TrainingDisplay
+from etude.runs.attempts import attempt_record
+from etude.runs.logs import Log, Record
+from etude.runs.run import RunFolder
+from etude.workflows.mllog import Mllog
+
+
+@dataclass(frozen=True)
+class Journal:
+    run: RunFolder
+    world: World
+    display: TrainingDisplay
+    mllog: Mllog
+
+    def step(self, metrics: Record, attempts: Sequence[Record]) -> None:
+        self._append(self.run.rollouts(metrics["step"]), attempts)
+        self._append(self.run.metrics, [metrics])
+        self.mllog.step_ends(metrics)
+        self.display.step(metrics)
+
+    def evaluation(self, step: int, domains: Sequence[Record], attempts: Sequence[Record], figure: float) -> None:
+        self._append(self.run.eval_attempts(step), attempts)
+        self._append(self.run.evals, domains)
+        self.mllog.evaluation_ends(step, figure)
+        for domain in domains:
+            self.display.evaluation(domain)
+
+    def _append(self, log: Log, records: Sequence[Record]) -> None:
+        self.world.lead(lambda: log.append(records))
+
+
+def training_attempts(groups: Sequence[Group], codec: Codec) -> list[Record]:
+    return [
+        {"draw": group.draw.id, "advantage": advantage, **attempt_record(group.problem, sample, rollout, codec)}
+        for group in groups
+        for sample, (rollout, advantage) in enumerate(zip(group.rollouts, group.advantages, strict=True))
+    ]
