@@ -143,9 +143,9 @@ def test_a_checkpoint_that_fails_halfway_leaves_the_one_before(recipe, monkeypat
 
 @pytest.mark.parametrize("file", ["optimizer/*.safetensors", "state.json", "adapter_model.safetensors"])
 def test_a_damaged_checkpoint_is_named(recipe, file):
-    [path] = (train(recipe, steps=1).path / "checkpoints/step-000001").glob(file)
+    [path] = (train(recipe, steps=2).path / "checkpoints/step-000002").glob(file)
     path.write_bytes(b"{torn")
-    with pytest.raises(EtudeError, match="step-000001"):
+    with pytest.raises(EtudeError, match="step-000002"):
         train(recipe)
 
 
