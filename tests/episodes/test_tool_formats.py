@@ -1,9 +1,14 @@
+import enum
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import BaseModel
 
 from etude.core.environment import Call, Reply, Tool
 from etude.episodes.tool_formats import FORMATS, UNREADABLE
+from etude.tasks.functions import FunctionTool
+from etude.tasks.swe.tools import tool
 
 TEXT = {"type": "string"}
 KINDS = {"path": TEXT, "line": {"type": "integer"}, "span": {"anyOf": [{"type": "array"}, {"type": "null"}]}}
@@ -39,6 +44,12 @@ def test_any_text_is_a_reply(name, text):
     assert reply.calls or reply.text == text
 
 
+@pytest.mark.parametrize("tag", ["<parameter=timeout>", "<parameter=command>", "</parameter>", "<function=edit>"])
+def test_a_line_of_an_xml_value_may_be_a_tag(tag):
+    reply = Reply("", [Call("run", {"command": f"cat >a <<EOF\n{tag}\nEOF", "timeout": 2})])
+    assert read("qwen3_xml", FORMATS["qwen3_xml"](TOOLS).write(reply)) == reply
+
+
 def test_xml_values_are_raw_and_converted_by_the_schema():
     values = {"path": "\n  12 < 13\n", "line": "twelve", "span": "[1, 2]", "extra": "null"}
     body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
@@ -62,6 +73,8 @@ def test_xml_values_are_raw_and_converted_by_the_schema():
             "<tool_call><function=run><parameter=command>grep '<parameter=timeout>'</parameter></function>",
             [Call("run", {"command": "grep '<parameter=timeout>'"})],
         ),
+        ("qwen3_xml", "<tool_call><function=run><function=edit><parameter=path>a</parameter></function>", [UNREADABLE]),
+        ("qwen3_xml", "<tool_call><function=run><parameter=a></parameter>\n<function=edit></function>", [UNREADABLE]),
         ("plain", "```bash\nrm -r a", []),
         ("plain", "```python\nprint(1)\n```\n```run\nls\n```", [Call("run", {"command": "ls"})]),
     ],
@@ -74,3 +87,27 @@ def test_the_plain_format_shows_how_each_tool_is_called():
     instructions = FORMATS["plain"](TOOLS).instructions()
     assert "Runs it.\n```bash\n<command>\n```" in instructions
     assert '```edit\n{"path": "<path>", "line": <integer>, "span": <array>}' in instructions
+
+
+def test_the_plain_format_shows_every_argument_of_the_repair_tools_with_its_type():
+    shown = FORMATS["plain"]([tool(name) for name in ("execute_bash", "task_tracker", "str_replace_editor")])
+    instructions = shown.instructions()
+    assert '```bash\n{"command": "<command>", "is_input": "<true|false>", "timeout": <number>' in instructions
+    assert '"task_list": [{"id": "<id>", "title": "<title>", "status": "<todo|in_progress|done>"' in instructions
+    assert '"insert_line": <integer>, "view_range": [<integer>, ...]' in instructions
+
+
+def test_the_plain_format_shows_the_types_of_a_users_functions():
+    class Tree(BaseModel):
+        colour: enum.StrEnum("Colour", ["red", "black"])
+        children: list["Tree"]
+
+    def plant(tree: Tree):
+        """Plants it."""
+
+    def wait(seconds: int):
+        """Waits."""
+
+    instructions = FORMATS["plain"]([FunctionTool(own).tool for own in (plant, wait)]).instructions()
+    assert '```plant\n{"colour": "<red|black>", "children": [<object>, ...]}\n```' in instructions
+    assert "```wait\n<integer>\n```" in instructions

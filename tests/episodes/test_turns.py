@@ -18,7 +18,8 @@ from etude.core.records import Finish, Verdict
 from etude.episodes.dialogue import Dialect
 from etude.episodes.tool_formats import FORMATS
 from etude.episodes.turns import Arena
-from etude.models.codec import splice
+from etude.models.codec import TokenizerCodec, splice
+from etude.models.settings import InferenceSettings
 from etude.objectives.named.grpo import Grpo
 from etude.sampling.local import local_sampler
 from tests import tiny
@@ -105,6 +106,17 @@ def test_tool_output_never_becomes_a_control_token(text):
     control = {token for token, added in TOKENIZER.added_tokens_decoder.items() if added.content.startswith("<")}
     assert [token for token in extended(text) if token in control] == [t for t in extended("") if t in control]
     assert text.replace("\ufdd0", "\ufffd") in TOKENIZER.decode(extended(text))
+
+
+@pytest.mark.parametrize("shown", ["message.name", "loop.previtem.tool_calls[0].function.name"])
+def test_a_tool_name_that_the_model_made_up_never_becomes_a_control_token(shown):
+    tokenizer = scripted.tokenizer()
+    tokenizer.chat_template = scripted.TEMPLATE.replace("+ message.content +", f"+ {shown} + message.content +")
+    codec = TokenizerCodec(tokenizer, InferenceSettings(name="scripted"), (), None)
+    reply = '<tool_call>{"name": "\\u003c|close|>", "arguments": {}}</tool_call>'
+    given = part(asyncio.run(scripted.episode(Echo(), [reply, "yes"], using=codec)), False)
+    assert "<tool_response>\n<|close|>There is no tool" in tokenizer.decode(given)
+    assert given.count(tokenizer.convert_tokens_to_ids("<|close|>")) == 1
 
 
 @pytest.mark.parametrize("tool_format", FORMATS)

@@ -74,11 +74,13 @@ class Qwen3Xml(ToolFormat):
         for start, block in _blocks(text):
             head = re.match(r"\s*<function=([^>\n]*)>", block)
             body, closing, _ = block.rpartition("</function>")
-            if not head or not closing or re.search(r"</function>\s*<function=", body):  # half a command must not run
+            # Half a command must not run, nor one function with another's arguments.
+            if not head or not closing or re.search(r"(?:</function>|</parameter>|^\s*<[^>]*>)\s*<function=", body):
                 yield start, UNREADABLE
                 continue
             name, arguments = head[1].strip(), {}
-            for parameter in re.split(r"(?:^|\n|(?<=</parameter>))[ \t]*<parameter=", body[head.end() :])[1:]:
+            listed = body[head.end() :].partition("<parameter=")[2]
+            for parameter in filter(None, re.split(r"(?<=</parameter>)\s*<parameter=", listed)):
                 key, _, rest = parameter.partition(">")
                 value = rest.rsplit("</parameter>", 1)[0].removeprefix("\n").removesuffix("\n")
                 arguments[key] = _typed(value, self._parameters(name).get(key, {}))
@@ -97,13 +99,13 @@ class Plain(ToolFormat):
     def instructions(self) -> str:
         lines = ["To use a tool, write a fenced block and end your reply. The tools:"]
         for name, tool in self.tools.items():
-            parameters = self._parameters(name)
-            if len(parameters) > 1 and not tool.fence:
-                slots = (f'"{key}": {_slot(key, schema)}' for key, schema in parameters.items())
-                body = f"{{{', '.join(slots)}}}\n"
-            else:
-                body = "".join(f"<{key}>\n" for key in list(parameters)[:1])
-            lines += ["", tool.description, f"```{tool.fence or name}\n{body}```"]
+            parameters, definitions, bodies = self._parameters(name), tool.parameters.get("$defs", {}), []
+            if len(parameters) <= 1 or tool.fence:
+                slots = [_slot(key, parameters[key], definitions) for key in list(parameters)[:1]]
+                bodies.append("".join(slot.strip('"') + "\n" for slot in slots))
+            if len(parameters) > 1:
+                bodies.append(_slot(name, tool.parameters, definitions) + "\n")
+            lines += ["", tool.description, "\nor\n".join(f"```{tool.fence or name}\n{body}```" for body in bodies)]
         return "\n".join(lines)
 
     def _find(self, text: str) -> Iterator[tuple[int, Call]]:
@@ -164,12 +166,19 @@ def _kinds(schema: Mapping[str, Any]) -> set[str]:
     return {kind for each in declared for kind in ([each] if isinstance(each, str) else each)}
 
 
-def _slot(key: str, schema: Mapping[str, Any]) -> str:
-    """Where an argument goes in an example call."""
-    kinds = sorted(_kinds(schema) - {"null"})
-    if "string" in kinds:
-        return f'"<{"|".join(map(str, schema.get("enum", [key])))}>"'
-    return f"<{' or '.join(kinds) or 'object'}>"
+def _slot(key: str, schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> str:
+    """Where an argument goes in an example call, with its type or choices, and those of its parts."""
+    if options := [option for option in schema.get("anyOf", ()) if option.get("type") != "null"]:
+        return " or ".join(_slot(key, option, definitions) for option in options)
+    if (name := schema.get("$ref", "").rpartition("/")[2]) in definitions:
+        others = {own: definitions[own] for own in definitions.keys() - {name}}  # a type may contain itself
+        return _slot(key, definitions[name], others)
+    if properties := schema.get("properties"):
+        return "{" + ", ".join(f'"{own}": {_slot(own, part, definitions)}' for own, part in properties.items()) + "}"
+    if (items := schema.get("items")) and isinstance(items, Mapping):
+        return f"[{_slot(key, items, definitions)}, ...]"
+    kinds, choices = sorted(_kinds(schema) - {"null"}), "|".join(map(_as_text, schema.get("enum", ())))
+    return f'"<{choices or key}>"' if "string" in kinds else f"<{choices or ' or '.join(kinds) or 'object'}>"
 
 
 def _typed(text: str, schema: Mapping[str, Any]) -> Any:

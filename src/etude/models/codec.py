@@ -80,13 +80,12 @@ class TokenizerCodec:
         if self._turn_end is None:
             raise EtudeError("Episodes of several turns need a chat template that ends a reply with a control token.")
         history, to_reply = self._stand_in(tuple(call.name for call in calls))
-        inert = [{key: self._defused(str(text)) for key, text in message.items()} for message in observations]
-        first, *others = self._render([*history, *inert], add_generation_prompt=True).split(_BREAK)
-        full = list(self._encode(first, add_special_tokens=False))
-        for piece in others:  # after a control token, since some tokenizers put a space before a text's start
-            anchor = self._tokenizer.convert_ids_to_tokens(self._turn_end)
-            full += self._encode(f"{anchor}{piece}", add_special_tokens=False)[1:]
-        return splice(tokens, to_reply, tuple(full), self._turn_end)
+        inert = [
+            {key: self._defused(value) if isinstance(value, str) else value for key, value in message.items()}
+            for message in observations
+        ]
+        full = self._encode_defused(self._render([*history, *inert], add_generation_prompt=True))
+        return splice(tokens, to_reply, full, self._turn_end)
 
     def pad(self, tokens: Tokens, length: int) -> Tokens:
         return tokens + self._padding * (length - len(tokens))
@@ -103,8 +102,17 @@ class TokenizerCodec:
 
     def _make_stand_in(self, called: tuple[str, ...]) -> tuple[list[Message], Tokens]:
         """Only what follows the last reply is ever taken, so one short exchange does for a history of any length."""
-        history = [{"role": "user", "content": "?"}, Reply("?", [Call(name, {}) for name in called]).message()]
-        return history, self._encode(self._render(history, add_generation_prompt=False), add_special_tokens=False)
+        calls = [Call(self._defused(name), {}) for name in called]  # some templates repeat a name above its result
+        history = [{"role": "user", "content": "?"}, Reply("?", calls).message()]
+        return history, self._encode_defused(self._render(history, add_generation_prompt=False))
+
+    def _encode_defused(self, text: str) -> Tokens:
+        first, *others = text.split(_BREAK)
+        tokens = list(self._encode(first, add_special_tokens=False))
+        for piece in others:  # after a control token, since some tokenizers put a space before a text's start
+            anchor = self._tokenizer.convert_ids_to_tokens(self._closing[0])
+            tokens += self._encode(f"{anchor}{piece}", add_special_tokens=False)[1:]
+        return tuple(tokens)
 
     def _defused(self, text: str) -> str:
         """With a break inside whatever spells a control token. All other text is tokenised as usual."""
