@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -31,6 +32,15 @@ def test_a_map_of_other_data_is_an_error_with_the_counts(tmp_path):
     assert means(tmp_path, rows, [{}] * 2, strict_metadata=False) == [0.5, None]
     with pytest.raises(EtudeError, match="it has 0 of the 2 problems"):
         means(tmp_path, rows[1:], [{}] * 2, strict_metadata=False)
+
+
+def test_one_data_sets_map_does_not_cover_another_with_the_same_row_numbers(tmp_path):
+    (tmp_path / "map.jsonl").write_text(json.dumps(entry(0.5, index=0)))
+    settings = Mapped.parse({"map": tmp_path / "map.jsonl", "id_column": "index"})
+    first, again = problems_of([{"index": 0}] * 2)
+    assert [own.mean for own in settings.difficulties([first, again])] == [0.5, 0.5]
+    with pytest.raises(EtudeError, match=r"1 of the 2 problems have the id of another domain's.*'0' in test and code"):
+        settings.difficulties([first, replace(again, domain="code", prompt="Sort a list.")])
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,11 @@ def test_counts_are_read_as_open_instruct_reads_them():
     assert [counts(case["row"]) for case in cases] == [case["expected"] for case in cases]
 
 
+def test_a_rate_with_a_decimal_comma_is_checked_like_any_other():
+    rows = [{"pass_count": "3", "num_samples": "8", "pass_rate": rate} for rate in ("0,375", "0,5")]
+    assert list(map(counts, rows)) == [[3, 8], None]
+
+
 def test_a_list_of_attempts_is_counted():
     lists = [[1, 0.0, 0.5, None, 10], [True, False], "[True, False, 1]", [], ["yes"], [[1]], "[1,", 3]
     assert [counts({"attempt_scores": own}) for own in lists] == [[2, 4], [1, 2], [2, 3], *[None] * 5]

@@ -115,6 +115,14 @@ def test_what_cannot_be_mapped_is_refused_and_nothing_is_written(tmp_path, rows,
     assert (list(tmp_path.iterdir()), load(source)) == ([source], rows)
 
 
+@pytest.mark.parametrize("out", ["map.jsonl", "maps"])
+def test_a_map_in_the_input_folder_is_not_read_back_as_input(tmp_path, out):
+    save(tmp_path / "in.jsonl", ROWS)
+    build_map(str(tmp_path), tmp_path / out, MapSettings())
+    with pytest.raises(EtudeError, match="would be read as input"):
+        build_map(str(tmp_path), tmp_path / out, MapSettings())
+
+
 def test_a_tasks_name_cannot_lead_out_of_the_folder(tmp_path):
     source = save(tmp_path / "in.jsonl", [ROWS[1] | {"dataset": "../../up\0", "generator_model": "é" * 500}])
     build_map(str(source), tmp_path / "out", MapSettings())

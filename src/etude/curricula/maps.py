@@ -76,7 +76,23 @@ class Mapped(Settings):
                 f"its {len(entries):,} rows match none. The first id missing is {missing[0]!r:.80}.\n{remedy}"
                 + ("." if len(missing) == len(keys) else "; curriculum.strict_metadata=false allows gaps.")
             )
+        if column and len(set(keys)) < len(keys):
+            self._refuse_shared_ids(column, keys, problems)
         return [entries.get(key, Difficulty()) for key in keys]
+
+    def _refuse_shared_ids(self, column: str, keys: Sequence[str | None], problems: Sequence[Problem]) -> None:
+        """Each data set of a mix may number its rows from 0, and one's map would then seem to cover them all."""
+        owners: dict[str | None, Problem] = {}
+        pairs = ((key, owners.setdefault(key, own), own) for key, own in zip(keys, problems, strict=True) if key)
+        if clashes := [
+            (key, a.domain, b.domain) for key, a, b in pairs if a.domain != b.domain and a.prompt != b.prompt
+        ]:
+            key, first, second = clashes[0]
+            raise EtudeError(
+                f"The map {self.map} cannot be matched by {column}: {len(clashes):,} of the {len(keys):,} problems "
+                f"have the id of another domain's, such as {key!r:.80} in {first} and {second}. Make the map from an "
+                "evaluation of the mix, or set curriculum.id_column to a column that tells them apart."
+            )
 
     def _entries(self) -> tuple[str | None, dict[str | None, Difficulty]]:
         """The training rows' column to match, None for their ids, and the entries by its values."""

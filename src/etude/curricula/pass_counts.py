@@ -51,7 +51,7 @@ class Columns(Settings):
         if not 0 < attempts <= MOST_ATTEMPTS or passes > attempts:
             raise ValueError(f"it has {passes} passes in {attempts} attempts.")
         if rate is not None:
-            number = as_number(rate)
+            number = as_number(rate.replace(",", ".") if isinstance(rate, str) else rate)  # a decimal comma
             if number is None or not 0 <= number <= 1 or not math.isclose(number, passes / attempts, abs_tol=1e-8):
                 raise ValueError(f"'{self.pass_rate}' is {rate!r:.40}, but the counts are {passes}/{attempts}.")
         return passes, attempts

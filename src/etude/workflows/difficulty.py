@@ -71,7 +71,7 @@ def build_map(source: str, out: Path, settings: MapSettings, quiet: bool = False
         raise EtudeError(f"--out must be a file that ends in .jsonl, or a folder that does not, and {out} is neither.")
     if out.resolve() == Path(source).resolve():
         raise EtudeError("--out is the input itself, whose skipped rows would be lost. Choose another.")
-    rows, origin = _open(source, settings)
+    rows, origin = _open(source, out, settings)
     with tempfile.TemporaryFile() as spool:
         tables = _read(rows, source, settings, spool, display)
         ranks = {
@@ -86,7 +86,7 @@ def build_map(source: str, out: Path, settings: MapSettings, quiet: bool = False
     return ranks
 
 
-def _open(source: str, settings: MapSettings) -> tuple[Iterable[PlacedRow], dict[str, str | None]]:
+def _open(source: str, out: Path, settings: MapSettings) -> tuple[Iterable[PlacedRow], dict[str, str | None]]:
     """The rows, and where they are from in open-instruct's terms."""
     origin = {"dataset_repo_id": source, "config_name": None, "split": "train"}
     if (tallies := tallies_in(Path(source), settings.first_step)) is not None:
@@ -96,6 +96,9 @@ def _open(source: str, settings: MapSettings) -> tuple[Iterable[PlacedRow], dict
     names = [name for _, name in settings.columns if name]
     located = sources.locate(source, sources.Hub(source), "train", "ATTEMPTS")
     if isinstance(located, list):
+        written = (file for file in located if out.resolve() in (file.resolve(), file.resolve().parent))
+        if Path(source).is_dir() and (inside := next(written, None)):
+            raise EtudeError(f"{inside} would be read as input, and --out may overwrite it. Choose an --out elsewhere.")
         return itertools.chain.from_iterable(read_rows(file, names, ".jsonl") for file in located), origin
     origin = {"dataset_repo_id": located.id, "config_name": located.config, "split": located.split}
     return sources.read(located, names, "ATTEMPTS"), origin

@@ -17,7 +17,7 @@ from etude.core.errors import EtudeError
 from etude.core.protocols import Request
 from etude.core.records import Finish
 from etude.core.world import ALONE, World
-from etude.sampling.remote.nccl import Receivers, checkpoint_weights
+from etude.sampling.remote.nccl import NcclRefit, Receivers, checkpoint_weights
 from etude.sampling.remote.pool import Pool
 from etude.sampling.remote.refit import pause
 from etude.sampling.remote.sampler import RemoteSampler
@@ -184,6 +184,13 @@ def test_an_unfit_server_is_refused_with_the_remedy(servers, session, path, answ
         session(servers[:1], retries=0)
 
 
+def test_a_server_that_refuses_the_weights_is_not_left_paused(servers, session):
+    servers[0].script["/v1/load_lora_adapter"] = [(403, {"error": {"message": "another run's", "type": "x"}})]
+    with pytest.raises(EtudeError, match="another run's"):
+        session(servers[:1])
+    assert [path for path, _ in servers[0].heard[-3:]] == ["/pause?mode=keep", "/v1/load_lora_adapter", "/resume"]
+
+
 def test_vllm_is_refused_for_a_diffusion_model(servers, session):
     policy = tiny.policy(str(Path(__file__).parents[2] / "fixtures/checkpoints/llada"))
     with pytest.raises(EtudeError, match="cannot sample a diffusion model"):
@@ -201,6 +208,17 @@ def test_each_server_joins_the_transfer_after_the_workers_before_it(servers):
     assert [server.heard for server in servers] == [
         [("/init_weight_transfer_engine", {"init_info": {"rank_offset": offset, "world_size": 7}})] for offset in (1, 5)
     ]
+
+
+@pytest.mark.parametrize(("processes", "error"), [(1, EtudeError), (2, ConnectionError)])
+def test_a_failed_transfer_leads_to_a_save_only_if_no_other_process_must_join_it(model, processes, error):
+    def send_weights():
+        raise EtudeError("A server failed")
+
+    policy = tiny.policy(model())
+    policy.world = World(0, processes)
+    with pytest.raises(error, match="A server failed"):
+        asyncio.run(NcclRefit(policy, None)._on_thread(send_weights))
 
 
 def test_a_transfer_sends_the_tensors_of_a_checkpoint_under_their_names(model, tmp_path):

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from etude.core.errors import EtudeError
+from etude.models.hardware import enter_device
 from etude.models.policy import Policy
 from etude.models.sharding import whole
 from etude.sampling.remote.pool import Pool
@@ -62,10 +62,16 @@ class NcclRefit:
         """vLLM's engine blocks, while the event loop must carry its requests."""
 
         def on_device() -> Any:
-            with torch.cuda.device(self._policy.device):
-                return work()
+            enter_device(self._policy.device)
+            return work()
 
-        return await asyncio.to_thread(on_device)
+        try:
+            return await asyncio.to_thread(on_device)
+        except EtudeError as error:
+            if self._policy.world.size == 1:
+                raise
+            # Only the leader knows, and the others may be gathering a weight. To save, it would wait for them for ever.
+            raise ConnectionError(str(error)) from error
 
 
 class Receivers:

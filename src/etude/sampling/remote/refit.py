@@ -36,13 +36,11 @@ class FolderRefit:
 
         async def refit(server: Server) -> None:
             await pause(server)
-            if self._policy.adapter:
-                body = {"lora_name": ADAPTER_NAME, "lora_path": str(path), "load_inplace": True}
-                await server.post("/v1/load_lora_adapter", body)
-            else:
-                await server.post(
-                    "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}
-                )
+            try:
+                await self._load(server, str(path))
+            except EtudeError:
+                await server.post("/resume")  # it may be another run's, whose requests would wait for ever
+                raise
             await resume(server, label)
 
         await self._pool.lead(refit)
@@ -53,6 +51,13 @@ class FolderRefit:
     def close(self) -> None:
         if self._policy.world.is_leader:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def _load(self, server: Server, path: str) -> None:
+        if self._policy.adapter:
+            body = {"lora_name": ADAPTER_NAME, "lora_path": path, "load_inplace": True}
+            await server.post("/v1/load_lora_adapter", body)
+        else:
+            await server.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
 
 
 async def pause(server: Server) -> None:
