@@ -18,6 +18,7 @@ from etude.core.errors import EtudeError
 from etude.core.records import Finish
 from etude.episodes.turns import Arena
 from etude.sandbox.backends import Apptainer, Bubblewrap, Docker, Image
+from etude.sandbox.bubblewrap import SandboxError
 from etude.tasks.named.r2e_gym import R2EGym
 from etude.tasks.swe.agent import Agent
 from tests.sandbox.fixtures import bubblewrap  # noqa: F401
@@ -120,6 +121,27 @@ def test_a_hang_a_flood_and_a_killed_sandbox_each_affect_only_their_own_episode(
     assert [rollout.verdict.correct for rollout in (hung, flooded, forked, wrecker)] == [True] * 4
     assert (killed.finish, killed.verdict.error) == (Finish.CRASHED, "The sandbox was killed from outside.")
     assert no_container_is_left(task.sandbox)
+
+
+@pytest.mark.usefixtures("bubblewrap")
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_a_sandbox_ends_with_bubblewraps_outer_process(is_stuck):
+    word = f"etude-test-{uuid.uuid4()}"
+
+    async def kill_and_go_on():
+        async with Bubblewrap().open(Image()) as session:
+            await session.run(f"(exec -a {word} sleep 100) &")
+            eventually(lambda: processes_named(word))
+            outer = session.process.pid
+            if is_stuck:  # so that it cannot see its input close
+                os.kill(int(Path(f"/proc/{outer}/task/{outer}/children").read_text()), signal.SIGSTOP)
+            session.process.kill()
+            session.process.wait()
+            await session.run("sleep 1", seconds=5)
+
+    with pytest.raises(SandboxError, match="killed from outside"):
+        asyncio.run(kill_and_go_on())
+    eventually(lambda: not processes_named(word))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

@@ -206,7 +206,8 @@ class Session:
             self.terminal.read()
             if until():
                 return True
-            if self._replies.is_closed:
+            # The sandbox outlives an engine that is killed, and keeps the pipes open.
+            if self._replies.is_closed or (self.process.poll() or 0) < 0:
                 raise await self._cause_of_death()
             if time.monotonic() >= deadline:
                 return False
@@ -243,10 +244,11 @@ class Session:
         os.close(self.terminal.near)
 
     def _end(self) -> int:
-        try:
+        with suppress(subprocess.TimeoutExpired):
             self.process.wait(_END_SECONDS)
-        except subprocess.TimeoutExpired:
-            os.killpg(self.process.pid, signal.SIGKILL)
+        if self.process.returncode is None or self.process.returncode < 0:  # Only its exit shows that all has ended.
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         if (status := self.process.wait()) and self._launch.removal:
             subprocess.run(self._launch.removal, env=self._launch.variables, capture_output=True, check=False)
         return status
