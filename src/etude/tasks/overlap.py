@@ -12,6 +12,7 @@ from etude.tasks.problems import Problems
 def overlap(train: Sequence[Problem], test: Sequence[Problem]) -> list[str]:
     """The ids of the test problems whose prompt is also in training, white space and system messages aside.
 
+    A task's own `identity` takes the prompt's place, unless the problems come as a list.
     Pass what `Task.problems` returned, or slices of it: a list of problems has to be digested again, examples and all.
     """
     if isinstance(train, Problems) != isinstance(test, Problems):

@@ -2,6 +2,7 @@ import pytest
 
 from etude.core.environment import Call, Transcript
 from etude.tasks.named.bugs import OPERATIONS, TEMPLATES, Bugs
+from etude.tasks.overlap import overlap
 from tests.sandbox.fixtures import bubblewrap  # noqa: F401
 from tests.tasks.swe.scripted import bash, play
 
@@ -24,6 +25,13 @@ def shape(row):
 def test_no_held_out_template_is_trained_on(task):
     train, test = ({shape(problem.row) for problem in task.problems(split)} for split in ("train", "test"))
     assert (len(train), len(test), train & test) == (len(TEMPLATES["train"]), len(TEMPLATES["test"]), set())
+
+
+def test_a_held_out_problem_overlaps_only_if_its_file_is_trained_on_too(task):
+    train, test = task.problems("train"), task.problems("test")
+    assert {problem.prompt for problem in test} <= {problem.prompt for problem in train}
+    assert overlap(train, test) == []
+    assert overlap(Bugs(train=[test[3].row]).problems("train"), test) == [test[3].id]
 
 
 def test_every_template_computes_its_operator_and_holds_no_other():

@@ -17,6 +17,7 @@ from etude.sandbox.backends import Backend, Bubblewrap, Image
 from etude.sandbox.session import Session
 from etude.tasks.bases.generated import Generator
 from etude.tasks.bases.repair import RepairTask
+from etude.tasks.problems import digest
 from etude.tasks.swe.agent import Agent
 
 OPERATIONS = {
@@ -103,6 +104,9 @@ class Bugs(RepairTask):
 
     def question(self, row: Row) -> str:
         return str(row["issue"])
+
+    def identity(self, row: Row) -> int:
+        return digest((super().identity(row), row["source"]))
 
     def transcript(self, problem: Problem) -> Sequence[Message]:
         row, rng = problem.row, random.Random(derive_seed(self.generate.seed, "guess", problem.id))
