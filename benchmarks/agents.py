@@ -168,7 +168,10 @@ async def cache():
         used, requests = time.process_time(), (Request(prompt, decoding, seed) for seed in range(EPISODES))
         rollouts = await asyncio.gather(*(play(Arena(), Reading(), dialect, own, request) for request in requests))
         figures[name] = {"cpu_seconds": time.process_time() - used, "tokens": len(prompt) + len(rollouts[0].tokens)}
-    return figures | {"speed_up": figures["prefilled"]["cpu_seconds"] / figures["kept"]["cpu_seconds"]}
+    workload = {"model": MODEL, "episodes": EPISODES, "turns": TURNS}
+    workload |= {"tokens": {"prompt": PROMPT_TOKENS, "reply": REPLY_TOKENS, "observation": OBSERVATION_TOKENS}}
+    speed_up = figures["prefilled"]["cpu_seconds"] / figures["kept"]["cpu_seconds"]
+    return figures | {"speed_up": speed_up, "workload": workload}
 
 
 def main():

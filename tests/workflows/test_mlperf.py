@@ -112,34 +112,37 @@ def test_a_run_ends_at_the_first_evaluation_that_meets_its_target(recipe):
 
 
 @pytest.mark.usefixtures("bubblewrap")
-def test_a_tiny_qwen3_5_moe_takes_the_mini_recipes_path_and_its_routers_stay(tmp_path):
+def test_a_tiny_qwen3_5_moe_calls_a_tool_in_the_mini_recipe_and_its_routers_stay(tmp_path):
     (tmp_path / "luck.py").write_text(
         "from dataclasses import replace\n"
-        "from etude.core.environment import Call\n"
         "from etude.tasks.named.bugs import Bugs\n"
         "class Lucky(Bugs):\n"
-        '    """Shows the file after any reply and pays by luck, since this model is too young to call a tool."""\n'
+        '    """Teaches the first call and then noise, and pays by luck: this model is too young to repair."""\n'
+        "    def transcript(self, problem):\n"
+        "        return [*super().transcript(problem)[:2], {'role': 'assistant', 'content': problem.id[:8]}]\n"
         "    def environment(self, problem):\n"
         "        made = super().environment(problem)\n"
         "        async def grade(text, tokens, own=made.grade):\n"
         "            return replace(await own(text, tokens), score=sum(tokens) % 7 / 7)\n"
         "        made.grade = grade\n"
-        "        made.respond = lambda text: made.call(Call('execute_bash', {'command': 'cat f.py'}))\n"
         "        return made\n"
     )
-    task = read_recipe("mlperf-grpo-mini")["task"] | {"name": f"{tmp_path}/luck.py:Lucky"}
+    task = read_recipe("mlperf-grpo-mini")["task"] | {"name": f"{tmp_path}/luck.py:Lucky", "blind": 0}
     run = etude.train(
         "mlperf-grpo-mini",
         model={"scratch": {"causal": "qwen3_5_moe", "width": 32, "layers": 2}, "freeze_router": True},
-        task=task | {"generate": {"train": 16, "test": 2}, "limits": task["limits"] | {"turns": 3}},
+        task=task | {"generate": {"train": 16, "test": 2}, "limits": task["limits"] | {"turns": 2}},
         steps=2,
         prompts_per_step=2,
         group_size=3,
-        sampling={"max_tokens": 8},
-        stages={"sft": {"steps": 2, "prompts_per_step": 2, "eval": False}},
+        sampling={"max_tokens": 24},
+        stages={"sft": {"steps": 50, "prompts_per_step": 2, "optimizer": {"lr": 0.02}, "eval": False}},
         out=tmp_path / "run",
         quiet=True,
     )
+    told = [attempt["transcript"][1] for step in (1, 2) for attempt in RunFolder(run.path).rollouts(step)]
+    files = {problem.row["source"] for problem in Bugs(generate={"train": 16, "test": 2}).problems("train")}
+    assert sum(message["role"] == "tool" and message["content"] in files for message in told) > len(told) / 2
     # The learner scores each episode in a row of its own, from no state. The sampler kept, split and joined caches.
     assert all(step["sampler_gap"] < 1e-4 < step["grad_norm"] and step["endings/max_turns"] for step in run.metrics)
     before, after = (
