@@ -61,8 +61,10 @@ class Policy:
         read = functools.partial(self.network.read, views)
         # An adapter casts its own weights, and its base is held in `dtype` already.
         casts_weights = self.adapter is None and self.dtype is not torch.float32
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=casts_weights):
+        casting = functools.partial(torch.autocast, self.device.type, torch.bfloat16, enabled=casts_weights)
+        with casting(cache_enabled=False):  # the cache would hold every layer whole, though sliced or recomputed
             states = self.sharding.run(read) if self.sharding else read()
+        with casting():
             scores = read_out(self.network, states, views, frozen_head=self.adapter is not None)
         if self.sharding and not states.requires_grad:
             self.sharding.release()

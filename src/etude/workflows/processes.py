@@ -8,7 +8,7 @@ import socket
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -83,24 +83,23 @@ def launch(job: Callable[[], None], count: int) -> None:
         try:
             while not context.join(grace_period=10):
                 pass
-        except ProcessException:
-            raise _cause([process.exitcode for process in context.processes], folder) from None
+        except ProcessException as first:
+            raise _cause(first.error_index, context.processes[first.error_index].exitcode, folder) from None
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
 
-def _cause(statuses: Sequence[int], folder: Path) -> BaseException:
-    """What went wrong first. The other processes then fail too, for want of an answer."""
-    killed = [(rank, signal.Signals(-status)) for rank, status in enumerate(statuses) if status < 0]
+def _cause(rank: int, status: int, folder: Path) -> BaseException:
+    """Given the first process to fail. The others then fail for want of an answer, or are killed as they wait."""
     reports = sorted(folder.glob("*.error"), key=lambda report: int(report.stem))
     if reports:
         error: BaseException = pickle.loads(reports[0].read_bytes())
-        if not (killed and isinstance(error, RuntimeError) and killed[0][1] != signal.SIGTERM):
+        if status > 0 or not isinstance(error, RuntimeError):
             return error
-    if not killed:
-        return EtudeError(f"The processes ended with the statuses {statuses}. The same command resumes.")
-    rank, cause = killed[0]
+    if status > 0:
+        return EtudeError(f"Process {rank} ended with the status {status}. The same command resumes.")
+    cause = signal.Signals(-status)
     hint = ", as happens when memory runs out" if cause == signal.SIGKILL else ""
     return EtudeError(f"Process {rank} was ended by {cause.name}{hint}. The same command resumes.")
 

@@ -12,6 +12,7 @@ from etude.core.protocols import Stateful
 from etude.learner.optimizer import Optimizer
 from etude.learner.reference import Reference
 from etude.learner.storage import load_tensors, save_tensors
+from etude.models.hardware import enter_device
 from etude.models.policy import Policy
 from etude.runs import lineage
 from etude.runs.run import RunFolder
@@ -28,6 +29,7 @@ class Saver:
 
     def save(self, step: int, best_step: int | None) -> None:
         world, checkpoints = self.policy.world, self.run.checkpoints
+        enter_device(self.policy.device)  # torch's writer waits only for copies from this thread's device
         state = {name: part.state_dict() for name, part in self.parts.items()}
         try:
             with ExitStack() as writing:

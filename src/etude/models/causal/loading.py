@@ -23,7 +23,7 @@ def load_network(
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
-            device_map=device,
+            device_map=torch.empty(0, device=device).device,  # with its index, or the loader's threads take cuda:0
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
