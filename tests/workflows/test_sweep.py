@@ -142,6 +142,8 @@ def work(job):
     ("arguments", "message"),
     [
         ("seed=3", "Set grid.seed"),
+        ("grid.objective.name=d1,d2 objective=wd1", "Set grid.objective.name"),
+        ("grid.optimizer.lr=1,2 optimizer={lr=3}", "Set grid.optimizer.lr"),
         ("grid.seed=[]", "has no values"),
         ("grid.seed=1,1", "'1' twice"),
         ("grid.blocks=a/b,A-b", "share the folder"),
@@ -163,6 +165,33 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(grid, arguments, message):
     done = command(grid, *arguments.split())
     assert (done.exit_code, done.stdout, list(Path().iterdir())) == (2, "", [grid.parent])
     assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("overrides", "names"),
+    [
+        ({"grid.objective.name": ["d2", "wd1"]}, ["d2", "wd1"]),
+        ({"grid.objective": ["d2", "wd1"]}, ["d2", "wd1"]),
+        ({"objective.name": "wd1"}, ["wd1"]),
+    ],
+)
+def test_naming_a_component_never_drops_an_axis_of_its_settings(grid, overrides, names):
+    grid.write_text(f"{GRID}objective.epochs = [2, 3]")
+    jobs = read_grid(grid, overrides).jobs
+    found = {(job.settings["objective"]["name"], job.settings["objective"]["epochs"]) for job in jobs}
+    assert found == {(name, epochs) for name in names for epochs in (2, 3)}
+
+
+def test_an_axis_within_another_is_added_to_it(grid):
+    assert list(read_grid(grid, {"grid.blocks.size": [2, 4]}).jobs[0].cell.axes) == ["blocks", "seed", "blocks.size"]
+    assert list(read_grid(grid, {"grid.blocks.name": ["b1"]}).jobs[0].cell.axes) == ["blocks.name", "seed"]
+
+
+def test_values_typed_in_a_shell_name_the_same_cells_as_those_in_a_file(grid):
+    grid.write_text(f"{GRID}optimizer.lr = [1e-6, 3e-6]\nmodel.lora = [true, false]")
+    typed = read_grid(grid, {"grid.seed": "0,1", "grid.optimizer.lr": "1e-6,3e-6", "grid.model.lora": "true,false"})
+    assert [job.cell for job in typed.jobs] == [job.cell for job in read_grid(grid, {}).jobs]
+    assert {job.settings["optimizer"]["lr"] for job in typed.select(["optimizer.lr=3e-6"], [])} == {3e-6}
 
 
 @pytest.mark.parametrize("option", ['slurm.comment="a\\nrm x"', "slurm.Time=1", "slurm.time=[1]"])

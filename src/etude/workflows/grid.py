@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.errors import EtudeError, suggest
-from etude.core.recipes import SHIPPED, override, read_recipe
+from etude.core.recipes import SHIPPED, override, parse_overrides, read_recipe
 from etude.core.settings import flatten
 from etude.runs.sweep import GridCell
 from etude.tasks.problems import digest
@@ -44,7 +44,9 @@ class Grid:
             axis, _, wanted = text.partition("=")
             if axis not in (axes := self.jobs[0].cell.axes):
                 raise EtudeError(f"--only takes AXIS=LABEL, and the grid has no axis '{axis}'. {suggest(axis, axes)}")
-            labels, chosen = {job.cell.axes[axis] for job in self.jobs}, wanted.split(",")
+            labels = {job.cell.axes[axis] for job in self.jobs}
+            words = [wanted] if wanted in labels else wanted.split(",")
+            chosen = [word if word in labels else _label(_typed(word)) for word in words]  # 3e-6 is labelled 3e-06
             if unknown := [label for label in chosen if label not in labels]:
                 raise EtudeError(f"The axis {axis} has no value '{unknown[0]}'. {suggest(unknown[0], labels)}")
             jobs = [job for job in jobs if job.cell.axes[axis] in chosen]
@@ -59,27 +61,28 @@ def shipped_sweeps() -> list[str]:
 
 def read_grid(sweep: str | Path, overrides: Mapping[str, Any]) -> Grid:
     """A cell's settings are the file's, then each axis's in turn, then the overrides."""
-    own = {key: value for key, value in overrides.items() if key.partition(".")[0] in ("grid", "slurm")}
-    last = {key: value for key, value in overrides.items() if key not in own}
-    base = override(read_recipe(_find(sweep)), own)
-    grid, slurm = base.pop("grid", None), base.pop("slurm", {})
-    if not isinstance(grid, Mapping) or not grid:
+    base = read_recipe(_find(sweep))
+    axes = _axes({"grid": base.pop("grid", False)}, overrides)
+    last = _without(overrides, "grid", "slurm")
+    # Naming a component drops its settings. So names come first: those of the overrides, then those of the axes.
+    base = override(base, _without(overrides, "grid"))
+    in_turn = sorted(axes, key=lambda axis: _setting(axis).count("."))
+    if not isinstance(slurm := base.pop("slurm", {}), dict):
+        raise EtudeError('slurm is a table of sbatch\'s options, such as slurm.partition="gpu".')
+    if not axes:
         raise EtudeError(
             f"{sweep} has no [grid] table. Give each setting that varies a list there, as in seed = [0, 1]."
         )
-    if not isinstance(slurm, dict):
-        raise EtudeError('slurm is a table of sbatch\'s options, such as slurm.partition="gpu".')
-    axes = {key: _values(key, values) for key, values in flatten(grid).items()}
     for key in axes:
-        if key in last or f"{key}.name" in last:
+        if _setting(key) in map(_setting, flatten(last)):
             raise EtudeError(f"{key} is an axis of the grid. Set grid.{key}, or choose with --only {key}=LABEL.")
     if (count := math.prod(map(len, axes.values()))) > MOST_CELLS:
         raise EtudeError(f"The grid has {count:,} cells, and the limit is {MOST_CELLS:,}. Split it.")
 
     jobs = []
-    for choice in itertools.product(*(values.items() for values in axes.values())):
-        settings, labels = base, {axis: label for axis, (label, _) in zip(axes, choice, strict=True)}
-        for changes in (*(changes for _, changes in choice), last):
+    for choice in itertools.product(*axes.values()):
+        settings, labels = base, dict(zip(axes, choice, strict=True))
+        for changes in (*(axes[axis][labels[axis]] for axis in in_turn), last):
             settings = override(settings, changes)
         jobs.append(Job(GridCell(_name(labels), labels, settings_digest(settings)), settings))
     [(name, copies)] = Counter(job.cell.name.casefold() for job in jobs).most_common(1)
@@ -100,10 +103,30 @@ def _find(sweep: str | Path) -> Path:
     raise EtudeError(f"'{sweep}' is neither a file nor a shipped sweep. {suggest(str(sweep), shipped_sweeps())}")
 
 
+def _without(table: Mapping[str, Any], *names: str) -> Table:
+    return {key: value for key, value in table.items() if key.partition(".")[0] not in names}
+
+
+def _axes(*tables: Mapping[str, Any]) -> dict[str, dict[str, Table]]:
+    """From the tables' `grid` keys. A later axis replaces an earlier one for the same setting, and no other."""
+    latest: dict[str, tuple[str, Any]] = {}
+    for key, values in (item for table in tables for item in flatten(table).items()):
+        if key == "grid":
+            latest.clear()
+        elif (axis := key.removeprefix("grid.")) != key:
+            latest[_setting(axis)] = axis, values
+    return {axis: _values(axis, values) for axis, values in latest.values()}
+
+
+def _setting(key: str) -> str:
+    """`objective=d1` and `objective.name=d1` set the same thing."""
+    return key.removesuffix(".name")
+
+
 def _values(axis: str, values: Any) -> dict[str, Table]:
     """Each value's label, and the settings that it changes. A table with a `label` may change any."""
     if isinstance(values, str) and "," in values:  # as written in a shell
-        values = values.strip("[]").split(",")
+        values = [_typed(word.strip()) for word in values.strip("[]").split(",")]
     labelled: dict[str, Table] = {}
     for value in values if isinstance(values, list) else [values]:
         if isinstance(value, Mapping) and "label" in value:
@@ -116,6 +139,11 @@ def _values(axis: str, values: Any) -> dict[str, Table]:
     if not labelled:
         raise EtudeError(f"grid.{axis} has no values. Give it some, or remove it.")
     return labelled
+
+
+def _typed(word: str) -> Any:
+    """As a file would hold it, so that a cell is the same wherever its values were written."""
+    return parse_overrides([f"value={word}"])["value"]
 
 
 def _label(value: Any) -> str:
