@@ -11,6 +11,7 @@ from etude.objectives.objective import Objective
 from etude.objectives.surrogates import Divergence, Row
 from etude.report.measures import step_measures
 from tests import tiny
+from tests.objectives import toy
 
 DECODING = Decoding(max_tokens=10, temperature=0.6)
 
@@ -33,6 +34,20 @@ def test_huge_log_ratios_give_finite_gradients(name, form):
         )
         assert loss.total.isfinite()
         assert torch.autograd.grad(loss.total, current)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["espo", "gdsd"])
+def test_a_long_canvas_that_strays_from_the_reference_is_pulled_back_in_proportion(name):
+    [term] = terms_of(Objective.parse({"name": name, "estimator": {"draws": 1}}), [toy.rollout("1" * 259)])
+
+    def pull(nats_a_token):
+        drift = torch.tensor(nats_a_token, requires_grad=True)
+        levels = {Parameters.CURRENT: drift, Parameters.OLD: drift.detach(), Parameters.REFERENCE: torch.tensor(0.0)}
+        loss = term.loss({view: Scores(levels[view.parameters].expand(len(view.positions))) for view in term.views})
+        return torch.autograd.grad(loss.total, drift)[0].item()
+
+    assert pull(0.5) == pytest.approx(50 * pull(0.01))
+    assert pull(0.5) > 0
 
 
 def test_every_view_is_read_at_the_sampling_temperature():

@@ -204,7 +204,7 @@ class Objective(Component):
             weights, metrics["is_oob_ratio"] = self.correction.weights(row.old, sampler)
             losses = losses * weights
         if self.kl:
-            divergence = self.kl.divergence(row.current, share.combined(read, Parameters.REFERENCE))
+            divergence = self.kl.divergence(row.current, share.combined(read, Parameters.REFERENCE), row.span)
             metrics["kl"] = estimate.kl_weight * divergence
             losses = losses + self.kl.weights(row.current, row.old, sampler) * metrics["kl"]
         total = losses.sum() if estimate.weights is None else losses @ estimate.weights.to(losses.device)

@@ -19,8 +19,9 @@ class Kl(Settings):
     sampled_from: Literal["current", "old", "sampler"] | None = None
     """Weight by current / this policy, so that the gradient includes the change in which tokens are sampled."""
 
-    def divergence(self, current: Tensor, reference: Tensor) -> Tensor:
-        gap = (current - reference).clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)
+    def divergence(self, current: Tensor, reference: Tensor, span: int) -> Tensor:
+        """Each log-prob sums over `span` positions. A clamped gap has no gradient, so the bound grows with them."""
+        gap = (current - reference).clamp(-LARGEST_LOG_RATIO * span, LARGEST_LOG_RATIO * span)
         return gap.square() / 2 if self.form == "k2" else (-gap).expm1() + gap
 
     def weights(self, current: Tensor, old: Tensor, sampler: Tensor) -> Tensor | float:
