@@ -4,12 +4,16 @@ from pathlib import Path
 import pytest
 
 from etude.blocks.named.fixed import Fixed
+from etude.blocks.named.r1 import R1
+from etude.blocks.planner import Choice
+from etude.core.blocks import Denoising
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.needs import Predictions, StepRewards, TeacherPrompt
 from etude.objectives.objective import Objective
 from etude.tasks.task import Task
 from etude.workflows.pairing import local_episodes
+from etude.workflows.planning import idle_warnings
 from tests import tiny
 
 
@@ -51,6 +55,22 @@ def test_opsd_samples_until_a_rollout_is_correct(policy, verdicts, tries):
     rollouts = attempt(policy, "opsd", lambda completion, row: next(remaining))
     assert [rollout.verdict.correct for rollout in rollouts] == verdicts
     assert len({rollout.tokens for rollout in rollouts}) == tries
+
+
+def test_no_block_size_always_gets_opsds_first_try(policy):
+    rows = [{"prompt": "one"}]
+    task = Task.parse({"name": "custom", "train": rows, "verifier": lambda completion, row: True, "holdout": 0})
+    decoding, needs = Decoding(max_tokens=4, steps=1), Objective.parse("opsd").needs
+    episodes, [problem] = local_episodes(task, policy, decoding, R1(sizes=(2, 4)), 8), task.problems("train")
+    groups = [asyncio.run(episodes.attempt(problem, decoding, [draw, 99], draw, needs)) for draw in range(8)]
+    sizes = [(only.extra(Denoising).block_size, only.extra(Choice).plan.size) for [only] in groups]
+    assert set(sizes) == {(2, 2), (4, 4)}
+
+
+@pytest.mark.parametrize(("size", "prompt", "is_idle"), [(8, False, True), (4, False, False), (8, "{solution}", False)])
+def test_opsd_warns_when_no_block_is_left_to_show_its_teacher(policy, size, prompt, is_idle):
+    objective = Objective.parse({"name": "opsd", "estimator": {"teacher_prompt": prompt}})
+    assert ("will learn nothing" in "".join(idle_warnings(Fixed(size=size), objective, policy, [], 8))) == is_idle
 
 
 def test_the_teacher_can_be_given_the_worked_solution(policy):

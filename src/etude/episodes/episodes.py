@@ -12,7 +12,7 @@ from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.needs import NO_NEEDS, Needs
 from etude.core.protocols import Codec, Request, Sampler
-from etude.core.randomness import derive_seed
+from etude.core.randomness import derive_seed, stream
 from etude.core.records import Finish, Problem, Rollout, Tokens, Verdict
 from etude.episodes.dialogue import Dialect, Dialogue
 from etude.episodes.supplies import Supplies
@@ -44,6 +44,8 @@ class Episodes:
         if len(prompt) >= self.codec.context:
             return [_too_long(prompt) for _ in seeds]
         choices = self.planner.plan(Occasion(problem, prompt, decoding.max_tokens, len(seeds), draw))
+        if needs.until_correct:  # a try is followed only if it failed, so no plan may always come first
+            choices = [choices[place] for place in stream(seeds[0], "tries").permutation(len(choices))]
         requests = [
             Request(prompt, decoding, derive_seed(seed, "turn", 0), choice.plan, needs)
             for seed, choice in zip(seeds, choices, strict=True)

@@ -50,6 +50,13 @@ def idle_warnings(
     """The reasons why a schedule will change nothing in training."""
     if warning := blocks.warning(problems, length):
         yield warning
+    if isinstance(blocks, Fixed) and isinstance(policy.network, DiffusionNetwork):
+        is_one_block = (blocks.size or policy.network.block_size) >= length
+        if is_one_block and objective.estimator.has_teacher and not objective.needs.teacher_prompt:
+            yield (
+                f"{objective.name} will learn nothing: its teacher is shown later blocks, and the canvas is one block. "
+                f"Set blocks.size below {length}, or give objective.estimator.teacher_prompt."
+            )
     is_bidirectional = isinstance(policy.network, DiffusionNetwork) and not policy.network.block_causal
     if not is_bidirectional or not blocks.only_sets_sizes or blocks == Fixed():
         return
