@@ -7,7 +7,7 @@ on DAPO-Math. Rows hold a question and its answer, and nothing that tells their 
 The task, the learning rate, the target and the posterior's defaults were chosen on seeds from 10 up. Each cell is kept
 under --out, so the same command resumes.
 
-python benchmarks/curricula.py [--out DIR] [--seeds 0 1 2] [--smollm]
+python benchmarks/curricula.py [--out DIR] [--seeds 0 1 2] [--brief] [--smollm]
 """
 
 import argparse
@@ -164,12 +164,12 @@ def cost(points, accuracy):
     return None
 
 
-def train_until(target, most, stride, out, **settings):
+def train_to_target(out, stride=40, **settings):
     """The rate is constant, so a run that is lengthened is the run that would have been."""
     steps = etude.Run(out).config["steps"] if RunFolder(out).has_begun else stride
     while True:
         run = etude.train(out=out, steps=steps, **settings)
-        if cost(points := curve(run), target) is not None or points[-1][0] >= most:
+        if cost(points := curve(run), TARGET) is not None or points[-1][0] >= MOST_COMPLETIONS:
             return run
         steps += stride
 
@@ -185,7 +185,7 @@ def cell(folder, seed, name, curriculum, pool="pool"):
         "eval": {"every": 20, "problems": HELD_OUT},
         "curriculum": curriculum,
     }
-    run = train_until(TARGET, MOST_COMPLETIONS, 40, folder / name, **settings, **common(folder, pool))
+    run = train_to_target(folder / name, **settings, **common(folder, pool))
     figures = {accuracy: cost(curve(run), accuracy) for accuracy in MILESTONES}
     figures |= {"start": round(curve(run)[0][1], 1), "end": round(curve(run)[-1][1], 1)}
     figures["spent"] = curve(run)[-1][0]
@@ -194,9 +194,11 @@ def cell(folder, seed, name, curriculum, pool="pool"):
     return figures
 
 
-def study(folder, seed):
+def study(folder, seed, is_brief):
     if not (folder / "model" / "model.safetensors").exists():
         prepare(folder, seed)
+    if is_brief:
+        return {name: cell(folder, seed, name, name) for name in ("shuffle", "posterior")}
     prior = offline_pass(folder)
     schedule = {"bootstrap_steps": 40, "warmup_steps": 40, "total_steps": 360}  # the base preset, for 400 steps
     curricula = {
@@ -220,7 +222,7 @@ def smollm(folder):
     settings |= {"optimizer": {"lr": 4e-4, "schedule": "constant"}, "quiet": True}
     cells = {}
     for name in ("shuffle", "posterior"):
-        run = train_until(SMOLLM_TARGET, 60 * 32, 10, folder / name, curriculum=name, **settings)
+        run = etude.train(out=folder / name, steps=40, curriculum=name, **settings)
         flat = round(fmean(step["no_signal"] for step in run.metrics), 2)
         cells[name] = {"completions": cost(curve(run), SMOLLM_TARGET), "flat": flat, "curve": curve(run)}
     shuffle, posterior = ([own["completions"]] for own in cells.values())
@@ -238,16 +240,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/curricula"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--brief", action="store_true", help="Compare only shuffle and posterior.")
     parser.add_argument("--smollm", action="store_true", help="Run the one try with SmolLM2-135M-Instruct instead.")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
     if arguments.smollm:
         print(json.dumps(smollm(arguments.out / "smollm")))
         return
-    studies = [study(arguments.out.absolute() / f"seed-{seed}", seed) for seed in arguments.seeds]
+    studies = [study(arguments.out.absolute() / f"seed-{seed}", seed, arguments.brief) for seed in arguments.seeds]
     cells = {name: {key: [each[name][key] for each in studies] for key in own} for name, own in studies[0].items()}
 
     def over(baseline, name, accuracy=TARGET):
+        if name not in cells:
+            return None
         return saving(cells[baseline][accuracy], cells[name][accuracy], cells[baseline]["spent"])
 
     savings = {
