@@ -202,7 +202,7 @@ def test_an_option_cannot_become_a_line_of_the_script(grid, option):
 
 @pytest.mark.parametrize("name", shipped_sweeps())
 def test_every_value_on_every_axis_of_a_shipped_sweep_is_sound(name):
-    jobs = read_grid(name, {}).jobs
+    jobs = read_grid(name, {"model.name": "student", "task.train": "data"} if name == "schedules" else {}).jobs
     sample = {value: job for job in jobs for value in job.cell.axes.items()}
     sample |= {(job.cell.axes.get("objective"), job.cell.axes.get("blocks")): job for job in jobs}
     assert {fault for job in sample.values() if (fault := fault_in(job))} == set()
