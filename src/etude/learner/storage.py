@@ -1,5 +1,6 @@
 """The optimiser's state on disk: a torch distributed checkpoint in safetensors, which any number of processes reads."""
 
+import itertools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from etude.core.world import World
 from etude.learner.optimizer import Optimizer
 from etude.learner.reference import Reference
 
+FILE_BYTES = 2**27
+"""The writer holds two copies of a file in host memory."""
 UNTOUCHED = "untouched"
 """Stands for the state of an optimiser that has yet to take a step, or a reference that has yet to move."""
 
@@ -25,7 +28,9 @@ def save_tensors(holder: Optimizer | Reference, folder: Path, world: World) -> N
         world.lead((folder / UNTOUCHED).touch)
         return
     with _as_os_error():
-        writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        ends = itertools.accumulate(4 * tensor.numel() // world.size for tensor in tensors.values())
+        files = {name: 1 + end // FILE_BYTES for name, end in zip(tensors, ends, strict=True)}
+        writer = HuggingFaceStorageWriter(str(folder), fqn_to_index_mapping=files, save_distributed=True)
         save(tensors, storage_writer=writer, no_dist=world.size == 1)
 
 

@@ -104,6 +104,10 @@ class DatasetTask(Task):
         """The name under which the row's metrics are reported."""
         return domain_of(self.name)
 
+    def identity(self, row: Row) -> int:
+        """A digest that rows share if they pose one problem. An agent's task adds what the prompt leaves to tools."""
+        return prompt_digest(self._ask(self.question(row), row))
+
     def keep(self, row: Row, split: Split) -> bool:
         """Whether the row belongs to the split. Rows that do not are not checked."""
         return True
@@ -209,7 +213,7 @@ class DatasetTask(Task):
                     require(raw, self.columns)
                     row = self.prepare(raw, number)
                     self.check_row(row)
-                    asked.append(prompt_digest(self._ask(self.question(row), row)))
+                    asked.append(self.identity(row))
                     contents.append(digest(sorted(raw.items())))
                     store.append(row)
             except _ROW_FAULTS as error:

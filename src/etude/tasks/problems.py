@@ -66,7 +66,7 @@ class Problems(Sequence[Problem]):
     contents: Digests
     """Per problem, a digest of its row."""
     prompts: Digests
-    """Per problem, the `prompt_digest` of what it asks, without few-shot examples."""
+    """Per problem, the `prompt_digest` of what it asks, without few-shot examples, or its task's own `identity`."""
     context: int = 0
     """A digest of the few-shot examples and system prompt that the problems share."""
 
