@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -34,11 +34,8 @@ class _Adapter(BaseModel):
 
 
 class _Reload(BaseModel):
-    class Arguments(BaseModel):
-        weights_path: Path
-
     method: Literal["reload_weights"]
-    arguments: Arguments = Field(alias="kwargs")
+    weights_path: Path = Field(validation_alias=AliasPath("kwargs", "weights_path"))
 
 
 class _Label(BaseModel):
@@ -98,7 +95,7 @@ async def _load_adapter(worker: Worker, request: Request) -> Json:
 
 
 async def _reload(worker: Worker, request: Request) -> Json:
-    folder = _Reload.model_validate_json(await _body(request)).arguments.weights_path
+    folder = _Reload.model_validate_json(await _body(request)).weights_path
     await worker.load(folder, worker.name or str(folder))
     return {"results": [None]}
 
