@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 UNFINISHED = ".unfinished-"
@@ -17,6 +17,9 @@ def replacing(target: Path) -> Iterator[Path]:
     _delete(draft)
     try:
         yield draft
+        for weights in draft.rglob("*.safetensors"):
+            with suppress(OSError):  # safetensors ignores the umask, and some file systems have no modes
+                weights.chmod(weights.parent.stat().st_mode & 0o666)
         for path in (*draft.rglob("*"), draft):
             flush(path)
         draft.replace(target)
