@@ -26,7 +26,7 @@ from etude.models.network import Network
 from etude.models.policy import Policy
 from etude.models.settings import InferenceSettings, Lora, ModelSettings
 from etude.models.sharding import Sharding
-from etude.models.source import SavedAdapter, load_config, reading, unstack
+from etude.models.source import SavedAdapter, load_config, quieten_transformers, reading, unstack
 from etude.models.tokenizers import load_tokenizer
 
 
@@ -79,6 +79,7 @@ def load_policy(
 
 def _from_scratch(settings: ModelSettings, seed: int, device: torch.device) -> Network:
     assert settings.scratch
+    quieten_transformers()
     if settings.scratch.causal:
         network: Network = causal_from_scratch(settings.scratch, seed, device, settings.share_prompts)
     else:

@@ -76,12 +76,16 @@ def read_json(name: str, file: str) -> dict[str, Any]:
     return content
 
 
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Names the model in whatever goes wrong."""
+def quieten_transformers() -> None:
     transformers.logging.set_verbosity_error()
     # Its bars for reading and writing weights would tear the display. The hub's download bars stay.
     transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Names the model in whatever goes wrong."""
+    quieten_transformers()
     try:
         yield
     except UnloadableError:
