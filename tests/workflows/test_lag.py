@@ -69,7 +69,7 @@ def test_lag_is_capped_corrected_for_and_favours_no_quick_episode(tmp_path, mode
     run = train(tmp_path / "run", model, max_lag=2, update_in_flight=in_flight, eval={"every": 4})
     assert max(step["oldest_lag"] for step in run.metrics) == 2
     assert trained_problems(run) == list(range(10))
-    assert run.config["objective"]["correction"]["mode"] == "truncate"
+    assert run.config["objective"]["correction"] == {"mode": "mask", "low": 0.8, "high": 1.25}
     assert run.metrics[0]["sampler_gap"] < 1e-4 < run.metrics[2]["sampler_gap"]
     assert [record["step"] for record in run.evals] == [0, 4, 5]
 

@@ -27,6 +27,8 @@ from etude.workflows.pairing import refuse_unless_diffusion
 from etude.workflows.stages import stage_tables
 
 FULL_FINE_TUNING_LR = 1e-6
+LAG_CORRECTION = Correction(mode="mask", low=0.8, high=1.25)
+"""A trust region around the sampler. The clip gives none, since a batch's first update has a ratio of 1."""
 _ORIGIN = ("name", "scratch", "adapt_block_size")
 
 
@@ -116,7 +118,7 @@ class Recipe(Settings):
         if recipe.objective.supervised:
             changes["group_size"] = 1
         elif recipe.max_lag and not recipe.objective.estimator.denoises and _lacks_correction(recipe.objective):
-            changes["objective"] = recipe.objective.model_copy(update={"correction": Correction()})
+            changes["objective"] = recipe.objective.model_copy(update={"correction": LAG_CORRECTION})
         if recipe.model.lora is None and "lr" not in recipe.optimizer.model_fields_set:
             changes["optimizer"] = recipe.optimizer.model_copy(update={"lr": FULL_FINE_TUNING_LR})
         return recipe.model_copy(update=changes)

@@ -60,9 +60,10 @@ class Handler(BaseHTTPRequestHandler):
     def respond(self):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         status, answer = self.server.answer(self.path, json.loads(body or "null"))
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        with contextlib.suppress(ConnectionError):  # a trainer that has failed hangs up on its other requests
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
 
     do_GET = do_POST = respond  # noqa: N815
 
