@@ -1,6 +1,6 @@
 """The report of a long run: its size, the time to write it and the time to open it.
 
-    .venv/bin/python benchmarks/report.py --out /tmp/long-run
+    .venv/bin/python benchmarks/report.py --out runs/long
 
 The targets, fixed beforehand, for 10,000 steps and a million rollouts: under 20 MB, a minute and 3 s. The logs are
 made up, in the stored format and at a realistic size: four domains, 250 tokens a rollout, and 101 evaluations.

@@ -60,7 +60,8 @@ def job(model, tmp_path_factory, request):
         source = {"name": model(kind) if isinstance(kind, str) else str(kind)} if kind else {}
         return partial(jobs.train, folder / case / name, source | table, **settings | changes)
 
-    chosen = {item.callspec.params.get("case") for item in request.session.items if hasattr(item, "callspec")}
+    own = (item for item in request.session.items if item.path == request.path and hasattr(item, "callspec"))
+    chosen = {item.callspec.params.get("case") for item in own}
     for case in chosen & CASES.keys():
         job(case, "one")()
     together = [job(case, "two") for case in CASES if case in chosen]

@@ -55,11 +55,13 @@ def test_cells_are_pooled_over_blanks_and_shown_beside_the_strict_rate():
     verdicts = [sudoku.judge(f"<answer>{grid}</answer>", "0" + grid[1:]), sudoku.judge("", "000" + grid[3:])]
     attempts = [attempt(str(at), own.correct, metrics=own.metrics) for at, own in enumerate(verdicts)]
     attempts.append(attempt("e", True, domain="science\x1b[2J", metrics={"approximate": 1.0}))
-    rows = [{"step": 3, "max_tokens": 8, "overlap": None, **row} for row in accuracy_by_domain(attempts)]
+    rows = [
+        {"step": 3, "max_tokens": 8, "block_size": None, "overlap": None, **row} for row in accuracy_by_domain(attempts)
+    ]
     assert (rows[0]["pass@1"], rows[0]["metrics"]["per_cell"]) == (0.5, 0.25)
 
     settings = {"model": {"name": "m", "dtype": "float32"}, "sampling": {"temperature": 0}, "samples": 1, "seed": 0}
-    text = describe(settings | {"blocks": {"name": "fixed"}}, rows, [])
+    text = describe(settings | {"blocks": {"name": "fixed"}, "split": "test"}, rows, [])
     titles, first, second = text.splitlines()[3:6]
     assert "per cell" in titles
     assert "per person" not in titles

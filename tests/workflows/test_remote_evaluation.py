@@ -26,7 +26,7 @@ def shopper(request):
             assert [message["tool_call_id"] for message in request["messages"][2:]] == ["id-basket", "id-price"]
         return {"content": f"\\boxed{{{sum(json.loads(basket).values()) * int(price)}}}"}
     if "tools" not in request:
-        assert "```price\n<item>\n```" in request["messages"][0]["content"]
+        assert "```price\n<apple|bread|cheese>\n```" in request["messages"][0]["content"]
         return {"content": "```basket\n```\n```price\napple\n```"}
     functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
     return {"content": None, "tool_calls": [{"id": f"id-{own['name']}", "function": own} for own in functions]}

@@ -177,7 +177,7 @@ def _mismatch(now: Sequence[Record]) -> str | None:
         return (
             f"The sampler's log-probs differ from the trainer's by {gap:.2f} a token, so the model is trained on "
             "another policy's samples. Lower max_lag or optimizer.lr, or set model.dtype=float32; "
-            "objective.correction=true reweights what is left."
+            "objective.correction.mode=mask drops the tokens that differ most."
         )
     if (share := _average(now, "is_oob_ratio")) > 0.5:
         return (

@@ -24,7 +24,7 @@ from etude.sampling.remote.settings import Servers
 from etude.tasks.task import Task
 from etude.workflows.mllog import Submission
 from etude.workflows.pairing import refuse_unless_diffusion
-from etude.workflows.stages import stage_tables
+from etude.workflows.stages import spelt_out, stage_tables
 
 FULL_FINE_TUNING_LR = 1e-6
 LAG_CORRECTION = Correction(mode="mask", low=0.8, high=1.25)
@@ -122,6 +122,12 @@ class Recipe(Settings):
         if recipe.model.lora is None and "lr" not in recipe.optimizer.model_fields_set:
             changes["optimizer"] = recipe.optimizer.model_copy(update={"lr": FULL_FINE_TUNING_LR})
         return recipe.model_copy(update=changes)
+
+    def to_table(self) -> dict[str, Any]:
+        table = super().to_table()
+        if stages := table.pop("stages", None):
+            table["stages"] = {name: spelt_out(stage, table) for name, stage in stages.items()}
+        return table
 
     @property
     def is_sharded(self) -> bool:

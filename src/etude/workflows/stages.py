@@ -31,3 +31,16 @@ def stage_tables(table: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
             whole["curriculum"] = override({}, changes).get("curriculum", "shuffle")  # the run's may need rewards
         tables[name] = whole
     return tables
+
+
+def spelt_out(stage: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+    """A stage's whole table, with `false` for what it lacks and would otherwise inherit when it is read back."""
+    if stage.get("name") != shared.get("name"):
+        return dict(stage)
+    table = dict(stage)
+    for key, inherited in shared.items():
+        if key not in stage:
+            table[key] = False
+        elif isinstance(stage[key], Mapping) and isinstance(inherited, Mapping):
+            table[key] = spelt_out(stage[key], inherited)
+    return table
