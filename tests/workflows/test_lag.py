@@ -11,6 +11,7 @@ from etude.runs.run import RunFolder
 from etude.tasks.task import Task
 from tests.distributed import jobs
 from tests.outcomes import outcome
+from tests.servers import served
 
 RUNNING = set()
 
@@ -72,6 +73,15 @@ def test_lag_is_capped_corrected_for_and_favours_no_quick_episode(tmp_path, mode
     assert run.config["objective"]["correction"] == {"mode": "mask", "low": 0.8, "high": 1.25}
     assert run.metrics[0]["sampler_gap"] < 1e-4 < run.metrics[2]["sampler_gap"]
     assert [record["step"] for record in run.evals] == [0, 4, 5]
+
+
+def test_episodes_of_several_turns_learn_the_same_against_a_server(tmp_path, model):
+    settings = {"steps": 3, "max_lag": 1, "eval": False}
+    alone = train(tmp_path / "alone", model, **settings)
+    with served(model(), tmp_path / "run") as server:
+        remote = train(tmp_path / "run", model, servers={"addresses": [server.address]}, **settings)
+    for key in ("reward", "tokens", "lag", "grad_norm"):
+        assert [step[key] for step in remote.metrics] == pytest.approx([step[key] for step in alone.metrics], rel=1e-2)
 
 
 def test_episodes_span_versions_only_when_weights_are_updated_in_flight(tmp_path, model, monkeypatch):
