@@ -32,7 +32,7 @@ from etude.curricula.named.posterior import Posterior
 from etude.curricula.selector import Selector
 from etude.runs.run import RunFolder
 from etude.tasks.dataset import DatasetTask
-from etude.workflows.difficulty import MapSettings, build_map
+from etude.workflows.datasets.difficulty import MapSettings, build_map
 
 HERE = Path(__file__).stem
 TARGET = 70  # held-out problems solved greedily, in percent

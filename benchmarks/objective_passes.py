@@ -22,7 +22,7 @@ from etude.learner.learner import Learner
 from etude.models.loading import load_policy
 from etude.models.settings import ModelSettings
 from etude.tasks.task import Task
-from etude.workflows.pairing import local_episodes
+from etude.workflows.assembly import local_episodes
 from etude.workflows.recipe import Recipe
 
 NAMES = "d1", "wd1", "d2", "gdpo", "espo", "gdsd", "stable-drl", "just-grpo", "mdpo", "opsd"

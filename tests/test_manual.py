@@ -15,10 +15,12 @@ from etude.cli import app
 from etude.core.recipes import override, parse_overrides, read_recipe, shipped_recipes
 from etude.core.settings import Settings
 from etude.tasks.task import Task
-from etude.workflows import evaluation, evaluation_settings, training
-from etude.workflows.cell import fault_in
-from etude.workflows.grid import read_grid
+from etude.workflows import training
+from etude.workflows.evaluation import resolving
+from etude.workflows.evaluation import running as evaluation
 from etude.workflows.recipe import Recipe
+from etude.workflows.sweeps.cell import fault_in
+from etude.workflows.sweeps.grid import read_grid
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -83,7 +85,7 @@ def validate(words):
             Recipe.resolve(override(recipe, changes))
         case "eval":
             own = {"task.name": "custom"} if given["model"].startswith("runs/") else {}
-            evaluation_settings.resolve(SMALL_MODEL, None, own | changes)
+            resolving.resolve(SMALL_MODEL, None, own | changes)
         case "sweep":
             validate_grid(given["name"], changes, given["only"] or ())
         case "swe":
@@ -158,7 +160,7 @@ def test_recipes_are_valid(page, desk):
         if "grid" in table:
             validate_grid("page.toml")
         elif "tasks" in table:
-            evaluation_settings.resolve(SMALL_MODEL, "page.toml", {})
+            resolving.resolve(SMALL_MODEL, "page.toml", {})
         else:
             Recipe.resolve(ANY_RECIPE | read_recipe("page.toml"))
 

@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from etude.core.errors import EtudeError
     from etude.core.records import Verdict
-    from etude.workflows.api import Run, generate, train
-    from etude.workflows.evaluation import evaluate
+    from etude.workflows.api import Run, evaluate, generate, train
 
 __version__ = "0.1.0"
 
 __all__ = ["EtudeError", "Run", "Verdict", "evaluate", "generate", "train"]
 
-_HOMES = {"EtudeError": "etude.core.errors", "Verdict": "etude.core.records", "evaluate": "etude.workflows.evaluation"}
+_HOMES = {"EtudeError": "etude.core.errors", "Verdict": "etude.core.records"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,8 +12,8 @@ from etude.core.errors import EtudeError
 from etude.core.needs import Predictions, StepRewards, TeacherPrompt
 from etude.objectives.objective import Objective
 from etude.tasks.task import Task
-from etude.workflows.pairing import local_episodes
-from etude.workflows.planning import idle_warnings
+from etude.workflows.assembly import local_episodes
+from etude.workflows.pairing import idle_warnings
 from tests import tiny
 
 

@@ -22,7 +22,7 @@ from etude.learner.reference import Reference
 from etude.objectives.canvas import Canvas
 from etude.objectives.objective import Objective
 from etude.tasks.task import Task
-from etude.workflows.pairing import local_episodes
+from etude.workflows.assembly import local_episodes
 from tests import tiny
 from tests.objectives import toy
 from tests.outcomes import outcome

@@ -27,11 +27,11 @@ def build(
 ) -> None:
     """Label each training problem with the block size at which a teacher most outdoes a student."""
     from etude.report.block_sizes import describe
-    from etude.workflows import block_dataset
+    from etude.workflows.datasets import block_r1
 
     try:
         order = [int(size) for size in sizes.replace(",", " ").split()]
     except ValueError:
         raise EtudeError(f"--sizes takes numbers with commas, such as 4,8,16, not '{sizes}'.") from None
-    meta = block_dataset.build(teacher, student, out, order, keep, dedup)
+    meta = block_r1.build(teacher, student, out, order, keep, dedup)
     print(json.dumps(meta) if as_json else describe(meta))

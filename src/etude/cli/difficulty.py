@@ -26,7 +26,7 @@ def difficulty(
     """Rank problems by how often a model solved them, for a curriculum."""
     from etude.core.recipes import override, parse_overrides
     from etude.report.terminal import printable
-    from etude.workflows.difficulty import MapSettings, build_map
+    from etude.workflows.datasets.difficulty import MapSettings, build_map
 
     settings = MapSettings.parse(override({"rank": rank, "strict": strict}, parse_overrides(overrides or [])))
     for (task, model), ranked in build_map(attempts, out, settings).items():

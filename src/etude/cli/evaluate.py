@@ -32,7 +32,7 @@ def evaluate(
     if not slurm:
         return run_here(functools.partial(_evaluate, model, config, changes, out, retry, as_json), processes, nodes)
 
-    from etude.workflows.evaluation_settings import resolve
+    from etude.workflows.evaluation.resolving import resolve
 
     settings, _ = resolve(model, config, changes)
     options = {"--out": out, "--config": config, "--checkpoint": ",".join(checkpoint or ())}
@@ -44,8 +44,8 @@ def evaluate(
 def _evaluate(
     model: str, config: Path | None, changes: dict[str, Any], out: Path | None, retry: bool, as_json: bool
 ) -> None:
-    from etude.workflows.evaluation import carry_out
-    from etude.workflows.evaluation_settings import resolve
+    from etude.workflows.evaluation.resolving import resolve
+    from etude.workflows.evaluation.running import carry_out
     from etude.workflows.processes import join_world
 
     settings, subject = resolve(model, config, changes)

@@ -29,7 +29,7 @@ def run_here(job: Callable[[], None], processes: int, nodes: int) -> None:
 
 
 def write_for_slurm(script: Path, arguments: Sequence[object], processes: int, nodes: int, has_gpus: bool) -> None:
-    from etude.workflows.cluster import job_script
+    from etude.workflows.slurm import job_script
 
     if script.exists():
         raise EtudeError(f"{script} exists, and may hold your own changes. Remove it, or name another file.")

@@ -31,8 +31,8 @@ def sweep(
     from etude.report.comparison import Comparison
     from etude.report.terminal import Display, printable
     from etude.runs.sweep import SweepFolder
-    from etude.workflows import sweep as workflow
-    from etude.workflows.grid import read_grid
+    from etude.workflows.sweeps import running as workflow
+    from etude.workflows.sweeps.grid import read_grid
 
     if slurm + table + dry_run > 1:
         raise EtudeError("--slurm, --table and --dry-run each do something else. Keep one.")

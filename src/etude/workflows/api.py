@@ -1,7 +1,7 @@
 """The functions and classes that `import etude` offers."""
 
 import os
-import tempfile
+import secrets
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,6 +13,8 @@ from etude.report.page import write_report
 from etude.report.summary import summarise
 from etude.runs.run import RunFolder
 from etude.workflows import exporting, generation, training
+from etude.workflows.evaluation import running
+from etude.workflows.evaluation.resolving import resolve
 from etude.workflows.processes import join_world
 from etude.workflows.recipe import Recipe
 
@@ -88,12 +90,33 @@ def train(
         is_custom = reward is not None or "task" not in table
         table = override({"task": {}, **table}, {"task.name": "custom"} | task if is_custom else task)
     resolved = Recipe.resolve(table)
-    if out is None:
-        RUNS.mkdir(exist_ok=True)
-        prefix = time.strftime("%Y%m%d-%H%M%S-")
-        out = join_world(resolved.model.device).lead(lambda: tempfile.mkdtemp(prefix=prefix, dir=RUNS))
+    out = out or _new_folder(RUNS, resolved.model.device)
     training.train(resolved, RunFolder(out), quiet)
     return Run(out)
+
+
+def evaluate(
+    model: str | Path,
+    /,
+    *,
+    config: str | Path | None = None,
+    out: str | Path | None = None,
+    retry: bool = False,
+    quiet: bool = False,
+    **settings: Any,
+) -> running.Results:
+    """Evaluates a hub id, a folder or a run, or resumes the evaluation in `out`.
+
+    Args:
+        config: A TOML file of settings.
+        out: The evaluation's folder. By default a new one under `evals/`.
+        retry: Redo the attempts on which the verifier broke.
+        quiet: Show no progress.
+        settings: Such as `task="gsm8k"`, `tasks="suite"`, `checkpoint=[0, "best"]` or `sampling={"max_tokens": 64}`.
+    """
+    resolved, subject = resolve(model, config, settings)
+    out = out or _new_folder(running.EVALS, resolved.model.device)
+    return running.carry_out(resolved, subject, out, retry=retry, quiet=quiet)
 
 
 def generate(
@@ -108,3 +131,8 @@ def generate(
         checkpoint: Of a run: `latest`, `best` or a step.
     """
     return generation.generate(model, prompt, settings, raw=raw, checkpoint=checkpoint).text
+
+
+def _new_folder(parent: Path, device: str) -> Path:
+    """A name that no other call gets, and the same in every process of this one."""
+    return parent / join_world(device).lead(lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")

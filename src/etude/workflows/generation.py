@@ -23,10 +23,10 @@ from etude.models.loading import denoises, load_policy
 from etude.models.settings import InferenceSettings
 from etude.report.terminal import Display
 from etude.sampling.local import local_sampler
+from etude.workflows.assembly import learnt_planner
 from etude.workflows.interruption import run_blocking
 from etude.workflows.opening import model_table
 from etude.workflows.pairing import refuse_unless_diffusion
-from etude.workflows.planning import learnt_planner
 
 
 class GenerateSettings(Settings):

@@ -15,10 +15,15 @@ _RANDOMNESS = ("temperature", "top_p", "top_k")
 def model_table(model: str | Path, checkpoint: str | int | None = None) -> dict[str, Any]:
     """The settings that open a hub id or a folder; for a run or a checkpoint, also how it was prompted and decoded."""
     name = locate_model(anchor_source(model), checkpoint)
-    run = RunFolder(Path(name).parent.parent)
-    config = run.config() if is_checkpoint(name) and run.exists else {}
+    config = run.config() if (run := run_of(name)) else {}
     return {
         "model": {key: value for key, value in config.get("model", {}).items() if key in _PROMPTING} | {"name": name},
         "sampling": {key: value for key, value in config.get("sampling", {}).items() if key not in _RANDOMNESS},
         "blocks": blocks if (blocks := config.get("blocks", {})).get("name") in Schedule.names() else {},
     }
+
+
+def run_of(model: str) -> RunFolder | None:
+    """The run that holds `model` as one of its checkpoints."""
+    run = RunFolder(Path(model).parent.parent)
+    return run if is_checkpoint(model) and run.exists else None

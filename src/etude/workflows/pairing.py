@@ -1,18 +1,15 @@
-"""Fits settings to the kind of model, and refuses by name those that cannot work with it."""
+"""Refuses by name the choices that cannot work together, and warns of those that would do nothing."""
+
+from collections.abc import Iterator, Sequence
 
 from etude.blocks.named.fixed import Fixed
 from etude.blocks.schedule import Schedule
-from etude.core.blocks import BlockPlan
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
-from etude.core.protocols import Sampler
-from etude.episodes.episodes import Episodes
+from etude.core.records import Problem
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.policy import Policy
-from etude.sampling.diffusion.engine import check_decoding
-from etude.sampling.local import local_sampler
-from etude.tasks.task import Task
-from etude.workflows.planning import build_planner
+from etude.objectives.objective import Objective
 
 
 def refuse_unless_diffusion(denoises: bool, decoding: Decoding, blocks: Schedule) -> None:
@@ -21,18 +18,29 @@ def refuse_unless_diffusion(denoises: bool, decoding: Decoding, blocks: Schedule
         raise EtudeError(f"{', '.join(keys)}: only a diffusion model uses this, and the model is autoregressive.")
 
 
-def local_episodes(
-    task: Task, policy: Policy, decoding: Decoding, blocks: Schedule, batch_size: int, seed: int = 0
-) -> Episodes:
-    return episodes_by(local_sampler(policy, batch_size), task, policy, decoding, blocks, seed)
-
-
-def episodes_by(
-    sampler: Sampler, task: Task, policy: Policy, decoding: Decoding, blocks: Schedule, seed: int
-) -> Episodes:
-    own_blocks = None
-    if isinstance(policy.network, DiffusionNetwork):
-        check_decoding(policy.network, decoding)
-        own_blocks = BlockPlan(policy.network.block_size)
-    planner = build_planner(blocks, policy, seed)
-    return Episodes(task, policy.codec, sampler, planner, own_blocks)
+def idle_warnings(
+    blocks: Schedule, objective: Objective, policy: Policy, problems: Sequence[Problem], length: int
+) -> Iterator[str]:
+    """The reasons why a schedule will change nothing in training."""
+    if warning := blocks.warning(problems, length):
+        yield warning
+    if isinstance(blocks, Fixed) and isinstance(policy.network, DiffusionNetwork):
+        is_one_block = (blocks.size or policy.network.block_size) >= length
+        if is_one_block and objective.estimator.has_teacher and not objective.needs.teacher_prompt:
+            yield (
+                f"{objective.name} will learn nothing: its teacher is shown later blocks, and the canvas is one block. "
+                f"Set blocks.size below {length}, or give objective.estimator.teacher_prompt."
+            )
+    is_bidirectional = isinstance(policy.network, DiffusionNetwork) and not policy.network.block_causal
+    if not is_bidirectional or not blocks.only_sets_sizes or blocks == Fixed():
+        return
+    if objective.needs.left_to_right:
+        cause = "decodes left to right"
+    elif objective.supervised and not isinstance(blocks, Fixed):
+        cause = "decodes nothing"
+    else:
+        return
+    yield (
+        f"The schedule {blocks.name} changes nothing in training: {objective.name} {cause}, and the model's attention "
+        "has no blocks. It only sets how evaluation decodes."
+    )

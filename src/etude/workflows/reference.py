@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from etude.core.settings import Component, Settings, flatten
-from etude.workflows.evaluation_settings import EvaluationSettings
+from etude.workflows.evaluation.settings import EvaluationSettings
 from etude.workflows.recipe import Recipe
 
 _OPENING = """# Settings

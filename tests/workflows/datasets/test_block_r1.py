@@ -14,9 +14,10 @@ from etude.report.block_sizes import distance
 from etude.runs.evaluation import Cell, EvaluationFolder
 from etude.runs.logs import Log
 from etude.tasks.task import Task
-from etude.workflows.block_dataset import build, contained
+from etude.workflows.datasets.block_r1 import build
+from etude.workflows.datasets.containment import contained
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 VECTORS = json.loads((FIXTURES / "block-schedules.json").read_text())
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
 from etude.runs.sweep import Outcome
-from etude.workflows.grid import Job
+from etude.workflows.sweeps.grid import Job
 
 Slot = Mapping[str, str]
 """The environment variables that give a worker its share of the machine."""

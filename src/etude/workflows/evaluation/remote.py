@@ -1,17 +1,15 @@
 """What an evaluation does otherwise when its model is an OpenAI-compatible address."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from etude.core.errors import EtudeError
 from etude.episodes.chat import ChatEpisodes
 from etude.sampling.endpoint import base_address
 from etude.tasks.task import Task
+from etude.workflows.evaluation.settings import EvaluationSettings
 from etude.workflows.interruption import run_blocking
 from etude.workflows.pairing import refuse_unless_diffusion
-
-if TYPE_CHECKING:
-    from etude.workflows.evaluation_settings import EvaluationSettings
 
 _OWN_SIDE = ("name", "tool_format", "describe_tools")
 
@@ -21,7 +19,7 @@ def address_table(address: str) -> dict[str, Any]:
     return {"model": {"name": base_address(address)}, "sampling": {}, "blocks": {}, "endpoint": {}}
 
 
-def met(settings: "EvaluationSettings") -> "EvaluationSettings":
+def met(settings: EvaluationSettings) -> EvaluationSettings:
     """The settings with the served model's name, which stands in for its weights when an evaluation resumes."""
     assert settings.endpoint
     model = settings.model
@@ -34,7 +32,7 @@ def met(settings: "EvaluationSettings") -> "EvaluationSettings":
     return settings.model_copy(update={"endpoint": run_blocking(settings.endpoint.with_model(model.name))})
 
 
-def chat_episodes(settings: "EvaluationSettings", task: Task) -> ChatEpisodes:
+def chat_episodes(settings: EvaluationSettings, task: Task) -> ChatEpisodes:
     assert settings.endpoint
     model, places = settings.model, asyncio.Semaphore(settings.sampler_batch)
     is_plain = model.tool_format == "plain"

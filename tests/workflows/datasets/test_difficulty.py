@@ -17,7 +17,7 @@ from etude.core.recipes import read_recipe
 from etude.curricula.curriculum import Curriculum
 from etude.runs.run import RunFolder
 from etude.tasks import sources
-from etude.workflows.difficulty import MapSettings, build_map
+from etude.workflows.datasets.difficulty import MapSettings, build_map
 from etude.workflows.recipe import Recipe
 from tests.curricula.pools import VECTORS, by_name, problems_of
 

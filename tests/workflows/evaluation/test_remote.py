@@ -12,7 +12,7 @@ import etude
 from etude import EtudeError
 from etude.cli import app
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 SHOP = {"name": "agent", "tools": f"{EXAMPLES}/own_tools.py:TOOLS", "test": f"{EXAMPLES}/own_tools.jsonl"}
 
 

@@ -14,9 +14,10 @@ from typer.testing import CliRunner
 from etude.cli import app
 from etude.report.comparison import Comparison
 from etude.runs.sweep import GridCell, Outcome, SweepFolder
-from etude.workflows import cell_workers, slurm
-from etude.workflows.cell import fault_in
-from etude.workflows.grid import Job, read_grid, shipped_sweeps
+from etude.workflows import slurm
+from etude.workflows.sweeps import workers
+from etude.workflows.sweeps.cell import fault_in
+from etude.workflows.sweeps.grid import Job, read_grid, shipped_sweeps
 
 GRID = """
 steps = 2
@@ -130,11 +131,11 @@ def work(job):
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     jobs = [Job(GridCell(name, {}, ""), {}) for name in ("first", "second", "crash", "last")]
-    ended = cell_workers.run_all(jobs, __import__("work").work, cell_workers.slots(None))
+    ended = workers.run_all(jobs, __import__("work").work, workers.slots(None))
     notes = {job.cell.name: outcome.error for job, outcome in ended}
     assert (notes["first"], notes["second"], notes["last"] in "35") == ("3", "5", True)
     assert "SIGKILL" in notes["crash"]
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in cell_workers.slots(3)] == ["3", "5", "3"]
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in workers.slots(3)] == ["3", "5", "3"]
     del sys.modules["work"]
 
 

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 import etude
 from etude import EtudeError
 from etude.cli import app
+from etude.workflows.evaluation.suite import SUITE
 from etude.workflows.interruption import Interrupted
-from etude.workflows.suite import SUITE
 from tests import tiny
 from tests.sandbox.fixtures import sandbox  # noqa: F401
 
@@ -103,7 +103,7 @@ def test_the_training_split_is_attempted_under_the_ids_that_training_uses(traine
 
 
 def test_each_block_size_is_its_own_row_and_more_can_be_added():
-    llada = Path(__file__).parents[1] / "fixtures/checkpoints/llada"
+    llada = Path(__file__).parents[2] / "fixtures/checkpoints/llada"
     judged = []
 
     def verifier(completion, row):

@@ -22,7 +22,7 @@ from etude.curricula.ranking import Ranked, Ranking
 from etude.report.terminal import Display
 from etude.runs import atomic
 from etude.tasks import sources
-from etude.workflows.tallies import tallies_in
+from etude.workflows.datasets.tallies import tallies_in
 
 _NAMED_ROWS = 10
 _ROWS_FOR_SCHEMA = 1000

@@ -10,16 +10,18 @@ from etude.core.errors import EtudeError
 from etude.core.recipes import override
 from etude.runs.sweep import Outcome, SweepFolder
 from etude.tasks.task import Task
-from etude.workflows import evaluation, evaluation_settings, training
-from etude.workflows.grid import Job, Table, settings_digest
+from etude.workflows import training
+from etude.workflows.evaluation import running as evaluation
+from etude.workflows.evaluation.resolving import resolve
 from etude.workflows.recipe import Recipe
+from etude.workflows.sweeps.grid import Job, Table, settings_digest
 
 
 def fault_in(job: Job) -> str | None:
     """What is wrong with its settings, as far as can be seen without its model and rows."""
     try:
         recipe, model, changes = _plan(job)
-        evaluation_settings.resolve(model, None, changes | {"checkpoint": []} if recipe else changes)
+        resolve(model, None, changes | {"checkpoint": []} if recipe else changes)
     except EtudeError as error:
         return str(error)
     return None
@@ -41,7 +43,7 @@ def carry_out(job: Job, folder: SweepFolder) -> Outcome:
             gc.collect()  # frees the trained model before a checkpoint loads
         # Named after its settings, so that the same run can be evaluated in another way later.
         out = path / f"evaluation-{settings_digest(job.settings.get('evaluate', {}) if recipe else job.settings)[:8]}"
-        results = evaluation.carry_out(*evaluation_settings.resolve(model, None, changes), out, retry=True)
+        results = evaluation.carry_out(*resolve(model, None, changes), out, retry=True)
     except (EtudeError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return Outcome("failed", error=str(error))

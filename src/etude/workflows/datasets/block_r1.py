@@ -1,7 +1,5 @@
 """Builds a Block-R1 data set: each problem gets the block size at which a teacher most outdoes a student."""
 
-import bisect
-import itertools
 import json
 import math
 from collections import defaultdict
@@ -17,6 +15,7 @@ from etude.report.measures import mean
 from etude.runs import atomic
 from etude.runs.evaluation import EvaluationFolder
 from etude.runs.logs import Log, Record
+from etude.workflows.datasets.containment import contained
 
 Filter = Literal["lenient", "strict", "none"]
 """Which rows are kept: those whose teacher is no worse at the best size (Block-R1's rule), better there, or all."""
@@ -73,23 +72,6 @@ def build(
         Log(draft).append(_rows(a, domains))
         atomic.write_text(out / "META.json", json.dumps(meta, indent=2) + "\n")
     return meta
-
-
-def contained(texts: Iterable[str]) -> set[str]:
-    """The texts that lie inside a longer one."""
-    ordered = sorted(set(texts))
-    inner = {text for text, following in itertools.pairwise(ordered) if following.startswith(text)}
-    # None of the rest begins another, so the only one that can begin a suffix is the last that sorts before it.
-    outer = [text for text in ordered if text not in inner]
-    width = min([32, *map(len, outer)])
-    heads = {text[:width] for text in outer}
-    for text in outer:
-        for start in range(1, len(text) - width + 1):
-            if text[start : start + width] in heads:
-                candidate = outer[bisect.bisect_right(outer, text[start:]) - 1]
-                if text.startswith(candidate, start):
-                    inner.add(candidate)
-    return inner
 
 
 class _Side:

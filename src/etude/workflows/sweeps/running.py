@@ -1,7 +1,6 @@
 """Runs a grid's unfinished cells here, or writes a Slurm array that does."""
 
 import functools
-import shlex
 import signal
 from collections.abc import Sequence
 from contextlib import closing
@@ -13,16 +12,17 @@ from etude.report.comparison import Comparison
 from etude.report.terminal import Display
 from etude.runs import atomic
 from etude.runs.sweep import Outcome, SweepFolder
-from etude.workflows import cell_workers, slurm
-from etude.workflows.grid import Grid, Job
+from etude.workflows import slurm
 from etude.workflows.interruption import Interrupted
+from etude.workflows.sweeps import workers
+from etude.workflows.sweeps.grid import Grid, Job
 
 
 def faults_in(jobs: Sequence[Job], chosen: int) -> dict[str, str]:
     """By cell, the settings that cannot work. It is an error if that is so of all the `chosen` cells."""
     if not jobs:
         return {}
-    from etude.workflows.cell import fault_in  # imports torch
+    from etude.workflows.sweeps.cell import fault_in  # imports torch
 
     faults = {job.cell.name: fault for job in jobs if (fault := fault_in(job))}
     if len(faults) == chosen:
@@ -36,13 +36,13 @@ def run(grid: Grid, chosen: Sequence[Job], folder: SweepFolder, at_once: int | N
     jobs = _prepare(grid, chosen, folder, display)
     if not jobs:
         return
-    free = cell_workers.slots(at_once)
+    free = workers.slots(at_once)
     display.note(
         f"Running {len(jobs)} of {len(chosen)} cells, {len(free)} at a time. Logs: {folder.path}/cells/*/log.txt"
     )
     before = signal.signal(signal.SIGTERM, _stop)
     try:
-        with closing(cell_workers.run_all(jobs, functools.partial(_work, folder=folder), free)) as outcomes:
+        with closing(workers.run_all(jobs, functools.partial(_work, folder=folder), free)) as outcomes:
             for count, (job, outcome) in enumerate(outcomes, 1):
                 folder.record(job.cell, outcome)
                 line = f"{count}/{len(jobs)} {job.cell.name}: {outcome.status}"
@@ -66,25 +66,8 @@ def write_array(
     names = [job.cell.name for job in _prepare(grid, chosen, folder, display)]
     if not names:
         return None
-    count = min(len(names), slurm.LARGEST_ARRAY)
-    options = {
-        "job-name": folder.path.name,
-        "gres": "gpu:1",
-        "output": slurm.log_pattern(folder.path / "slurm", "%A_%a.log"),
-        "signal": "B:TERM@300",  # time to save before the limit
-        **{key.replace("_", "-"): value for key, value in grid.slurm.items()},
-        "array": f"0-{count - 1}" + (f"%{at_once}" if at_once else ""),
-    }
-    shares = (shlex.quote(",".join(names[task::count])) for task in range(count))
-    command = slurm.etude_command("sweep", *arguments, "--out", folder.path)
-    lines = [
-        "cells=(",
-        *(f"  {share}" for share in shares),
-        ")",
-        f'exec {command} --cells "${{cells[SLURM_ARRAY_TASK_ID]}}"',
-    ]
     script = folder.path / "slurm" / "array.sh"
-    atomic.write_text(script, slurm.batch_script(options, lines))
+    atomic.write_text(script, slurm.array_script(arguments, folder.path, names, grid.slurm, at_once))
     return script
 
 
@@ -112,7 +95,7 @@ def _prepare(grid: Grid, chosen: Sequence[Job], folder: SweepFolder, display: Di
 
 
 def _work(job: Job, folder: SweepFolder) -> Outcome:
-    from etude.workflows.cell import carry_out  # imports torch, which must wait until the worker has its device
+    from etude.workflows.sweeps.cell import carry_out  # imports torch, which must wait until the worker has its device
 
     return carry_out(job, folder)
 

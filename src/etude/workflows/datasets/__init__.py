@@ -1,0 +1,1 @@
+"""Data sets made from stored attempts: difficulty maps, and Block-R1's sizes."""

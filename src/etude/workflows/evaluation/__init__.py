@@ -1,0 +1,1 @@
+"""`etude eval`: `resolving` decides what is asked, and `running` carries it out."""

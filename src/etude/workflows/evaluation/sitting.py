@@ -1,0 +1,114 @@
+"""Makes the attempts that an evaluation's folder lacks."""
+
+import functools
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from etude.core.decoding import Decoding
+from etude.core.records import Problem
+from etude.episodes.chat import ChatEpisodes
+from etude.episodes.episodes import Episodes
+from etude.models.loading import denoises, load_policy
+from etude.report.terminal import Display
+from etude.runs import atomic
+from etude.runs.evaluation import Cell, EvaluationFolder
+from etude.runs.logs import Log, Record
+from etude.sampling.local import local_sampler
+from etude.tasks.problems import Problems
+from etude.workflows import heldout
+from etude.workflows.assembly import learnt_planner, own_blocks
+from etude.workflows.evaluation.remote import chat_episodes
+from etude.workflows.evaluation.settings import EvaluationSettings
+from etude.workflows.evaluation.suite import Exam
+from etude.workflows.interruption import Interrupted, Interruption
+from etude.workflows.pairing import refuse_unless_diffusion
+
+
+@dataclass
+class Sitting:
+    settings: EvaluationSettings
+    exams: Mapping[str, Exam]
+    folder: EvaluationFolder
+    fixed: Record
+    fingerprints: Mapping[str, str]
+    retry: bool
+    display: Display
+    interruption: Interruption
+
+    def cells(self, step: int | None) -> dict[Cell, Decoding]:
+        choices = itertools.product(self.settings.decodings(), self.exams, self.settings.schedules())
+        return {Cell(step, decoding.max_tokens, label, size): decoding for decoding, label, size in choices}
+
+    def attempt_with(self, step: int | None, name: str) -> None:
+        pending = {cell: decoding for cell, decoding in self.cells(step).items() if self._remaining(cell)[0]}
+        if not pending:
+            return
+        episodes_of = self._open(name)
+        self.interruption.world.lead(self._begin)
+        try:
+            for cell, decoding in pending.items():
+                self.interruption.run(self._fill(cell, decoding, episodes_of(cell), name))
+        except Interrupted:
+            self.display.note(f"Finished attempts are in {self.folder.path}. The same command resumes.")
+            raise
+
+    def _begin(self) -> None:
+        self.folder.begin(self.fixed, self.fingerprints)
+        for label, exam in self.exams.items():
+            if self.settings.split == "train" and not (manifest := self.folder.manifest(label).path).exists():
+                with atomic.replacing(manifest) as draft:
+                    Log(draft).append(exam.manifest(label))
+
+    def _open(self, name: str) -> Callable[[Cell], Episodes | ChatEpisodes]:
+        """Loads a model, unless a server holds it. Returns what makes each cell's episodes."""
+        settings, exams, schedules = self.settings, self.exams, self.settings.schedules()
+        if settings.endpoint:
+            return lambda cell: chat_episodes(settings, exams[cell.task].task)
+        model = settings.model.model_copy(update={"name": name})
+        refuse_unless_diffusion(denoises(model), settings.sampling, next(iter(schedules.values())))
+        self.display.note(f"Loading {name}")
+        policy = load_policy(model)
+        own, sampler = own_blocks(policy, settings.sampling), local_sampler(policy, settings.sampler_batch)
+        planners = {size: learnt_planner(each, policy, name, self.display.warn) for size, each in schedules.items()}
+        return lambda cell: Episodes(exams[cell.task].task, policy.codec, sampler, planners[cell.block_size], own)
+
+    async def _fill(self, cell: Cell, decoding: Decoding, episodes: Episodes | ChatEpisodes, name: str) -> None:
+        settings, log, world = self.settings, self.folder.attempts(cell), self.interruption.world
+        world.lead(lambda: log.keep(self._stands))  # also drops a line that a crash left torn
+        problems, made = self._remaining(cell)
+        total = len(self.exams[cell.task].problems) * settings.samples
+        done = before = sum(map(len, made.values()))
+        started, has_warned = time.perf_counter(), False
+        self.display.advance(f"{cell}:", done, total, None, {})
+        waves = heldout.attempt_all(
+            episodes, problems, decoding, settings.samples, settings.seed, 4 * settings.sampler_batch, self.interruption
+        )
+        async for wave in waves:
+            new = [attempt for attempt in wave if attempt["sample"] not in made.get(attempt["problem"], ())]
+            world.lead(functools.partial(log.append, [{"model": name, **asdict(cell), **attempt} for attempt in new]))
+            done += len(new)
+            self.display.advance(f"{cell}:", done, total, (time.perf_counter() - started) / (done - before), {})
+            if not has_warned and (errors := [attempt["error"] for attempt in new if attempt["error"] is not None]):
+                self.display.warn(f"{cell}: the verifier broke: {errors[0]}")
+                has_warned = True
+
+    def _stands(self, attempt: Record) -> bool:
+        return not self.retry or attempt["error"] is None
+
+    def _made(self, cell: Cell) -> Mapping[str, set[int]]:
+        made = defaultdict[str, set[int]](set)
+        for attempt in filter(self._stands, self.folder.attempts(cell)):
+            made[attempt["problem"]].add(attempt["sample"])
+        return made
+
+    def _remaining(self, cell: Cell) -> tuple[Sequence[Problem], Mapping[str, set[int]]]:
+        """The problems that lack an attempt, and the samples that each problem has."""
+        made = self.interruption.world.lead(lambda: self._made(cell))
+        problems = Problems.of(self.exams[cell.task].problems)
+        lacking = [len(made.get(problem.id, ())) < self.settings.samples for problem in problems]
+        return problems.take(np.flatnonzero(lacking)), made
