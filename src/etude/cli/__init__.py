@@ -8,8 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
+from etude import __version__
 from etude.cli import blocks, difficulty, evaluate, export, generate, listing, report, score, serve, swe, sweep, train
 from etude.core.errors import EtudeError
+from etude.core.wording import printable
 
 USER_ERROR = 2
 
@@ -24,8 +26,6 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
         except BrokenPipeError:
             raise  # typer ends quietly, as `| head` expects
         except (EtudeError, OSError) as error:
-            from etude.report.terminal import printable
-
             print(f"error: {printable(str(error))}", file=sys.stderr)
             raise typer.Exit(USER_ERROR) from None
         except KeyboardInterrupt as interrupt:
@@ -57,9 +57,7 @@ app.command("settings")(_reporting(listing.list_settings))
 
 def _print_version(is_wanted: bool) -> None:
     if is_wanted:
-        import etude
-
-        print(f"etude {etude.__version__}")
+        print(f"etude {__version__}")
         raise typer.Exit
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from etude.cli.options import Checkpoint, Model, Overrides
+from etude.core.wording import counted, printable
 
 
 def generate(
@@ -19,7 +20,7 @@ def generate(
 ) -> None:
     """Print one completion, greedy unless sampling.temperature is set."""
     from etude.core.recipes import parse_overrides
-    from etude.report.terminal import Display, printable
+    from etude.report.terminal import Display
     from etude.workflows import generation
 
     settings = parse_overrides(overrides or [])
@@ -31,4 +32,4 @@ def generate(
         return
     print(printable(completion.text))
     if completion.finish.truncated:
-        print(f"Cut off after {len(completion.ids)} tokens ({completion.finish}).", file=sys.stderr)
+        print(f"Cut off after {counted(len(completion.ids), 'token')} ({completion.finish}).", file=sys.stderr)

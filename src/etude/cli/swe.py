@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from etude.core.wording import counted, printable
+
 Settings = Annotated[
     list[str] | None,
     typer.Argument(
@@ -53,7 +55,7 @@ def prepare(
         jobs=jobs,
         log=_log,
     )
-    print(f"{len(splits['train'])} training and {len(splits['test'])} validation tasks are in {out}")
+    print(f"{out} holds {len(splits['train'])} training and {counted(len(splits['test']), 'validation task')}.")
 
 
 def build(
@@ -70,7 +72,7 @@ def build(
 
     overrides = parse_overrides(settings or ())
     made = workflow.build(repo, out, overrides, limit=limit, max_lines=max_lines, jobs=jobs, log=_log)
-    print(f"{len(made)} tasks from {repo} are in {out}")
+    print(f"{out} holds {counted(len(made), 'task')} from {repo}.")
 
 
 def check(
@@ -81,7 +83,6 @@ def check(
 ) -> None:
     """Prove for each task that the true fix scores 1 and no change scores 0. Exits 1 if any is unsound."""
     from etude.core.recipes import parse_overrides
-    from etude.report.terminal import printable
     from etude.workflows.swe import check as workflow
 
     def tell(name: str, fault: str | None) -> None:
@@ -94,6 +95,4 @@ def check(
 
 
 def _log(line: str) -> None:
-    from etude.report.terminal import printable
-
     print(printable(line), file=sys.stderr, flush=True)

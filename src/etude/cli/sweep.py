@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from etude.cli.options import Overrides
+from etude.core.wording import printable
 
 FAILED_CELLS = 1
 
@@ -29,7 +30,7 @@ def sweep(
     from etude.core.errors import EtudeError
     from etude.core.recipes import parse_overrides
     from etude.report.comparison import Comparison
-    from etude.report.terminal import Display, printable
+    from etude.report.terminal import Display
     from etude.runs.sweep import SweepFolder
     from etude.workflows.sweeps import running as workflow
     from etude.workflows.sweeps.grid import read_grid

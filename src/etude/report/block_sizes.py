@@ -3,8 +3,7 @@
 import itertools
 from collections.abc import Mapping
 
-from etude.report.table import aligned
-from etude.report.terminal import percent, printable
+from etude.core.wording import aligned, counted, percent, printable
 from etude.runs.logs import Record
 
 
@@ -48,7 +47,7 @@ def describe(meta: Record) -> str:
     ]
     tables = [counts, sizes, *[apart] * (len(domains) > 1)]
     ties = _share(sum(own["ties"] for own in domains.values()), meta["total_kept"])
-    total = f"{meta['total_kept']:,} of {meta['total_seen']:,} rows kept."
+    total = f"{meta['total_kept']:,} of {counted(meta['total_seen'], 'row')} kept."
     total += f" In {ties} of them sizes tie, and the first in the order above is taken."
     models = f"teacher: {meta['model_a']}\nstudent: {meta['model_b']}"
     return printable("\n\n".join([models, *("\n".join(aligned(table)) for table in tables), total]))

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import NamedTuple, Self
 
-from etude.report.table import BENCHMARK_METRICS, aligned
-from etude.report.terminal import printable
+from etude.core.wording import aligned, counted, printable
+from etude.report.table import BENCHMARK_METRICS
 from etude.runs.logs import Record
 from etude.runs.sweep import GridCell, Outcome
 
@@ -150,7 +150,7 @@ def _notes(outcomes: Sequence[tuple[GridCell, Outcome]]) -> Iterator[str]:
         ("overlap", "problems seen in training"),
     ):
         if names := [cell.name for cell, outcome in outcomes if any(row[key] for row in outcome.rows)]:
-            yield f"{len(names)} cell(s) have {what}, such as {names[0]}. Their logs say how many."
+            yield f"There are {what} in {counted(len(names), 'cell')}, such as {names[0]}. The logs say how many."
 
 
 def _escaped(text: str) -> str:

@@ -1,23 +1,24 @@
 """All that a page shows, as plain data of a bounded size."""
 
 import json
-import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
 from etude.core.errors import EtudeError
 from etude.core.settings import flatten
+from etude.core.wording import counted
 from etude.report.accuracy import accuracy_by_domain
 from etude.report.comparison import Comparison
 from etude.report.curves import held_out_curves, training_curves
 from etude.report.diagnosis import TITLES, WINDOW, Diagnosis
 from etude.report.excerpts import Source, excerpts
 from etude.report.learning import Change, is_it_learning
+from etude.report.subjects import Subject, find_subjects, stages_of
 from etude.runs.evaluation import EvaluationFolder
 from etude.runs.logs import Record
 from etude.runs.run import RunFolder
@@ -30,78 +31,18 @@ MOST_TRAINING_STEPS, MOST_EVALUATIONS, MOST_CELLS = 200, 12, 200
 _LONGEST_SETTING = 400
 
 
-@dataclass(frozen=True)
-class _Subject:
-    name: str
-    folder: RunFolder | EvaluationFolder
-    is_stage: bool = False
-    afterwards: EvaluationFolder | None = None
-    """A sweep's evaluation of the run, which stands in if the run made none of its own."""
-
-
 def gather(paths: Sequence[Path]) -> Record:
     """The runs, evaluations and sweeps at these paths share the page's room equally."""
-    folders = list({folder.path.resolve(): folder for path in paths for folder in _open(path)}.values())
-    names = _names([folder.path for folder in folders])
-    subjects: list[_Subject] = []
-    sweeps = []
-    for name, folder in zip(names, folders, strict=True):
-        if isinstance(folder, SweepFolder):
-            sweeps.append(_sweep(name, folder))
-            subjects += _cells(folder, f"{name}/" * (len(folders) > 1))
-        else:
-            subjects += _with_stages(name, folder)
-    if not subjects and not sweeps:
-        raise EtudeError(f"{folders[0].path} has not begun, so there is nothing to report. Try again once it has.")
+    title, subjects, sweeps = find_subjects(paths)
     shown = subjects[:MOST_RUNS]
     return {
-        "title": names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more",
+        "title": title,
         "version": version("etude"),
         "written": time.strftime("%Y-%m-%d at %H:%M %Z"),
-        "sweeps": sweeps,
+        "sweeps": [_sweep(name, sweep) for name, sweep in sweeps.items()],
         "runs": [_describe(subject, len(shown)) for subject in shown],
         "left_out": len(subjects) - len(shown),
     }
-
-
-def _open(path: Path) -> list[RunFolder | EvaluationFolder | SweepFolder]:
-    """A folder of runs stands for them all."""
-    for candidates in ([path], sorted(Path(path).expanduser().glob("*/"))):
-        folders = (kind(own) for own in candidates for kind in (RunFolder, EvaluationFolder, SweepFolder))
-        if found := [folder for folder in folders if folder.exists]:
-            return found
-    cause = "is not a run, an evaluation or a sweep, and holds none" if path.exists() else "does not exist"
-    raise EtudeError(f"{path} {cause}. Give a folder that etude train, eval or sweep wrote, such as runs/quickstart.")
-
-
-def _names(paths: Sequence[Path]) -> list[str]:
-    """Folders' own names, with as much of the path as tells them apart."""
-    whole = [path.resolve() for path in paths]
-    if len({path.name for path in whole}) == len(whole):
-        return [path.name for path in whole]
-    shared = os.path.commonpath([path.parent for path in whole])
-    return [str(path.relative_to(shared)) for path in whole]
-
-
-def _with_stages(name: str, folder: RunFolder | EvaluationFolder) -> list[_Subject]:
-    """While an earlier stage is in training, the run is its stages."""
-    stages = _stages(folder) if isinstance(folder, RunFolder) else []
-    own = [_Subject(name, folder)] if folder.has_begun else []
-    return own + [_Subject(f"{name}, stage {stage.path.name}", stage, is_stage=bool(own)) for stage in stages]
-
-
-def _stages(run: RunFolder) -> list[RunFolder]:
-    names = run.config().get("stages", {}) if run.has_begun else sorted(path.name for path in run.path.glob("stages/*"))
-    return [stage for stage in map(run.stage, names) if stage.has_begun]
-
-
-def _cells(sweep: SweepFolder, prefix: str) -> Iterator[_Subject]:
-    for cell, outcome in sweep.outcomes():
-        evaluation = EvaluationFolder(sweep.cell_path(cell) / outcome.evaluation) if outcome.evaluation else None
-        if (run := sweep.run(cell)).has_begun:
-            yield _Subject(prefix + cell.name, run, afterwards=evaluation)
-        elif evaluation:
-            yield from _with_stages(prefix + cell.name, evaluation)
 
 
 def _sweep(name: str, sweep: SweepFolder) -> Record:
@@ -110,7 +51,7 @@ def _sweep(name: str, sweep: SweepFolder) -> Record:
     return {"name": name, "columns": table.columns, "lines": lines, "notes": table.notes}
 
 
-def _describe(subject: _Subject, among: int) -> Record:
+def _describe(subject: Subject, among: int) -> Record:
     folder = subject.folder
     config = folder.config()
     settings = {key: _setting(value) for key, value in flatten(config).items() if value not in ({}, [])}
@@ -165,7 +106,7 @@ def _run(run: RunFolder, afterwards: EvaluationFolder | None, config: Record, am
             "overall": learning.overall and _change(learning.overall),
             "domains": list(map(_change, learning.domains)),
         },
-        "earlier": [line for stage in _stages(run) if (line := _stage_line(stage))],
+        "earlier": [line for stage in stages_of(run) if (line := _stage_line(stage))],
         "faults": [asdict(fault) | {"title": TITLES[fault.name]} for fault in faults],
         "is_diagnosed": len(steps) >= min(WINDOW, config["steps"]),
         "domains": sorted(trained | {record["task"] for record in evals}),
@@ -179,11 +120,12 @@ def _run(run: RunFolder, afterwards: EvaluationFolder | None, config: Record, am
 def _facts(config: Record, step: int) -> list[tuple[str, str]]:
     names = {key: _short(config[key]["name"]) for key in ("task", "objective", "curriculum", "blocks")}
     usual, size = {"curriculum": "shuffle", "blocks": "fixed"}, config["group_size"]
+    prompts = counted(config["prompts_per_step"], "prompt")
     return [
         ("model", _short(config["model"]["name"]) or "from random weights"),
         *((key, name) for key, name in names.items() if name != usual.get(key)),
         ("steps", f"{step:,}" + f" of {config['steps']:,} so far" * (step < config["steps"])),
-        ("a step", f"{config['prompts_per_step']} prompts" + f" \N{MULTIPLICATION SIGN} {size} rollouts" * (size > 1)),
+        ("a step", prompts + f" \N{MULTIPLICATION SIGN} {size} rollouts" * (size > 1)),
     ]
 
 
@@ -226,7 +168,7 @@ def _overlaps(folder: EvaluationFolder) -> list[str]:
     with suppress(OSError, ValueError):
         rows = json.loads((folder.path / "results.json").read_bytes())["results"]
         leaks = {row["task"]: row["overlap"] for row in rows if row["overlap"]}
-        return [f"{count} problems of {task} are also in the run's training rows." for task, count in leaks.items()]
+        return [f"The run's training rows hold {counted(count, 'problem')} of {task}." for task, count in leaks.items()]
     return []
 
 

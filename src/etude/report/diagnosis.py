@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from etude.core.wording import counted
 from etude.report.measures import mean
 from etude.runs.logs import Record
 
@@ -90,28 +91,31 @@ class Diagnosis:
             "gamed_reward": _gamed_reward(self._opening[:span], recent[-span:]) if span >= WINDOW else None,
         }
         yield from ((name, advice) for name, advice in found.items() if advice)
-        for name, (key, advice) in _COUNTED.items():
+        for name, (key, noun, advice) in _COUNTED.items():
             if count := sum(_values(now, key)):
-                yield name, advice.format(count=count, steps=f"{len(now)} step{'s' * (len(now) > 1)}")
+                yield name, advice.format(count=counted(round(count), noun), steps=counted(len(now), "step"))
 
 
 _COUNTED = {
     "crashes": (
         "crashes_scored",
-        "The environment broke in {count} episodes in {steps}, and task.limits.crash_is_failure scored them 0. "
+        "episode",
+        "The environment broke in {count} in {steps}, which task.limits.crash_is_failure scored 0. "
         "Each keeps the cause, under `artefacts`.",
     ),
     "long_prompts": (
         "long_prompts",
-        "{count} prompts filled the model's context in {steps}, and were left out. Shorten them, or raise "
+        "prompt",
+        "{count} filled the model's context in {steps}. Such prompts are left out: shorten them, or raise "
         "model.context if it is set.",
     ),
     "verifier_errors": (
         "verifier_errors",
-        "The verifier broke on {count} rollouts in {steps}, which were left out. Mend task.verifier or what it runs "
+        "rollout",
+        "The verifier broke on {count} in {steps}. Such rollouts are left out. Mend task.verifier or what it runs "
         "on: each rollout keeps the cause, under `error`.",
     ),
-    "nonfinite": ("nonfinite_updates", "{count} updates in {steps} had no finite gradient. Lower optimizer.lr."),
+    "nonfinite": ("nonfinite_updates", "update", "{count} in {steps} had no finite gradient. Lower optimizer.lr."),
 }
 
 

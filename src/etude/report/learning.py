@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean, pvariance
 from typing import Literal
 
+from etude.core.wording import counted
 from etude.report.accuracy import Z
 from etude.runs.logs import Record
 
@@ -65,7 +66,7 @@ def is_it_learning(evals: Sequence[Record], attempts_at: Callable[[int], Iterabl
     sentence = (
         f"Held-out pass@1 went from {overall.before:.1%} at step {first} to {overall.after:.1%} at step {last}: "
         f"{100 * (overall.after - overall.before):+.1f} points, with a 95% interval of {100 * overall.low:+.1f} to "
-        f"{100 * overall.high:+.1f} on {overall.problems:,} problems."
+        f"{100 * overall.high:+.1f} on {counted(overall.problems, 'problem')}."
     )
     if overall.answer != "worse" and (fallen := [change.task for change in domains if change.answer == "worse"]):
         sentence += f" It fell on {', '.join(fallen[:5])}{' and others' * (len(fallen) > 5)}."

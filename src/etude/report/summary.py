@@ -4,10 +4,10 @@ import shlex
 import textwrap
 from collections.abc import Sequence
 
+from etude.core.wording import counted, percent, printable
 from etude.report.diagnosis import WINDOW, Diagnosis
 from etude.report.learning import is_it_learning
 from etude.report.measures import mean
-from etude.report.terminal import percent, printable
 from etude.runs.logs import Record
 from etude.runs.run import RunFolder
 
@@ -17,7 +17,7 @@ EXAMPLES = 3
 def summarise(run: RunFolder) -> str:
     steps, evals = list(run.metrics), list(run.evals)
     lines = [line for name in run.config().get("stages", {}) for line in _stage(name, run.stage(name))]
-    lines += [f"Trained {len(steps)} steps in {sum(step['seconds'] for step in steps):.0f} s: {run.path}"]
+    lines += [f"Trained {counted(len(steps), 'step')} in {sum(step['seconds'] for step in steps):.0f} s: {run.path}"]
     if steps:
         key = "loss" if steps[0]["pass_rate"] is None else "reward"
         span = max(1, min(WINDOW, len(steps) // 2))
@@ -37,7 +37,7 @@ def summarise(run: RunFolder) -> str:
 
 def _stage(name: str, stage: RunFolder) -> list[str]:
     seconds = [step["seconds"] for step in stage.metrics]
-    return [f"Stage {name}: {len(seconds)} steps in {sum(seconds):.0f} s", *_changes(list(stage.evals)), ""]
+    return [f"Stage {name}: {counted(len(seconds), 'step')} in {sum(seconds):.0f} s", *_changes(list(stage.evals)), ""]
 
 
 def _changes(evals: Sequence[Record]) -> list[str]:
@@ -49,7 +49,7 @@ def _change(before: Record, after: Record) -> str:
     low, high = after["interval"] or (None, None)
     return (
         f"Held-out {after['task']}: {percent(before['pass@1'])} -> {percent(after['pass@1'])} at step {after['step']} "
-        f"({after['problems']} problems; 95% interval {percent(low)} to {percent(high)})"
+        f"({counted(after['problems'], 'problem')}; 95% interval {percent(low)} to {percent(high)})"
     )
 
 

@@ -1,10 +1,10 @@
 """An evaluation's results as text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from etude.core.decoding import Decoding
 from etude.core.settings import flatten
-from etude.report.terminal import percent, printable
+from etude.core.wording import aligned, counted, percent, printable
 from etude.runs.evaluation import Cell
 from etude.runs.logs import Record
 
@@ -29,7 +29,8 @@ def describe(settings: Record, rows: Sequence[Record], skipped: Sequence[str]) -
         *(f"{task} was left out: it has no {kind} rows." for task in skipped),
     ]
     tokens, passes = (sum(row[key] for row in rows) for key in ("total_tokens", "total_passes"))
-    return printable("\n".join([*lines, f"{tokens:,} tokens and {passes:,} passes in all."]))
+    totals = f"{counted(tokens, 'token')} and {counted(passes, 'pass', 'passes')} in all."
+    return printable("\n".join([*lines, totals]))
 
 
 def _columns(row: Record) -> dict[str, str]:
@@ -52,27 +53,13 @@ def _columns(row: Record) -> dict[str, str]:
     }
 
 
-def aligned(rows: Sequence[dict[str, str]], labels: int = 1) -> list[str]:
-    """The first `labels` columns are set to the left, and figures to the right.
-
-    Leaves out empty columns. Nothing is wrapped or cut to a terminal's width, so that scripts can read it.
-    """
-    titles = [title for title in rows[0] if any(row[title] for row in rows)]
-    table = [titles, *([row[title] or "-" for title in titles] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [
-        "  ".join([*map(str.ljust, line[:labels], widths), *map(str.rjust, line[labels:], widths[labels:])])
-        for line in table
-    ]
-
-
-def _notes(row: Record) -> list[str]:
-    cell = Cell(row["step"], row["max_tokens"], row["task"], row["block_size"])
-    of_all = f"of {row['problems']} problems"
-    notes = (
-        (row["metrics"].get("approximate"), "{:.0%} of the verdicts are approximate (~): right answers can be missed."),
-        (row["overlap"], f"{{}} {of_all} are also in the run's training rows."),
-        (row["long_prompts"], f"{{}} {of_all} fill the model's context, and count as wrong."),
-        (row["verifier_errors"], "the verifier broke on {} attempts, which are left out. --retry redoes them."),
-    )
-    return [f"{cell}: {note.format(value)}" for value, note in notes if value]
+def _notes(row: Record) -> Iterator[str]:
+    cell, problems = Cell(row["step"], row["max_tokens"], row["task"], row["block_size"]), row["problems"]
+    if share := row["metrics"].get("approximate"):
+        yield f"{cell}: {share:.0%} of the verdicts are approximate (~): right answers can be missed."
+    if count := row["overlap"]:
+        yield f"{cell}: the run's training rows hold {count} of {counted(problems, 'problem')}."
+    if count := row["long_prompts"]:
+        yield f"{cell}: {count} of {counted(problems, 'problem')} filled the model's context, which counts as wrong."
+    if count := row["verifier_errors"]:
+        yield f"{cell}: the verifier broke on {counted(count, 'attempt')}. These are left out, and --retry redoes them."

@@ -1,6 +1,5 @@
 """Progress on standard error: a live display in a terminal, and plain lines anywhere else."""
 
-import re
 from collections.abc import Iterable
 from datetime import timedelta
 from statistics import fmean
@@ -12,6 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from etude.core.wording import counted, percent, printable
 from etude.report.diagnosis import WINDOW, Diagnosis
 from etude.runs.logs import Record
 
@@ -23,15 +23,6 @@ _FIGURES = (
     ("loss", "loss", "{:.3f}"),
     ("tokens_per_second", "tokens/s", "{:,.0f}"),
 )
-
-
-def printable(text: str) -> str:
-    """Text from a model or a data set, with nothing left in it that a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
 
 
 class Display:
@@ -97,12 +88,12 @@ class TrainingDisplay(Display):
     def evaluation(self, record: Record) -> None:
         self.note(
             f"held-out {record['task']} at step {record['step']}: {percent(record['pass@1'])} of "
-            f"{record['problems']} problems, {record['truncated']:.0%} truncated",
+            f"{counted(record['problems'], 'problem')}, {record['truncated']:.0%} truncated",
             style="bold",
         )
         for key, what in (("verifier_errors", "broke the verifier"), ("long_prompts", "filled the model's context")):
             if record[key]:
-                self.warn(f"{record[key]} held-out attempts {what}.")
+                self.warn(f"{counted(record[key], 'held-out attempt')} {what}.")
 
 
 def _panel(count: str, bar: ProgressBar, left: str, figures: dict[str, str]) -> RenderableType:

@@ -10,6 +10,7 @@ from etude.blocks.schedule import Schedule
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.settings import Settings
+from etude.core.wording import counted
 from etude.curricula.curriculum import Curriculum
 from etude.curricula.named.shuffle import Shuffle
 from etude.learner.optimizer import OptimizerSettings
@@ -59,7 +60,7 @@ class Evaluation(Settings):
         if self.metric not in (
             metrics := ["pass@1", *[f"pass{sign}{self.samples}" for sign in "@^" if self.samples > 1]]
         ):
-            raise ValueError(f"with {self.samples} samples, metric must be one of: {', '.join(metrics)}.")
+            raise ValueError(f"with {counted(self.samples, 'sample')}, metric must be one of: {', '.join(metrics)}.")
         return self
 
     def is_due(self, step: int) -> bool:

@@ -254,7 +254,7 @@ def test_a_run_brings_its_task_length_and_overlap_and_its_checkpoints_are_named(
     assert rows[1]["model"] == str(trained / "checkpoints/step-000001")
     assert etude.evaluate(trained, checkpoint=0, sampling={"temperature": 0.5}, quiet=True).rows[0]["max_tokens"] == 4
     alone = command(rows[1]["model"])
-    assert "at step 1, 4 tokens: 2 of 5 problems are also in the run's training rows" in alone.stdout
+    assert "at step 1, 4 tokens: the run's training rows hold 2 of 5 problems" in alone.stdout
     assert "Loading" not in alone.stderr
     assert "Use latest, best, or 0, 1, 2" in command(trained, "--checkpoint", "7").stderr
 

@@ -7,6 +7,7 @@ from etude.blocks.planner import Choice, Occasion, Planner
 from etude.blocks.schedule import Schedule
 from etude.core.blocks import BlockPlan, Lexicon
 from etude.core.records import Problem, Row
+from etude.core.wording import counted
 
 ROWS_CHECKED = 2000
 
@@ -34,8 +35,8 @@ class BlockR1(Schedule):
         if any(self.stored(problems[place].row) for place in places):
             return None
         return (
-            f"block_r1 found no size in the column {self.column} of the {len(places)} training rows that it checked. "
-            "Rows without one all train at blocks.size. `etude blocks build` makes rows that have one."
+            f"block_r1 found no size in the column {self.column} of the {counted(len(places), 'training row')} that it "
+            "checked. Rows without one all train at blocks.size. `etude blocks build` makes rows that have one."
         )
 
     def stored(self, row: Row) -> int | None:

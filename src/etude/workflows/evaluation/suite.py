@@ -14,6 +14,7 @@ from pydantic_core import to_jsonable_python
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Split, Verdict
 from etude.core.settings import flatten
+from etude.core.wording import counted
 from etude.report.terminal import Display
 from etude.runs.logs import Record
 from etude.tasks.bases.generated import PuzzleTask
@@ -90,11 +91,12 @@ def load(
             continue
         if problems:
             exams[label] = Exam(task, problems, heldout.choose(problems, limit))
-            display.note(f"{label}: {len(exams[label].problems)} of {len(problems)} {kind} problems")
+            display.note(f"{label}: {len(exams[label].problems)} of {counted(len(problems), f'{kind} problem')}")
     if faults:
         lines = [f"{label}: {fault}" for label, fault in faults.items()]
         remedy = f"To go on without, add: {' '.join(f'tasks.{label}=false' for label in faults)}"
-        raise EtudeError("\n".join([f"{len(faults)} of {len(tasks)} tasks cannot be evaluated.", *lines, remedy]))
+        heading = f"{len(faults)} of {counted(len(tasks), 'task')} cannot be evaluated."
+        raise EtudeError("\n".join([heading, *lines, remedy]))
     if not exams:
         setting = f"tasks.{next(iter(tasks))}.{split}" if several else f"task.{split}"
         raise EtudeError(f"There are no {kind} rows in {', '.join(tasks)}. Give some with {setting}.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from etude.core.errors import EtudeError
+from etude.core.wording import counted
 from etude.report.comparison import Comparison
 from etude.report.terminal import Display
 from etude.runs import atomic
@@ -37,9 +38,8 @@ def run(grid: Grid, chosen: Sequence[Job], folder: SweepFolder, at_once: int | N
     if not jobs:
         return
     free = workers.slots(at_once)
-    display.note(
-        f"Running {len(jobs)} of {len(chosen)} cells, {len(free)} at a time. Logs: {folder.path}/cells/*/log.txt"
-    )
+    cells = counted(len(chosen), "cell")
+    display.note(f"Running {len(jobs)} of {cells}, {len(free)} at a time. Logs: {folder.path}/cells/*/log.txt")
     before = signal.signal(signal.SIGTERM, _stop)
     try:
         with closing(workers.run_all(jobs, functools.partial(_work, folder=folder), free)) as outcomes:
@@ -90,7 +90,7 @@ def _prepare(grid: Grid, chosen: Sequence[Job], folder: SweepFolder, display: Di
             folder.record(job.cell, Outcome("failed", error=fault))
     if faults:
         name = next(iter(faults))
-        display.warn(f"{len(faults)} cell(s) have faulty settings, and are left out. The first, {name}: {faults[name]}")
+        display.warn(f"Faulty settings leave out {counted(len(faults), 'cell')}. The first, {name}: {faults[name]}")
     return [job for job in jobs if job.cell.name not in faults]
 
 
