@@ -1,6 +1,7 @@
 """Scores the views that an objective asks for, and steps the optimiser. It knows no objective."""
 
 import math
+import warnings
 from collections import ChainMap, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from etude.core.views import Parameters, View
 from etude.learner.division import divide
-from etude.learner.micro_batches import Item, cut, default_budget
 from etude.learner.optimizer import Optimizer, OptimizerSettings
+from etude.learner.passes import Passes
 from etude.learner.reference import Reference
 from etude.learner.tally import Tally
 from etude.models.hardware import enter_device
@@ -31,6 +32,7 @@ class Learner:
         micro_batch_tokens: int | None,
         reference: Sequence[Tensor] | None = None,
         versions_kept: int = 0,
+        warn: Callable[[str], None] = warnings.warn,
     ) -> None:
         """`reference` holds the trained weights as they were at step 0, if any view will ask for them.
 
@@ -40,7 +42,7 @@ class Learner:
         self.optimizer = Optimizer(policy.trained, settings, policy.world)
         self.reference = Reference(policy, reference or ())
         self._policy, self._world = policy, policy.world
-        self._micro_batch_tokens = micro_batch_tokens
+        self._passes = Passes(policy, micro_batch_tokens, warn)
         self._past: deque[Sequence[Tensor]] = deque(maxlen=versions_kept)
 
     def learn(self, updates: Sequence[Update], rate: float, lag: int = 0) -> dict[str, float]:
@@ -79,32 +81,26 @@ class Learner:
         for parameters, weights in ((Parameters.OLD, old), (Parameters.REFERENCE, self.reference.weights)):
             wanted = [view for view in distinct if view.parameters is parameters]
             assert not wanted or weights or parameters is Parameters.OLD, "the learner was given no reference"
-            batches = self._cut(wanted, lambda view: [view], _IDLE_VIEW)
-            with self._policy.holding(weights) if weights and batches else nullcontext():
-                for batch in batches:
-                    scores |= zip(batch, self._policy.score(batch), strict=True)
+            is_read = wanted or self._policy.sharding  # the other processes read this one's slices
+            with self._policy.holding(weights) if weights and is_read else nullcontext():
+                scored = self._passes.make(self._policy.score, wanted, lambda view: [view], _IDLE_VIEW)
+            scores |= zip(wanted, scored, strict=False)  # any idle passes come last
         return scores
 
     def _accumulate(self, update: Sequence[Term], fixed: dict[View, Scores], still_old: bool) -> list[Loss]:
         """Adds up the gradient of the terms' totals, and returns their losses without it."""
-        parts: list[Loss] = []
-        for terms in self._cut(list(filter(_current, update)), _current, _IDLE_TERM):
+
+        def go_backward(terms: Sequence[Term]) -> list[Loss]:
             views = list(dict.fromkeys(view for term in terms for view in _current(term)))
             scores = dict(zip(views, self._policy.score(views), strict=True))
             if still_old:
-                fixed |= {view.under(Parameters.OLD): score.detach() for view, score in scores.items()}
+                fixed.update({view.under(Parameters.OLD): score.detach() for view, score in scores.items()})
             losses = [term.loss(ChainMap(scores, fixed)) for term in terms]
             torch.stack([torch.as_tensor(loss.total) for loss in losses]).sum().backward()
-            parts += map(_detached, losses)
-        return parts + [term.loss(fixed) for term in update if not _current(term)]
+            return list(map(_detached, losses))
 
-    def _cut(self, items: Sequence[Item], views_of: Callable[[Item], Sequence[View]], idle: Item) -> list[list[Item]]:
-        """The passes. Where weights are sliced, a process with fewer makes idle ones, to lend the others its slices."""
-        views = (view for item in items for view in views_of(item))
-        budget = self._micro_batch_tokens or default_budget(views, self._policy.device.type)
-        batches = list(cut(items, views_of, budget, self._policy.network.shares_prompts))
-        most = max(self._world.gather(len(batches))) if self._policy.sharding else 0
-        return batches + [[idle]] * (most - len(batches))
+        losses = self._passes.make(go_backward, list(filter(_current, update)), _current, _IDLE_TERM)
+        return losses + [term.loss(fixed) for term in update if not _current(term)]
 
 
 def _current(term: Term) -> list[View]:

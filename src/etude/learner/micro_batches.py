@@ -36,6 +36,11 @@ class _Load:
         return trial.packed if self.shares_prompts else trial.rows * trial.longest
 
 
+def size(views: Iterable[View], shares_prompts: bool) -> int:
+    """The tokens that one pass over `views` computes."""
+    return _Load(shares_prompts).with_also(views)
+
+
 def default_budget(views: Iterable[View], device_type: str) -> int:
     """Enough to keep the device busy, and to leave even the longest prompt room for completions that share it."""
     longest_prompt = max((len(view.prompt) for view in views), default=0)
@@ -50,7 +55,7 @@ def cut(
     load = _Load(shares_prompts)
     for _, run in itertools.groupby(items, key=lambda item: views_of(item)[0].prompt):
         together = list(run)
-        fits = _Load(shares_prompts).with_also(view for item in together for view in views_of(item)) <= budget
+        fits = size((view for item in together for view in views_of(item)), shares_prompts) <= budget
         for unit in [together] if fits else [[item] for item in together]:
             views = [view for item in unit for view in views_of(item)]
             if batch and load.with_also(views) > budget:
