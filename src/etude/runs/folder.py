@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,10 +13,10 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from etude.core.errors import EtudeError
-from etude.core.paths import anchor_path
-from etude.core.settings import flatten
+from etude.core.settings import Settings
 from etude.core.text import read_text
 from etude.runs import atomic
+from etude.runs.changes import changes
 
 FORMAT = 1
 LOCK = ".lock"
@@ -27,7 +28,7 @@ class Folder:
     may_rise: ClassVar[tuple[str, ...]] = ()
     """The settings that can be raised after the start."""
     may_change: ClassVar[tuple[str, ...]] = ()
-    """The tables that do not shape the results, in any stage."""
+    """The settings and tables that say how the work is done and not what it is, in any stage."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -51,7 +52,7 @@ class Folder:
         except tomllib.TOMLDecodeError as error:
             raise EtudeError(f"{self._config} is damaged: {error}") from error
 
-    def check(self, settings: Mapping[str, Any], is_final: bool = False) -> None:
+    def check(self, settings: Settings | Mapping[str, Any], is_final: bool = False) -> None:
         """Refuses a folder that holds anything but a beginning made with these settings. Writes nothing."""
         if not self.exists:
             if self.path.exists() and not (self.path.is_dir() and all(map(_is_litter, self.path.iterdir()))):
@@ -60,27 +61,16 @@ class Folder:
         self._read_marker()
         if not self.has_begun:
             return
-        before, now = flatten(self.config()), flatten(settings)
-
-        def is_kept(key: str) -> bool:
-            if any(table in self.may_change for table in key.split(".")[:-1]):
-                return True
-            if key in self.may_rise and not is_final:
-                return bool(now[key] >= before[key])
-            # A relative path that no longer exists reads as a hub id.
-            is_same_path = isinstance(now.get(key), str) and before.get(key) == str(anchor_path(now[key]))
-            return before.get(key) == now.get(key) or is_same_path
-
-        changes = [
-            f"  {key}: {before.get(key, 'unset')!r} -> {now.get(key, 'unset')!r}"
-            for key in before | now
-            if not is_kept(key)
+        refused = [
+            f"  {key}: {before!r} -> {now!r}"
+            for key, (before, now) in changes(self.config(), settings).items()
+            if not self._allows(key, before, now, is_final)
         ]
-        if changes:
-            raise EtudeError("\n".join([f"{self.path} was begun with other settings:", *changes, self.remedy()]))
+        if refused:
+            raise EtudeError("\n".join([f"{self.path} was begun with other settings:", *refused, self.remedy()]))
 
     @contextmanager
-    def claim(self, settings: Mapping[str, Any]) -> Iterator[None]:
+    def claim(self, settings: Settings | Mapping[str, Any]) -> Iterator[None]:
         """Holds the folder for this process. The system lets go of the lock when a process dies."""
         self.check(settings)
         lock = FileLock(self.path / LOCK, blocking=False)
@@ -118,6 +108,12 @@ class Folder:
 
     def remedy(self) -> str:
         return "Choose another --out."
+
+    def _allows(self, key: str, before: Any, now: Any, is_final: bool) -> bool:
+        if key in self.may_rise and not is_final:
+            return isinstance(before, int) and bool(now >= before)
+        within_stage = re.sub(r"^stages\.[^.]+\.", "", key)
+        return any(f"{within_stage}.".startswith(f"{name}.") for name in self.may_change)
 
     def _fingerprints(self) -> Mapping[str, str]:
         return dict(self._read_marker()["data"]) if self.has_begun else {}

@@ -15,7 +15,11 @@ from etude.runs.logs import Log
 class RunFolder(Folder):
     kind: ClassVar[str] = "run"
     may_rise: ClassVar[tuple[str, ...]] = ("steps",)
-    may_change: ClassVar[tuple[str, ...]] = ("trackers", "parallel", "servers")
+    may_change: ClassVar[tuple[str, ...]] = (
+        *("trackers", "parallel", "servers"),
+        # The remedies for running out of memory or time, which would be of no use if they needed a new run.
+        *("micro_batch_tokens", "sampler_batch", "model.activation_checkpointing", "task.timeout"),
+    )
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from etude.core.errors import EtudeError
@@ -15,6 +14,7 @@ from etude.core.randomness import derive_seed
 from etude.core.records import Problem
 from etude.core.world import World
 from etude.learner.learner import Learner
+from etude.learner.passes import is_out_of_memory
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.identity import model_fingerprint
 from etude.models.loading import denoises, load_policy, reopened
@@ -27,13 +27,13 @@ from etude.sampling.local import local_sampler
 from etude.sampling.remote.sampler import RemoteSampler
 from etude.tasks.overlap import fingerprint, overlap
 from etude.workflows import heldout
+from etude.workflows.assembly import episodes_by
 from etude.workflows.interruption import Interruption
 from etude.workflows.journal import Journal
 from etude.workflows.loop import Loop
 from etude.workflows.mllog import Mllog
-from etude.workflows.pairing import episodes_by
+from etude.workflows.pairing import idle_warnings
 from etude.workflows.pipeline import Pipeline
-from etude.workflows.planning import idle_warnings
 from etude.workflows.processes import join_world
 from etude.workflows.progress import Progress
 from etude.workflows.recipe import Recipe
@@ -53,7 +53,7 @@ def plan(recipe: Recipe, run: RunFolder, download: bool = True) -> Recipe:
     model = reopened(recipe.model, run.starting_model(recipe.model.name))
     if download or model.scratch or model.adapt_block_size or Path(model.name).is_absolute():
         recipe = recipe.suited_to(denoises(model))
-        run.check(recipe.to_table())
+        run.check(recipe)
     return recipe
 
 
@@ -74,10 +74,12 @@ def train(recipe: Recipe, run: RunFolder, quiet: bool = False) -> World:
     world = join_world(recipe.model.device)
     try:
         _train(plan(recipe, run), run, recipe.model.name, world, quiet or not world.is_leader)
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise EtudeError(
-            "The device ran out of memory. Lower micro_batch_tokens or sampler_batch, or set "
-            f"model.activation_checkpointing=true. {run.remedy()}"
+            "The device ran out of memory outside a training pass. Lower sampler_batch, and the run resumes; "
+            "--dry-run shows what else takes memory."
         ) from error
     return world
 
@@ -91,7 +93,7 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
             "sharded model samples on servers. Set parallel.shard=false, or remove servers."
         )
     with ExitStack() as stack:
-        world.lead(lambda: stack.enter_context(run.claim(recipe.to_table())))
+        world.lead(lambda: stack.enter_context(run.claim(recipe)))
         problems, held_out = _load_problems(recipe, display)
         coordinator = recipe.curriculum.start(problems, recipe.seed, recipe.group_size)
         data = {"the training rows": fingerprint(problems), "the held-out rows": fingerprint(held_out)}
@@ -114,7 +116,7 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
 
         progress = Progress()
         versions_kept = recipe.max_lag if recipe.objective.estimator.denoises else 0
-        learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference, versions_kept)
+        learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference, versions_kept, display.warn)
         sampler = (
             RemoteSampler(policy, recipe.servers, run.path / "serving", display.warn)
             if recipe.servers
@@ -146,7 +148,7 @@ def _train_stages(stages: Mapping[str, Recipe], run: RunFolder, model: str, worl
     for name, following in itertools.zip_longest(stages, list(stages)[1:]):
         folder = run.stage(name)
         if following and run.stage(following).has_begun:
-            folder.check(stages[name].to_table(), is_final=True)
+            folder.check(stages[name], is_final=True)
         else:
             _train(stages[name], folder, model, world, quiet)
             gc.collect()  # frees that stage's model before the next loads
