@@ -15,10 +15,9 @@ from etude.runs.run import RunFolder
 from etude.workflows import exporting, generation, training
 from etude.workflows.evaluation import running
 from etude.workflows.evaluation.resolving import resolve
+from etude.workflows.opening import RUNS
 from etude.workflows.processes import join_world
 from etude.workflows.recipe import Recipe
-
-RUNS = Path("runs")
 
 
 class Run:

@@ -10,12 +10,22 @@ from etude.core.records import Problem
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.policy import Policy
 from etude.objectives.objective import Objective
+from etude.tasks.task import Task
+
+PROBLEMS_TRIED = 2000
 
 
 def refuse_unless_diffusion(denoises: bool, decoding: Decoding, blocks: Schedule) -> None:
     keys = [f"sampling.{key}" for key in decoding.diffusion_keys()] + ["blocks"] * (blocks != Fixed())
     if keys and not denoises:
         raise EtudeError(f"{', '.join(keys)}: only a diffusion model uses this, and the model is autoregressive.")
+
+
+def refuse_several_turns(task: Task, problems: Sequence[Problem]) -> None:
+    """For a diffusion model. It tries problems from all over the split, since those of a mix differ."""
+    for place in range(0, len(problems), 1 + len(problems) // PROBLEMS_TRIED):
+        if task.environment(problems[place]).limits:
+            raise EtudeError(f"The task {task.name} takes several turns, which a diffusion model cannot play.")
 
 
 def idle_warnings(

@@ -51,11 +51,11 @@ def serve(
     settings = ServeSettings.parse(override({"model": start}, overrides))
     choose_device(settings.model.device)
     weights = _RunWeights(run, settings.model.name if model else None, overrides)
-    worker = Worker(weights.open, settings.sampler_batch)
+    worker = Worker(weights, settings.sampler_batch)
 
     async def work(listener: socket.socket) -> None:
         if model:
-            await worker.hold(load_policy(settings.model), model)
+            await worker.hold(lambda: load_policy(settings.model), model)
         config = uvicorn.Config(application(worker, token), log_level="warning", timeout_graceful_shutdown=1)
         announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         await uvicorn.Server(config).serve([listener])
@@ -77,17 +77,17 @@ class _RunWeights:
         self._form: object = None
         """Of what was last opened. An adapter of the same form takes its place, and the base is not read again."""
 
-    def open(self, folder: Path, present: Policy | None) -> Policy:
+    def swap(self, folder: Path, present: Policy) -> bool:
         folder = self._confined(folder)
-        owner = RunFolder(folder.parent.parent)
-        trained = owner.config()["model"] if owner.exists and owner.has_begun else {}
-        table = {key: trained[key] for key in trained.keys() & InferenceSettings.model_fields.keys() - {"device"}}
-        with reading(str(folder)):
-            form = table, read_json(str(folder), lineage.ADAPTER_CONFIG)
-        if present and present.adapter and form == self._form:
-            weights = str(folder / "adapter_model.safetensors")
-            load_adapter(present.adapter, SavedAdapter(str(folder), present.adapter.active_peft_config, weights, None))
-            return present
+        if not present.adapter or _form_of(folder) != self._form:
+            return False
+        weights = str(folder / "adapter_model.safetensors")
+        load_adapter(present.adapter, SavedAdapter(str(folder), present.adapter.active_peft_config, weights, None))
+        return True
+
+    def open(self, folder: Path) -> Policy:
+        folder = self._confined(folder)
+        table, _ = form = _form_of(folder)
         policy = load_policy(ServeSettings.parse(override({"model": table | {"name": folder}}, self._overrides)).model)
         self._form = form
         return policy
@@ -110,6 +110,15 @@ class _RunWeights:
             if not (base.startswith((".", "/")) and layer.is_relative_to(self._run)):  # or else a hub id
                 raise RefusedError(403, f"The adapter rests on {base}, outside the run. Start it with that MODEL.")
         return folder
+
+
+def _form_of(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model's settings in the run that wrote these weights, and their adapter's, if they are one."""
+    owner = RunFolder(folder.parent.parent)
+    trained = owner.config()["model"] if owner.exists and owner.has_begun else {}
+    table = {key: trained[key] for key in trained.keys() & InferenceSettings.model_fields.keys() - {"device"}}
+    with reading(str(folder)):
+        return table, read_json(str(folder), lineage.ADAPTER_CONFIG)
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import threading
 import weakref
 
 from etude.core.decoding import Decoding
@@ -12,9 +13,23 @@ from etude.sampling.remote.worker import Worker
 LONG = wire.Completion(prompt=[0, 5], max_tokens=200, temperature=0)
 
 
-def with_worker(model, work):
+class WholeModels:
+    def __init__(self):
+        self.opening, self.may_open = threading.Event(), threading.Event()
+        self.may_open.set()
+
+    def swap(self, folder, present):
+        return False
+
+    def open(self, folder):
+        self.opening.set()
+        assert self.may_open.wait(30)
+        return load_policy(InferenceSettings(name=folder, device="cpu", dtype="float32"))
+
+
+def with_worker(model, work, weights=None):
     async def session():
-        worker = Worker(lambda folder, _: load_policy(InferenceSettings(name=folder, device="cpu", dtype="float32")), 4)
+        worker = Worker(weights or WholeModels(), 4)
         await worker.load(model(), "tiny")
         await work(worker)
 
@@ -61,3 +76,26 @@ def test_pausing_aborts_a_running_completion_or_waits_for_it(model):
             worker.resume()
 
     with_worker(model, work)
+
+
+def test_loading_leaves_the_event_loop_free_and_never_runs_beside_sampling(model):
+    weights = WholeModels()
+
+    async def work(worker):
+        weights.opening.clear()
+        weights.may_open.clear()
+        worker.relabel("old")
+        earlier = asyncio.create_task(worker.complete(LONG))
+        while not worker._running:
+            await asyncio.sleep(0)
+        loading = asyncio.create_task(worker.load(model(), "new"))
+        assert await asyncio.to_thread(weights.opening.wait, 30)
+        assert not worker._running
+        later = asyncio.create_task(worker.complete(wire.Completion(prompt=[0, 5], max_tokens=1)))
+        assert not (await asyncio.wait([later], timeout=0.1))[0]
+        weights.may_open.set()
+        await loading
+        worker.relabel("new")
+        assert [(await each)["weight_versions"][0]["version"] for each in (earlier, later)] == ["old", "new"]
+
+    with_worker(model, work, weights)

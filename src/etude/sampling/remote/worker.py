@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 from etude.core.errors import EtudeError
 from etude.core.protocols import Request, Sampler
@@ -26,13 +26,24 @@ class RefusedError(EtudeError):
         self.status = status
 
 
+class Weights(Protocol):
+    """Reads the folders that requests name. Both methods are called on a thread."""
+
+    def swap(self, folder: Path, present: Policy) -> bool:
+        """Puts the folder's adapter into `present`, if it fits there."""
+
+    def open(self, folder: Path) -> Policy: ...
+
+
 class Worker:
-    def __init__(self, open_weights: Callable[[Path, Policy | None], Policy], batch_size: int) -> None:
-        """`open_weights` gives the policy in a folder. It may put an adapter into the present one and return that."""
-        self._open_weights = open_weights
+    def __init__(self, weights: Weights, batch_size: int) -> None:
+        self._weights = weights
         self._batch_size = batch_size
         self._held: tuple[Policy, Sampler] | None = None
         self._loading = asyncio.Lock()
+        self._not_opening = asyncio.Event()
+        """Clear while a whole model is being opened."""
+        self._not_opening.set()
         self.name = ""
         self._labels = ["default"]
         """The trainer's name for each version of the weights."""
@@ -54,13 +65,25 @@ class Worker:
         self._labels[-1] = label
 
     async def load(self, folder: Path, name: str) -> None:
-        async with self._loading:
-            await self.hold(self._open_weights(folder, self.policy), name)
-
-    async def hold(self, policy: Policy, name: str) -> None:
         """Completions that have begun end under the weights that they began with."""
-        is_same = self._held and policy is self._held[0]
-        sampler = self._held[1] if self._held and is_same else local_sampler(policy, self._batch_size)
+        async with self._loading:
+            if self._held and await asyncio.to_thread(self._weights.swap, folder, self._held[0]):
+                await self._take_up(*self._held, name)
+            else:
+                await self.hold(lambda: self._weights.open(folder), name)
+
+    async def hold(self, open_policy: Callable[[], Policy], name: str) -> None:
+        """Other routes answer meanwhile, but nothing is sampled: to load, transformers sets torch's default dtype."""
+        self._not_opening.clear()
+        try:
+            if self._running:
+                await asyncio.wait(self._running)
+            policy = await asyncio.to_thread(open_policy)
+            await self._take_up(policy, await asyncio.to_thread(local_sampler, policy, self._batch_size), name)
+        finally:
+            self._not_opening.set()
+
+    async def _take_up(self, policy: Policy, sampler: Sampler, name: str) -> None:
         self._labels.append(self.label)  # until the trainer names them
         await sampler.refresh(len(self._labels) - 1)
         self._held, self.name = (policy, sampler), name
@@ -81,8 +104,8 @@ class Worker:
     async def complete(self, body: wire.Completion) -> wire.Json:
         """The answer's `choices[0]`."""
         await self._await_company()
-        while self.pause_mode == "keep":
-            await self._resumed.wait()
+        while self.pause_mode == "keep" or not self._not_opening.is_set():
+            await (self._resumed if self._not_opening.is_set() else self._not_opening).wait()
         if self.pause_mode or not self._held:
             raise RefusedError(503, "The server is paused." if self.pause_mode else "The server has no weights yet.")
         if body.model not in (None, self.name):

@@ -61,6 +61,11 @@ def resolve(
         table["tasks"] = _tasks_in(anchor_path(table["data"])) | tasks
     elif run and not tasks and isinstance(task, Mapping):
         table["task"] = own_task(run, task)
+    elif not tasks and "task" not in table:
+        raise EtudeError(
+            f"{model} is not a run, so it has no task of its own. If you meant one, check the path. "
+            "Give either one task (task.name=gsm8k) or several (tasks=gsm8k,math or tasks=suite)."
+        )
     # Task tables stay whole, since `override` would split a key with a dot in it.
     whole = {key: table.pop(key) for key in ("task", "tasks") if key in table}
     settings = EvaluationSettings.parse(override(defaults, table) | whole)

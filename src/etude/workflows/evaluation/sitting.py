@@ -26,7 +26,7 @@ from etude.workflows.evaluation.remote import chat_episodes
 from etude.workflows.evaluation.settings import EvaluationSettings
 from etude.workflows.evaluation.suite import Exam
 from etude.workflows.interruption import Interrupted, Interruption
-from etude.workflows.pairing import refuse_unless_diffusion
+from etude.workflows.pairing import refuse_several_turns, refuse_unless_diffusion
 
 
 @dataclass
@@ -70,7 +70,11 @@ class Sitting:
         if settings.endpoint:
             return lambda cell: chat_episodes(settings, exams[cell.task].task)
         model = settings.model.model_copy(update={"name": name})
-        refuse_unless_diffusion(denoises(model), settings.sampling, next(iter(schedules.values())))
+        is_diffusion = denoises(model)
+        refuse_unless_diffusion(is_diffusion, settings.sampling, next(iter(schedules.values())))
+        if is_diffusion:
+            for exam in exams.values():
+                refuse_several_turns(exam.task, exam.problems)
         self.display.note(f"Loading {name}")
         policy = load_policy(model)
         own, sampler = own_blocks(policy, settings.sampling), local_sampler(policy, settings.sampler_batch)
