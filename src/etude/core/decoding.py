@@ -6,7 +6,8 @@ from pydantic import Field, model_validator
 
 from etude.core.settings import Settings
 
-_COMMON = ("max_tokens", "temperature", "top_p", "top_k")
+COMMON_KEYS = {"max_tokens", "temperature", "top_p", "top_k"}
+"""Those of every model. The rest are for diffusion."""
 _ONLY_FOR = {
     "order_temperature": "dream",
     "edit_threshold": "llada2.1",
@@ -53,7 +54,7 @@ class Decoding(Settings):
 
     def diffusion_keys(self) -> list[str]:
         """The settings in use that mean nothing to an autoregressive model."""
-        return [key for key, _ in self if key not in _COMMON and self.is_changed(key)]
+        return [key for key, _ in self if key not in COMMON_KEYS and self.is_changed(key)]
 
     @property
     def reveal_threshold(self) -> float | None:

@@ -42,6 +42,10 @@ class Row:
         """Of current to old, for each position."""
         return (self.current - self.old) / self.span
 
+    @property
+    def ratio(self) -> Tensor:
+        return bounded_exp(self.log_ratio)
+
 
 class Surrogate(Component):
     needs_advantage: ClassVar[bool] = True
@@ -83,8 +87,7 @@ class Clip(Surrogate):
         return "token" if self.ratio == "token" else "rollout"
 
     def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
-        log_ratio = row.log_ratio
-        ratio = bounded_exp(log_ratio.mean().expand_as(log_ratio) if self.ratio == "sequence" else log_ratio)
+        ratio = row.ratio if self.ratio == "token" else bounded_exp(row.log_ratio.mean().expand_as(row.current))
         if row.advantage >= 0:
             clipped = ratio.clamp(max=1 + self.high)
         else:
@@ -102,7 +105,7 @@ class ClippedWeight(Surrogate):
     high: float = Field(4.0, ge=0)
 
     def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
-        ratio = bounded_exp(row.log_ratio.detach())
+        ratio = row.ratio.detach()
         weight = torch.clamp(ratio, 1 - self.low, 1 + self.high)
         return -row.advantage * weight * row.current, {"clip_fraction": weight != ratio}
 

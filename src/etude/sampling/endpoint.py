@@ -13,7 +13,7 @@ from pydantic import Field
 
 from etude.core.errors import EtudeError
 from etude.core.settings import Settings
-from etude.sampling.remote.settings import TOKEN_VARIABLE, read_token
+from etude.sampling.remote.settings import TOKEN_VARIABLE, authorisation
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length|max_model_len|too long", re.IGNORECASE)
@@ -36,10 +36,9 @@ class Endpoint(Settings):
     """How often a request is repeated after no answer, a rate limit or a server's error."""
 
     def client(self, address: str) -> httpx2.AsyncClient:
-        token = read_token()
         return httpx2.AsyncClient(
             base_url=address,
-            headers={"Authorization": f"Bearer {token}"} if token else {},
+            headers=authorisation(),
             timeout=self.timeout,
             limits=httpx2.Limits(max_connections=None),
             verify=_certificates(),

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import httpx2
 
 from etude.core.errors import DivergedError, EtudeError
-from etude.sampling.remote.settings import TOKEN_VARIABLE, Servers, read_token
+from etude.sampling.remote.settings import TOKEN_VARIABLE, Servers, authorisation
 from etude.sampling.remote.wire import Json
 
 Result = TypeVar("Result")
@@ -43,10 +43,9 @@ class Server:
         self._warn = warn
         self._open: set[asyncio.Task[httpx2.Response]] = set()
         self._places = asyncio.Semaphore(settings.concurrency)
-        token = read_token()
         self._client = httpx2.AsyncClient(
             base_url=address,
-            headers={"Authorization": f"Bearer {token}"} if token else {},
+            headers=authorisation(),
             timeout=httpx2.Timeout(None, connect=settings.timeout),
             limits=httpx2.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS),
             trust_env=False,  # a proxy meant for the internet must not see the token or the prompts

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from etude.core.blocks import Denoising
-from etude.core.decoding import Decoding
+from etude.core.decoding import COMMON_KEYS, Decoding
 from etude.core.needs import Predictions
 from etude.core.protocols import Generation, Request
 from etude.core.records import Finish
@@ -26,7 +26,6 @@ LEAST_LOGPROB = -9999.0
 """vLLM's floor, since JSON has no infinity."""
 
 _REQUEST = TypeAdapter(Request)
-_COMMON = {"max_tokens", "temperature", "top_p", "top_k"}
 
 
 class Extension(BaseModel):
@@ -66,7 +65,7 @@ class Completion(BaseModel):
     etude: Extension = Extension()
 
     def request(self, default_seed: int) -> Request:
-        decoding = Decoding.parse(self.etude.decoding | self.model_dump(include=_COMMON))
+        decoding = Decoding.parse(self.etude.decoding | self.model_dump(include=COMMON_KEYS))
         seed = default_seed if self.seed is None else self.seed
         own = {"prompt": self.prompt, "decoding": decoding, "seed": seed}
         return _REQUEST.validate_python(self.etude.request | own)
@@ -74,7 +73,7 @@ class Completion(BaseModel):
 
 def question(request: Request, model: str | None, stops: Collection[int], room: int | None) -> Json:
     """`room` caps `max_tokens`: vLLM refuses a request that could outgrow the context."""
-    common = request.decoding.model_dump(include=_COMMON)
+    common = request.decoding.model_dump(include=COMMON_KEYS)
     common["max_tokens"] = min(request.decoding.max_tokens, room or request.decoding.max_tokens)
     body = Completion(model=model, prompt=list(request.prompt), seed=request.seed, **common)
     return body.model_dump(exclude={"etude"}) | {"stop_token_ids": sorted(stops)}

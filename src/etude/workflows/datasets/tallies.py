@@ -13,9 +13,10 @@ from etude.runs.run import RunFolder
 def tallies_in(folder: Path, first_step: int) -> Iterator[Record] | None:
     """A row for each problem, or None if the folder is neither kind. Of a run, it counts the training rollouts."""
     if (run := RunFolder(folder)).exists:
-        if run.config()["objective"]["name"] == "sft":
+        metrics = list(run.metrics)
+        if metrics and all(record["pass_rate"] is None for record in metrics):
             raise EtudeError(f"{folder} is a supervised run, which samples nothing. Evaluate it with split=train.")
-        steps = [record["step"] for record in run.metrics if record["step"] >= first_step]
+        steps = [record["step"] for record in metrics if record["step"] >= first_step]
         return _tally((attempt for step in steps for attempt in run.rollouts(step)), run.path.name)
     if (evaluation := EvaluationFolder(folder)).exists and first_step == 1:
         return _evaluated(evaluation)
