@@ -5,9 +5,7 @@ etude train quickstart curriculum.name=examples/own_curriculum.py:ShortFirst
 
 from collections.abc import Sequence
 
-from etude.core.records import Problem
-from etude.curricula.curriculum import Curriculum
-from etude.curricula.selector import Epochs, Selector
+from etude import Curriculum, Epochs, Problem, Selector
 
 
 class ShortFirst(Curriculum):

@@ -6,8 +6,7 @@ etude eval MODEL task.name=agent task.world=examples/own_environment.py:Guessing
 
 import re
 
-from etude.core.environment import Environment, Limits, Observation
-from etude.core.records import Row, Tokens, Verdict
+from etude import Environment, Limits, Observation, Row, Tokens, Verdict
 
 
 class Guessing(Environment):

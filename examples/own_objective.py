@@ -1,4 +1,4 @@
-"""A diffusion method of your own: one new estimator, beside espo's other parts.
+"""A diffusion method of your own: one new estimator, beside built-in parts.
 
 etude train quickstart-diffusion objective.name=examples/own_objective.py:HalfMasked
 """
@@ -7,27 +7,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from etude.core.records import Rollout
-from etude.objectives.canvas import Canvas, exactly
-from etude.objectives.estimators import Estimate, Estimator
-from etude.objectives.named.espo import Espo
-from etude.objectives.objective import Reduction
+from etude import Advantage, Canvas, Estimate, Estimator, Kl, Objective, Rollout
 
 
 class Halves(Estimator):
     """Scores each answer token once, with a random half of the answer showing."""
 
     name: str = f"{__file__}:Halves"
+    """How a stored recipe finds it again."""
 
     def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> Sequence[Estimate]:
         canvas = Canvas(rollout)
-        half = exactly(random, canvas.length, canvas.length // 2)
+        half = random.permutation(canvas.length) < canvas.length // 2
         sides = [side & canvas.answer for side in (half, ~half)]
         views = [canvas.noised(side | ~canvas.answer, scored=side) for side in sides if side.any()]
         return [Estimate(views, tokens=len(rollout.tokens))]
 
 
-class HalfMasked(Espo):
+class HalfMasked(Objective):
+    advantage: Advantage = Advantage(baseline="leave_one_out", scale="none")
     estimator: Estimator = Halves()
-    reduction: Reduction = "token"
+    kl: Kl | None = Kl(beta=1e-3, form="k2")
     epochs: int = 2

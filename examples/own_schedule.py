@@ -3,9 +3,7 @@
 etude train quickstart-diffusion blocks.name=examples/own_schedule.py:Rotating
 """
 
-from etude.blocks.planner import Choice, Occasion, Planner
-from etude.blocks.schedule import Schedule, Sizes
-from etude.core.blocks import BlockPlan, Lexicon
+from etude import BlockPlan, Choice, Lexicon, Occasion, Planner, Schedule, Sizes
 
 
 class Rotating(Schedule):

@@ -5,7 +5,7 @@ etude train quickstart objective.surrogate.name=examples/own_surrogate.py:Penali
 
 from torch import Tensor
 
-from etude.objectives.surrogates import Row, Surrogate, bounded_exp
+from etude import Surrogate, SurrogateRow
 
 
 class Penalised(Surrogate):
@@ -14,7 +14,7 @@ class Penalised(Surrogate):
     radius: float = 0.2
     """The loss is least when the ratio has moved this far in the advantage's direction."""
 
-    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
-        drift = bounded_exp(row.log_ratio) - 1
+    def losses(self, row: SurrogateRow) -> tuple[Tensor, dict[str, Tensor]]:
+        drift = row.ratio - 1
         cost = abs(row.advantage) * drift.square() / (2 * self.radius)
         return -row.advantage * drift + cost, {"drift": drift.abs()}

@@ -6,8 +6,7 @@ etude train quickstart task.name=examples/own_task.py:Backwards task.length=4
 import itertools
 from collections.abc import Iterator
 
-from etude.core.records import Row, Split, Verdict
-from etude.tasks.dataset import DatasetTask
+from etude import DatasetTask, Row, Split, Verdict
 
 
 class Backwards(DatasetTask):

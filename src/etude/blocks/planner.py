@@ -44,6 +44,7 @@ class Choice:
 class Planner(ABC):
     """Only `update` changes its state, so groups may be planned in any order and by any process."""
 
+    model: Lexicon
     instruction: str | None = None
 
     def __init__(self, model: Lexicon) -> None:

@@ -19,11 +19,14 @@ Flags = NDArray[np.bool_]
 class Canvas:
     """A rollout's finished canvas, behind one noising of its prompt."""
 
+    length: int
+    answer: Flags
+    """The trained tokens: up to the first stop token, and with it."""
+
     def __init__(self, rollout: Rollout, hidden_prompt: Flags | None = None, temperature: float = 1.0) -> None:
         self.trace = rollout.extra(Denoising)
         self.length = len(self.trace.canvas)
-        self.answer: Flags = np.zeros(self.length, bool)
-        """The trained tokens: up to the first stop token, and with it."""
+        self.answer = np.zeros(self.length, bool)
         self.answer[: len(rollout.trained)] = rollout.trained
         self._prompt = rollout.prompt if hidden_prompt is None else masked(rollout.prompt, hidden_prompt)
         self._temperature = temperature

@@ -1,4 +1,4 @@
-"""The functions and classes that `import etude` offers."""
+"""Training, evaluating and sampling, as they are called from Python."""
 
 import os
 import secrets
@@ -23,11 +23,14 @@ from etude.workflows.recipe import Recipe
 class Run:
     """A run's folder, finished or still going. Opening it runs none of its code."""
 
+    path: Path
+    config: dict[str, Any]
+    """The resolved recipe."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._folder = RunFolder(path)
         self.path = self._folder.path
         self.config = self._folder.config()
-        """The resolved recipe."""
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
