@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from etude.cli.options import Overrides
+from etude.core.errors import EtudeError
 from etude.core.wording import printable
 
 FAILED_CELLS = 1
@@ -27,7 +28,6 @@ def sweep(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the cells' settings, and list them.")] = False,
 ) -> None:
     """Train and evaluate every cell of a grid, and compare them in one table. The same command resumes."""
-    from etude.core.errors import EtudeError
     from etude.core.recipes import parse_overrides
     from etude.report.comparison import Comparison
     from etude.report.terminal import Display

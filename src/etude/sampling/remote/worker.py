@@ -67,7 +67,7 @@ class Worker:
     async def load(self, folder: Path, name: str) -> None:
         """Completions that have begun end under the weights that they began with."""
         async with self._loading:
-            if self._held and await asyncio.to_thread(self._weights.swap, folder, self._held[0]):
+            if self._held is not None and await asyncio.to_thread(self._weights.swap, folder, self._held[0]):
                 await self._take_up(*self._held, name)
             else:
                 await self.hold(lambda: self._weights.open(folder), name)
