@@ -133,7 +133,7 @@ def test_a_checkpoint_that_fails_halfway_leaves_the_one_before(recipe, monkeypat
     train(recipe, steps=2, eval=False)
     with monkeypatch.context() as patch:
         patch.setattr(saving, "save_tensors", lambda *arguments: Path("/dev/full").write_bytes(b"moments"))
-        with pytest.raises(EtudeError, match="step 3 could not be written"):
+        with pytest.raises(EtudeError, match="step-000003 cannot be written: No space left"):
             train(recipe, eval=False)
     assert [path.name for path in (recipe.parent / "run/checkpoints").iterdir()] == ["step-000002"]
     with (recipe.parent / "run/metrics.jsonl").open("a") as log:

@@ -1,31 +1,54 @@
 """Writes that a crash leaves either whole or absent."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from etude.core.errors import EtudeError
+
 UNFINISHED = ".unfinished-"
+_REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
+
+
+def unwritable(target: Path, cause: object) -> EtudeError:
+    return EtudeError(
+        f"{target} cannot be written: {cause}. What was saved before is intact. Make room or allow writing there, "
+        "and run the same command again."
+    )
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Names the place and the remedy where the system refuses, since a full disk's error names neither."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _REFUSALS:
+            raise
+        raise unwritable(target, error.strerror) from error
 
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """A path at which to build a file or a folder. On success it is flushed to disk and takes `target`'s name."""
     draft = target.with_name(UNFINISHED + target.name)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    _delete(draft)
-    try:
-        yield draft
-        for weights in draft.rglob("*.safetensors"):
-            with suppress(OSError):  # safetensors ignores the umask, and some file systems have no modes
-                weights.chmod(weights.parent.stat().st_mode & 0o666)
-        for path in (*draft.rglob("*"), draft):
-            flush(path)
-        draft.replace(target)
-        flush(target.parent)
-    finally:
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
         _delete(draft)
+        try:
+            yield draft
+            for weights in draft.rglob("*.safetensors"):
+                with suppress(OSError):  # safetensors ignores the umask, and some file systems have no modes
+                    weights.chmod(weights.parent.stat().st_mode & 0o666)
+            for path in (*draft.rglob("*"), draft):
+                flush(path)
+            draft.replace(target)
+            flush(target.parent)
+        finally:
+            _delete(draft)
 
 
 def write_text(target: Path, text: str) -> None:
@@ -36,14 +59,16 @@ def write_text(target: Path, text: str) -> None:
 def remove(target: Path) -> None:
     """Renames first, so that a half-deleted folder is never taken for a whole one."""
     doomed = target.with_name(UNFINISHED + target.name)
-    _delete(doomed)
-    _delete(target.replace(doomed))
+    with writing(target):
+        _delete(doomed)
+        _delete(target.replace(doomed))
 
 
 def sweep(folder: Path) -> None:
     """Deletes what interrupted writes and removals left in `folder`."""
     for leftover in folder.glob(f"{UNFINISHED}*"):
-        _delete(leftover)
+        with writing(folder):
+            _delete(leftover)
 
 
 def flush(path: Path) -> None:

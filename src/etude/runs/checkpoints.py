@@ -53,20 +53,32 @@ class Checkpoints:
     def writing(self, step: int, state: dict[str, Any]) -> Iterator[Path | None]:
         """The folder to put the tensors in, which becomes the checkpoint at the end. None if they are saved already."""
         if self.path(step).exists():  # an evaluation or a draw has happened since
-            atomic.write_text(self.path(step) / STATE, json.dumps(state))
+            atomic.write_text(self.path(step) / STATE, json.dumps(self.state(step) | state))
             yield None
             return
         with atomic.replacing(self.path(step)) as draft:
             draft.mkdir()
             yield draft
-            (draft / STATE).write_text(json.dumps(state))
+            files = sorted(file for file in draft.rglob("*") if file.is_file())
+            sizes = {file.relative_to(draft).as_posix(): file.stat().st_size for file in files}
+            (draft / STATE).write_text(json.dumps({"sizes": sizes} | state))
+
+    def check(self, step: int) -> None:
+        """Refuses one that an interrupted copy has cut short. Half a chat template, say, might load without a word."""
+        for name, size in self.state(step).get("sizes", {}).items():
+            file = self.path(step) / name
+            if (found := file.stat().st_size if file.is_file() else 0) < size:
+                raise self.damaged(step, f"{name} has {found} of its {size} bytes")
 
     def prune(self, newest: int, also: Iterable[int | None]) -> None:
         for step in set(self.steps()[:-newest]).difference(also):
             atomic.remove(self.path(step))
 
-    def damaged(self, step: int, cause: Exception) -> EtudeError:
-        return EtudeError(
-            f"The checkpoint {self.path(step)} is damaged ({cause}). Restore it, or move it out of the run to go on "
-            "from an earlier one."
+    def damaged(self, step: int, cause: object) -> EtudeError:
+        earlier = [kept for kept in self.steps() if kept < step]
+        otherwise = (
+            f"move it out of the run to go on from step {earlier[-1]}"
+            if earlier
+            else "choose another --out, since the run keeps no earlier one"
         )
+        return EtudeError(f"The checkpoint {self.path(step)} is damaged ({cause}). Restore it, or {otherwise}.")

@@ -80,7 +80,7 @@ class Folder:
         except Timeout:
             raise EtudeError(f"{self.path} is in use by another process. Stop it, or choose another --out.") from None
         except OSError as error:
-            raise EtudeError(f"{self.path} cannot be written: {error.strerror}. Choose another --out.") from error
+            raise atomic.unwritable(self.path, error.strerror) from error
         try:
             self.check(settings)
             yield

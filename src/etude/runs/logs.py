@@ -33,10 +33,11 @@ class Log:
                         ) from None
 
     def append(self, records: Iterable[Mapping[str, Any]]) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("a", encoding="utf-8") as file:
-            file.writelines(map(_line, records))
-        atomic.flush(self.path)
+        with atomic.writing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a", encoding="utf-8") as file:
+                file.writelines(map(_line, records))
+            atomic.flush(self.path)
 
     def keep(self, wanted: Callable[[Record], bool] = lambda record: True) -> None:
         """Rewrites the log with only the wanted, whole records."""

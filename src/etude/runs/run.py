@@ -56,6 +56,7 @@ class RunFolder(Folder):
     def resumable_step(self, checkpoint_every: int) -> int | None:
         """The latest checkpoint's step, or None if the run stopped before its first."""
         if steps := self.checkpoints.steps():
+            self.checkpoints.check(steps[-1])
             return steps[-1]
         if any(record["step"] > checkpoint_every for record in self.metrics):
             raise EtudeError(f"{self.path} has lost its checkpoints, so it cannot resume. Choose another --out.")

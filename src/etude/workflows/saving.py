@@ -7,14 +7,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from etude.core.errors import EtudeError
 from etude.core.protocols import Stateful
 from etude.learner.optimizer import Optimizer
 from etude.learner.reference import Reference
 from etude.learner.storage import load_tensors, save_tensors
 from etude.models.hardware import enter_device
 from etude.models.policy import Policy
-from etude.runs import lineage
+from etude.runs import atomic, lineage
 from etude.runs.run import RunFolder
 
 
@@ -40,10 +39,7 @@ class Saver:
                     world.lead(lambda: self._tie_to_start(draft))
                 world.lead(writing.close)
         except OSError as error:
-            raise EtudeError(
-                f"The checkpoint of step {step} could not be written ({error}). Earlier ones are intact: "
-                "mend the cause and run the same command again."
-            ) from error
+            raise atomic.unwritable(checkpoints.path(step), error) from error
         world.lead(lambda: checkpoints.prune(self.keep, also=[best_step]))
 
     def restore(self, step: int) -> None:
