@@ -1,11 +1,11 @@
 """The processes of one job. Each runs the same code on the same decisions, and does a share of the work."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from etude.core.errors import EtudeError
+from etude.core.threads import on_own_thread
 
 Value = TypeVar("Value")
 
@@ -53,7 +53,8 @@ class World:
             outcome: Value | Exception = await work
         except _SHARED as error:
             outcome = error
-        outcomes = await asyncio.to_thread(self.gather, outcome) if self.size > 1 else [outcome]
+        # Verifiers that hang can fill the shared pool of threads.
+        outcomes = await on_own_thread(lambda: self.gather(outcome)) if self.size > 1 else [outcome]
         return self._unless_failed(outcome, outcomes)
 
     def share(self, items: Sequence[Value]) -> Sequence[Value]:

@@ -4,9 +4,7 @@ import asyncio
 import functools
 import inspect
 import json
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -14,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from etude.core.environment import Call, Environment, Limits, Observation, Tool
 from etude.core.errors import EtudeError
 from etude.core.records import Row, Tokens, Verdict
+from etude.core.threads import on_own_thread
 
 
 class FunctionTool:
@@ -47,7 +46,7 @@ class FunctionTool:
             {"row": row} if self._takes_row else {}
         )
         try:
-            result = await _on_own_thread(functools.partial(self._function, **arguments))
+            result = await on_own_thread(functools.partial(self._function, **arguments))
             result = await result if inspect.isawaitable(result) else result
         except EtudeError:
             raise
@@ -82,22 +81,6 @@ class Toolbox(Environment):
     async def grade(self, text: str, tokens: Tokens) -> Verdict:
         # A verifier that takes the last number would otherwise find an answer among a call's arguments.
         return await asyncio.to_thread(self._judge, text, tokens) if self._has_answered else Verdict.of(False)
-
-
-async def _on_own_thread(work: Callable[[], Any]) -> Any:
-    """In a pool, a few tools that hang would hold up every other episode, and then the process's exit."""
-    outcome: Future[Any] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:  # SystemExit and StopIteration cannot cross into a coroutine
-            is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            outcome.set_exception(error if is_ordinary else RuntimeError(repr(error)))
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
 
 
 def _model(name: str, parameters: Iterable[inspect.Parameter]) -> type[BaseModel]:
