@@ -10,12 +10,12 @@ from etude.blocks.planner import Choice, Occasion, Planner
 from etude.core.blocks import BlockPlan, Denoising
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
-from etude.core.needs import NO_NEEDS, Needs
+from etude.core.needs import NO_NEEDS, Needs, TeacherPrompt
 from etude.core.protocols import Codec, Request, Sampler
 from etude.core.randomness import derive_seed, stream
 from etude.core.records import Finish, Problem, Rollout, Tokens, Verdict
 from etude.episodes.dialogue import Dialect, Dialogue
-from etude.episodes.supplies import Supplies
+from etude.episodes.supplies import reward_steps, teacher_prompt, until_correct
 from etude.episodes.turns import Arena
 from etude.tasks.task import Task
 
@@ -50,16 +50,19 @@ class Episodes:
             Request(prompt, decoding, derive_seed(seed, "turn", 0), choice.plan, needs)
             for seed, choice in zip(seeds, choices, strict=True)
         ]
-        play, judge = functools.partial(self._play, problem, dialect), functools.partial(self.judge, problem)
-        rollouts = await Supplies(asked, needs, self.codec, play, judge).roll_out(requests)
+        plays = (self._play(problem, dialect, request) for request in requests)
+        rollouts = await (until_correct(plays) if needs.until_correct else asyncio.gather(*plays))
+        if needs.step_rewards:
+            await reward_steps(rollouts, functools.partial(self._judge, problem), self.codec, decoding.max_tokens)
+        if needs.teacher_prompt:
+            teacher = teacher_prompt(asked, needs.teacher_prompt, self.codec, decoding.max_tokens)
+            for rollout in rollouts:
+                rollout.extras[TeacherPrompt] = teacher
         if draw is not None:
             for rollout, choice in zip(rollouts, choices, strict=False):
                 rollout.extras[Choice] = choice
                 self.planner.shape(rollout)
         return rollouts
-
-    async def judge(self, problem: Problem, tokens: Tokens) -> Verdict:
-        return await asyncio.to_thread(self.task.judge, problem, *self.planner.answer(tokens))
 
     def demonstrate(self, problem: Problem, decoding: Decoding, draw: int = 0) -> Rollout:
         """The problem's worked solution as a rollout: trained on, though not sampled."""
@@ -99,6 +102,9 @@ class Episodes:
     async def _play(self, problem: Problem, dialect: Dialect, request: Request) -> Rollout:
         dialogue = Dialogue(dialect, self.sampler, request, self.planner.answer)
         return await self.arena.play(self.task.environment(problem), dialogue)
+
+    async def _judge(self, problem: Problem, tokens: Tokens) -> Verdict:
+        return await asyncio.to_thread(self.task.judge, problem, *self.planner.answer(tokens))
 
     def _dialect(self, problem: Problem) -> Dialect:
         environment = self.task.environment(problem)

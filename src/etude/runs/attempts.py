@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from etude.core.blocks import Denoising
 from etude.core.environment import Transcript
+from etude.core.errors import EtudeError
 from etude.core.protocols import Codec
-from etude.core.records import Problem, Rollout, Tokens
+from etude.core.records import Group, Problem, Rollout, Tokens
 from etude.core.views import MASK
 from etude.runs.logs import Record
 
@@ -43,6 +44,19 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec
     if trace and codec and rollout.passes:
         record["denoising"] |= _replay(trace, codec)
     return record
+
+
+def training_attempts(groups: Sequence[Group], codec: Codec) -> list[Record]:
+    return [
+        {"draw": group.draw.id, "advantage": advantage, **attempt_record(group.problem, sample, rollout, codec)}
+        for group in groups
+        for sample, (rollout, advantage) in enumerate(zip(group.rollouts, group.advantages, strict=True))
+    ]
+
+
+def refuse_if_all_broken(attempts: Sequence[Record]) -> None:
+    if all(attempt["error"] is not None for attempt in attempts):
+        raise EtudeError(f"The verifier broke on all {len(attempts)} completions. The first: {attempts[0]['error']}")
 
 
 def _replay(trace: Denoising, codec: Codec) -> Record:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 
 from etude.core.decoding import Decoding
-from etude.core.errors import EtudeError
 from etude.core.randomness import derive_seed, stream
 from etude.core.records import Problem
 from etude.episodes.chat import ChatEpisodes
@@ -51,8 +50,3 @@ async def attempt_all(
         own = [problems[index] for index in world.share(range(first, min(first + size, len(problems))))]
         shares = await interruption.together(asyncio.gather(*map(attempt, own)))
         yield [record for records in world.reunite(shares) for record in records]
-
-
-def refuse_if_all_broken(attempts: Sequence[Record]) -> None:
-    if all(attempt["error"] is not None for attempt in attempts):
-        raise EtudeError(f"The verifier broke on all {len(attempts)} completions. The first: {attempts[0]['error']}")

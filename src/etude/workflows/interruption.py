@@ -51,9 +51,9 @@ class Interruption:
 
     async def together(self, work: Awaitable[Result]) -> list[Result]:
         """What `work` gives in every process. If one is stopped or fails, all are."""
-        return await self.world.join(self.unless_stopped(work))
+        return await self.world.join(self._unless_stopped(work))
 
-    async def unless_stopped(self, work: Awaitable[Result]) -> Result:
+    async def _unless_stopped(self, work: Awaitable[Result]) -> Result:
         self._work = asyncio.ensure_future(work)
         if self._signal:
             self._work.cancel()

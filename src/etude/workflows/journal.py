@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from etude.core.protocols import Codec
-from etude.core.records import Group
 from etude.core.world import World
 from etude.report.terminal import TrainingDisplay
-from etude.runs.attempts import attempt_record
 from etude.runs.logs import Log, Record
 from etude.runs.run import RunFolder
 from etude.workflows.mllog import Mllog
@@ -35,11 +32,3 @@ class Journal:
 
     def _append(self, log: Log, records: Sequence[Record]) -> None:
         self.world.lead(lambda: log.append(records))
-
-
-def training_attempts(groups: Sequence[Group], codec: Codec) -> list[Record]:
-    return [
-        {"draw": group.draw.id, "advantage": advantage, **attempt_record(group.problem, sample, rollout, codec)}
-        for group in groups
-        for sample, (rollout, advantage) in enumerate(zip(group.rollouts, group.advantages, strict=True))
-    ]

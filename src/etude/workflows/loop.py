@@ -13,9 +13,9 @@ from etude.core.world import AbandonedError
 from etude.learner.learner import Learner
 from etude.report.accuracy import accuracy_by_domain
 from etude.report.measures import mean, step_measures
+from etude.runs.attempts import refuse_if_all_broken, training_attempts
 from etude.runs.logs import Record
-from etude.workflows.heldout import refuse_if_all_broken
-from etude.workflows.journal import Journal, training_attempts
+from etude.workflows.journal import Journal
 from etude.workflows.pipeline import Pipeline, lags_of
 from etude.workflows.progress import Progress
 from etude.workflows.recipe import Evaluation, Recipe
@@ -53,13 +53,12 @@ class Loop:
             groups = await pipeline.groups(step)
             attempts = training_attempts(groups, pipeline.episodes.codec)
             refuse_if_all_broken(attempts)
-        pipeline.coordinator.observe(step - 1, groups)
-        pipeline.episodes.planner.update(groups)
+        kept = pipeline.observe(step, groups)
         rolled_out = time.perf_counter()
 
-        kept = list(filter(pipeline.coordinator.keeps, groups))
         updates = recipe.objective.updates(kept, recipe.sampling, stream(recipe.seed, "updates", step))
-        rate, lags = recipe.optimizer.rate(step, recipe.steps), lags_of(groups, step) if recipe.max_lag else [0]
+        rate = recipe.optimizer.rate(step, recipe.steps)
+        lags = lags_of(groups, step) if recipe.max_lag else [0]
         learnt = await pipeline.meanwhile(self.learner.learn, updates, rate, max(lags))
         self.learner.reference.move(recipe.objective.reference_share(step))
         self.progress.step = step

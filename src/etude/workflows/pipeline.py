@@ -55,6 +55,12 @@ class Pipeline:
                 return groups
             self._batches[step] = self._begin(count, step)
 
+    def observe(self, step: int, groups: Sequence[Group]) -> list[Group]:
+        """Shows a step's groups to the curriculum and the block schedule. Returns those that are to be trained on."""
+        self.coordinator.observe(step - 1, groups)
+        self.episodes.planner.update(groups)
+        return list(filter(self.coordinator.keeps, groups))
+
     async def meanwhile(self, work: Callable[..., Value], *arguments: Any) -> Value:
         """Does blocking work, on a thread of its own if episodes are under way, so that they go on."""
         if not self._batches:

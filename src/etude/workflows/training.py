@@ -13,6 +13,7 @@ from etude.core.protocols import Stateful
 from etude.core.randomness import derive_seed
 from etude.core.records import Problem
 from etude.core.world import World
+from etude.curricula.coordinator import Coordinator
 from etude.learner.learner import Learner
 from etude.learner.passes import is_out_of_memory
 from etude.models.hardware import choose_device, choose_dtype
@@ -101,45 +102,59 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
             raise EtudeError("The processes read different rows. Give every machine the same files.")
         if recipe.stages and not run.has_begun:
             model = _train_stages(recipe.stages, run, model, world, quiet)
-        mllog = Mllog(recipe, run, world, len(problems), len(held_out))
+        journal = Journal(run, world, display, Mllog(recipe, run, world, len(problems), len(held_out)))
         start = world.lead(lambda: run.adopt_start(model))
         if start == model and Path(model).is_absolute() and (recipe.model.lora or recipe.objective.needs_reference):
             data["the starting model"] = model_fingerprint(start)  # checkpoints do not hold it
         run.check_data(data)
 
         display.note(describe(recipe.model_copy(update={"model": reopened(recipe.model, start)}), world.size))
-        saved_step = world.lead(lambda: run.resumable_step(recipe.checkpoint_every))
-        checkpoint = None if saved_step is None else run.checkpoints.path(saved_step)
-        policy, reference = _load_weights(recipe, start, checkpoint, world)
-        if recipe.model.share_prompts and not policy.network.shares_prompts and not recipe.objective.estimator.denoises:
-            display.note("Prompts cannot be shared exactly in this architecture, so its rows are computed separately.")
-
-        progress = Progress()
-        versions_kept = recipe.max_lag if recipe.objective.estimator.denoises else 0
-        learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference, versions_kept, display.warn)
-        sampler = (
-            RemoteSampler(policy, recipe.servers, run.path / "serving", display.warn)
-            if recipe.servers
-            else local_sampler(policy, recipe.sampler_batch)
-        )
-        episodes = episodes_by(sampler, recipe.task, policy, recipe.sampling, recipe.blocks, recipe.seed)
-        parts: dict[str, Stateful] = {"progress": progress, "draws": coordinator, "blocks": episodes.planner}
-        for warning in idle_warnings(recipe.blocks, recipe.objective, policy, problems, recipe.sampling.max_tokens):
-            display.warn(warning)
-        moving = {"reference": learner.reference} if recipe.objective.reference_sync else {}
-        saver = Saver(run, policy, {OPTIMIZER: learner.optimizer, **moving}, parts, recipe.keep_checkpoints)
-        if saved_step is not None:
-            saver.restore(saved_step)
-            display.note(f"Resuming {run.path} after step {saved_step}.")
+        loop = _load_loop(recipe, start, problems, held_out, coordinator, journal)
         world.lead(lambda: run.begin(recipe.to_table(), data))
-        world.lead(lambda: run.rewind(progress.step, progress.evaluated_step))
+        world.lead(lambda: run.rewind(loop.progress.step, loop.progress.evaluated_step))
 
-        pipeline = Pipeline(recipe, problems, coordinator, episodes, Interruption(world))
-        loop = Loop(recipe, held_out, progress, pipeline, learner, saver, Journal(run, world, display, mllog))
         stack.enter_context(display)
         world.lead(lambda: stack.enter_context(recipe.trackers.following(run, display)))
-        display.start(progress.step, run.metrics)
-        pipeline.interruption.run(loop.train())
+        display.start(loop.progress.step, run.metrics)
+        loop.pipeline.interruption.run(loop.train())
+
+
+def _load_loop(
+    recipe: Recipe,
+    start: str,
+    problems: Sequence[Problem],
+    held_out: Sequence[Problem],
+    coordinator: Coordinator,
+    journal: Journal,
+) -> Loop:
+    """The loop as it was at the run's latest checkpoint, or at step 0. Writes nothing."""
+    run, world, display = journal.run, journal.world, journal.display
+    saved_step = world.lead(lambda: run.resumable_step(recipe.checkpoint_every))
+    checkpoint = None if saved_step is None else run.checkpoints.path(saved_step)
+    policy, reference = _load_weights(recipe, start, checkpoint, world)
+    if recipe.model.share_prompts and not policy.network.shares_prompts and not recipe.objective.estimator.denoises:
+        display.note("Prompts cannot be shared exactly in this architecture, so its rows are computed separately.")
+
+    versions_kept = recipe.max_lag if recipe.objective.estimator.denoises else 0
+    learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference, versions_kept, display.warn)
+    sampler = (
+        RemoteSampler(policy, recipe.servers, run.path / "serving", display.warn)
+        if recipe.servers
+        else local_sampler(policy, recipe.sampler_batch)
+    )
+    episodes = episodes_by(sampler, recipe.task, policy, recipe.sampling, recipe.blocks, recipe.seed)
+    for warning in idle_warnings(recipe.blocks, recipe.objective, policy, problems, recipe.sampling.max_tokens):
+        display.warn(warning)
+
+    progress = Progress()
+    parts: dict[str, Stateful] = {"progress": progress, "draws": coordinator, "blocks": episodes.planner}
+    moving = {"reference": learner.reference} if recipe.objective.reference_sync else {}
+    saver = Saver(run, policy, {OPTIMIZER: learner.optimizer, **moving}, parts, recipe.keep_checkpoints)
+    if saved_step is not None:
+        saver.restore(saved_step)
+        display.note(f"Resuming {run.path} after step {saved_step}.")
+    pipeline = Pipeline(recipe, problems, coordinator, episodes, Interruption(world))
+    return Loop(recipe, held_out, progress, pipeline, learner, saver, journal)
 
 
 def _train_stages(stages: Mapping[str, Recipe], run: RunFolder, model: str, world: World, quiet: bool) -> str:
