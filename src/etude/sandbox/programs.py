@@ -145,12 +145,13 @@ class Sandbox(Settings):
                 return Finished(bytes(stdout), bytes(stderr), "timeout" if status == "timeout" else int(status))
             case ["started"]:
                 raise SandboxError("The sandbox was killed or stopped from outside.")
-        raise SandboxError(f"The sandbox did not start. {last_words(bytes(stderr))}")
+        raise SandboxError(f"The sandbox did not start. {last_words(stderr)}")
 
 
-def last_words(stderr: bytes) -> str:
+def last_words(output: str | bytes | bytearray) -> str:
     """The line in which a program says why it failed."""
-    return stderr[-500:].decode(errors="replace").strip().rpartition("\n")[2]
+    end = output[-500:]
+    return (end if isinstance(end, str) else end.decode(errors="replace")).strip().rpartition("\n")[2]
 
 
 def _stop(process: subprocess.Popen[bytes], line: socket.socket) -> None:

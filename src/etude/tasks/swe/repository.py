@@ -13,6 +13,7 @@ from pathlib import Path
 
 from etude.sandbox.backends import Backend, Image
 from etude.sandbox.layout import WORKSPACE
+from etude.sandbox.programs import last_words
 from etude.sandbox.session import Session
 from etude.tasks.swe import outcomes
 from etude.tasks.swe.patches import Change, admitted, read_patch, write_patch
@@ -116,14 +117,14 @@ class Repository:
             if changes and not kept:
                 return Trial(dropped=dropped)
             if kept and (applied := await session.run(_APPLY, write_patch(kept))).status != 0:
-                return Trial(fault=f"the patch does not apply: {_last_line(applied.output)}", dropped=dropped)
+                return Trial(fault=f"the patch does not apply: {last_words(applied.output)}", dropped=dropped)
             return replace(await self._run_tests(session), dropped=dropped)
 
     async def test_true_fix(self) -> Trial:
         """By the way that an agent's fix would go, from its workspace on."""
         async with self.workspace() as session:
             if (applied := await session.run(_APPLY, write_patch(self.true_fix))).status != 0:
-                return Trial(fault=f"it does not apply: {_last_line(applied.output)}")
+                return Trial(fault=f"it does not apply: {last_words(applied.output)}")
             patch = await diff(session)
         return await self.test(patch)
 
@@ -140,14 +141,10 @@ class Repository:
         if is_signed and (status == 0) == all(each.status == "PASSED" for each in outcomes.read_summary(summary)):
             return Trial(summary)
         log = await session.run("[[ -f /tmp/hidden/log ]] && tail -c 500 /tmp/hidden/log")
-        return Trial(fault=f"the tests left no report that fits their exit code, {status}: {_last_line(log.output)}")
+        return Trial(fault=f"the tests left no report that fits their exit code, {status}: {last_words(log.output)}")
 
 
 async def diff(session: Session) -> str:
     """Made by git inside the sandbox, since a repository's settings and hooks can run anything."""
     patch, status = await session.run(_DIFF)
     return patch if status == 0 else ""
-
-
-def _last_line(output: str) -> str:
-    return output[-500:].strip().rpartition("\n")[2]
