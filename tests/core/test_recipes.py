@@ -65,13 +65,31 @@ def test_a_recipe_saved_on_another_system_reads_the_same(recipe, encode, newline
         ("steps = 1\nsteps = 2\n", "line 2"),
         ("a = " + "[" * 5000 + "]" * 5000, "more than 32 deep"),
         ("#" * 5_000_000, "too large"),
+        ("a." * 500_000 + "a = 1", "more than 32 deep"),
+        ("a = { " + '"a" . ' * 100_000, "more than 32 deep"),
+        ("steps = 0x" + "f" * 5000, "more than 4,300 digits"),
+        (f'extends = "{"a" * 300}"', "no file can have the path"),
+        ('extends = "~nobody-at-all/a.toml"', "neither a file nor a shipped recipe"),
     ],
-    ids=["quotes", "twice", "deep", "large"],
+    ids=["quotes", "twice", "deep", "large", "dotted", "quoted", "hexadecimal", "long name", "no home"],
 )
 def test_a_faulty_file_is_named_with_its_fault(tmp_path, text, message):
     (tmp_path / "bad.toml").write_text(text)
     with pytest.raises(EtudeError, match=message):
         read_recipe(tmp_path / "bad.toml")
+
+
+@pytest.mark.parametrize("key", ["task.train", "task.examples", "model.name"])
+@pytest.mark.parametrize("path", ["a\0b", "a" * 300, "a/" * 3000], ids=["nul", "name", "path"])
+def test_a_path_that_no_file_can_have_is_refused_by_its_key(key, path):
+    with pytest.raises(EtudeError, match=f"{key}.*no file can have the path"):
+        Recipe.resolve(override(MINIMAL, {key: path}))
+
+
+def test_overriding_changes_neither_table():
+    table, changes = {"task": {"name": "a", "b": {"c": 1}}}, {"eval": {}, "eval.every": 1, "task.b.c": 2}
+    assert override(table, changes) == {"task": {"name": "a", "b": {"c": 2}}, "eval": {"every": 1}}
+    assert (table["task"]["b"], changes["eval"]) == ({"c": 1}, {})
 
 
 def test_a_recipe_extends_a_file_beside_it_or_a_shipped_one(tmp_path):

@@ -2,9 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
+
+Named = TypeVar("Named", str, Path)
+
+_LONGEST_NAME, _LONGEST_PATH = 255, 4096  # bytes
 
 
 class RecipeText(str):
@@ -44,8 +48,16 @@ def anchor_reference(value: Any) -> Any:
     return f"{_absolute(file, value)}:{name}" if file.endswith(".py") else str(value)
 
 
-LocalPath = Annotated[Path, BeforeValidator(anchor_path)]
+def nameable(path: Named) -> Named:
+    """Raises `ValueError` for a path that no file can have. Even asking whether it exists would fail."""
+    name = os.fsencode(path)
+    if b"\0" in name or len(name) >= _LONGEST_PATH or max(map(len, name.split(b"/"))) > _LONGEST_NAME:
+        raise ValueError(f"no file can have the path {str(path)!r:.80}: it is too long, or holds a NUL. Correct it.")
+    return path
+
+
+LocalPath = Annotated[Path, BeforeValidator(anchor_path), AfterValidator(nameable)]
 """A file or folder, made absolute."""
 
-Source = Annotated[str, BeforeValidator(anchor_source)]
+Source = Annotated[str, BeforeValidator(anchor_source), AfterValidator(nameable)]
 """A local path, made absolute, or else a hub id."""

@@ -1,6 +1,7 @@
 """Reads recipe files and `key=value` overrides into one table."""
 
 import functools
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,13 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.errors import EtudeError, nearest
-from etude.core.paths import RecipeText
+from etude.core.paths import RecipeText, nameable
 from etude.core.settings import flatten
 from etude.core.text import read_text
+from etude.core.values import bounded, too_deep
 
 SHIPPED = Path(str(resources.files("etude") / "recipes"))
 LARGEST_FILE = 2**22
 DEEPEST_NESTING = 32
+
+# tomllib's time and memory grow with the square of a dotted key's length, so a long one is found before it is read.
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{DEEPEST_NESTING + 1}}}", re.MULTILINE)
 
 
 def shipped_recipes() -> list[str]:
@@ -37,7 +43,10 @@ def read_recipe(recipe: str | Path) -> dict[str, Any]:
 
 
 def _find(recipe: str | Path, folder: Path) -> Path:
-    path = folder / Path(recipe).expanduser()
+    try:
+        path = nameable(folder / os.path.expanduser(recipe))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    except ValueError as error:
+        raise EtudeError(f"The recipe cannot be read: {error}") from None
     if path.is_file():
         return path
     if str(recipe) in shipped_recipes():
@@ -50,14 +59,23 @@ def _find(recipe: str | Path, folder: Path) -> Path:
 def _read_table(path: Path) -> dict[str, Any]:
     if path.stat().st_size > LARGEST_FILE:
         raise EtudeError(f"{path} is too large for a recipe (over {LARGEST_FILE >> 20} MB). Is it a data file?")
-    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text(path)
     try:
-        table: dict[str, Any] = _anchor(tomllib.loads(text), path.absolute().parent)
-    except RecursionError:
-        raise EtudeError(f"{path} nests tables or lists more than {DEEPEST_NESTING} deep.") from None
-    except ValueError as error:
+        table: dict[str, Any] = _anchor(_read_toml(text), path.absolute().parent)
+    except tomllib.TOMLDecodeError as error:
         raise EtudeError(f"{path} is not valid TOML: {error}.{_faulty_line(text, str(error))}") from error
+    except ValueError as error:
+        raise EtudeError(f"{path}: {error}") from None
     return table
+
+
+def _read_toml(text: str) -> Any:
+    if _LONG_KEY.search(text):
+        raise too_deep(DEEPEST_NESTING)
+    try:
+        return bounded(tomllib.loads(text), DEEPEST_NESTING)
+    except RecursionError:
+        raise too_deep(DEEPEST_NESTING) from None
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -68,8 +86,8 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key, re.ASCII) or key.count(".") > DEEPEST_NESTING:
             raise EtudeError(f"'{argument}' is not a setting. Write key=value with no spaces, such as steps=100.")
         try:
-            value = tomllib.loads(f"value = {text}")["value"]
-        except (ValueError, RecursionError):
+            value = _read_toml(f"value = {text}")["value"]
+        except ValueError:
             value = text
         is_setting = isinstance(value, bool | int | float | str | list | dict)  # TOML also reads dates
         overrides[key] = {"True": True, "False": False}.get(text, value if is_setting else text)
@@ -85,10 +103,15 @@ def override(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str
 
 
 def _lay_over(table: Mapping[str, Any], changes: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
-    result = dict(table)
+    result: dict[str, Any] = _copied(table)
     for keys in sorted(changes, key=lambda keys: (len(keys), keys[-1] != "name")):
-        result = _set(result, list(keys), changes[keys], is_component=False)
+        _set(result, list(keys), _copied(changes[keys]), is_component=False)
     return result
+
+
+def _copied(value: Any) -> Any:
+    """Only its tables, since a value from Python may be a whole data set."""
+    return {key: _copied(item) for key, item in value.items()} if isinstance(value, Mapping) else value
 
 
 def _leaves(table: Mapping[str, Any], *above: str) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -99,27 +122,27 @@ def _leaves(table: Mapping[str, Any], *above: str) -> Iterator[tuple[tuple[str, 
             yield (*above, key), value
 
 
-def _set(table: Any, keys: list[str], value: Any, is_component: bool) -> dict[str, Any]:
+def _set(table: dict[str, Any], keys: list[str], value: Any, is_component: bool) -> None:
     key, *deeper = keys
-    if not isinstance(table, Mapping):
-        table = {"name": table} if isinstance(table, str | Path) else {}
     if key == "name" and is_component and table.get("name", value) != value:
-        table = {}
-    if not deeper and isinstance(value, str | Path) and isinstance(table.get(key), Mapping):
-        deeper = ["name"]
-    return {**table, key: _set(table.get(key), deeper, value, is_component=key != "model") if deeper else value}
+        table.clear()
+    below = table.get(key)
+    if not deeper and not (isinstance(value, str | Path) and isinstance(below, dict)):
+        table[key] = value
+        return
+    if not isinstance(below, dict):
+        below = table[key] = {"name": below} if isinstance(below, str | Path) else {}
+    _set(below, deeper or ["name"], value, is_component=key != "model")
 
 
-def _anchor(value: Any, folder: Path, depth: int = 0) -> Any:
-    if depth > DEEPEST_NESTING:
-        raise RecursionError
+def _anchor(value: Any, folder: Path) -> Any:
     match value:
         case str():
             return RecipeText(value, folder)
         case dict():
-            return {key: _anchor(item, folder, depth + 1) for key, item in value.items()}
+            return {key: _anchor(item, folder) for key, item in value.items()}
         case list():
-            return [_anchor(item, folder, depth + 1) for item in value]
+            return [_anchor(item, folder) for item in value]
     return value
 
 

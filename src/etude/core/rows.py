@@ -8,11 +8,12 @@ import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO, cast
+from typing import BinaryIO, TextIO, cast
 
 from etude.core.errors import EtudeError
 from etude.core.records import Row
 from etude.core.text import MAX_TEXT, decoded, open_bytes
+from etude.core.values import MAX_DEPTH, bounded, repeated, too_deep, without_repeats
 
 PlacedRow = tuple[str, Row]
 """Where a row is, such as `data.csv, line 7`, and the row."""
@@ -56,7 +57,7 @@ def read_rows(path: Path, columns: Collection[str] = (), default: str = "") -> I
 
 def json_rows(stream: TextIO, name: str) -> Iterator[PlacedRow]:
     """The objects of a stream, whether one a line, spread over lines or in a list. Holds one chunk at a time."""
-    decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
+    decode = json.JSONDecoder(object_pairs_hook=without_repeats).raw_decode
     text, start, line, in_list, exhausted = "", 0, 1, False, False
     while True:
         begin = _BETWEEN_ROWS.match(text, start).end()  # type: ignore[union-attr]
@@ -65,12 +66,14 @@ def json_rows(stream: TextIO, name: str) -> Iterator[PlacedRow]:
         if first == "{":
             try:
                 row, end = decode(text, start)
+                if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:  # Few rows need the walk.
+                    bounded(row)
             except json.JSONDecodeError as error:
                 may_go_on = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
                 if exhausted or not may_go_on:
                     raise _invalid_json(error, start, name, line) from None
             except RecursionError:
-                raise EtudeError(f"{name}, line {line}: the row is nested too deeply. Flatten it.") from None
+                raise EtudeError(f"{name}, line {line}: {too_deep()}") from None
             except ValueError as error:
                 raise EtudeError(f"{name}, line {line}: {error}") from None
             else:
@@ -92,22 +95,6 @@ def json_rows(stream: TextIO, name: str) -> Iterator[PlacedRow]:
             raise EtudeError(f"{name}, line {line}: the row has more than {MAX_TEXT:,} characters. Shorten it.")
         more = stream.read(max(_CHUNK, len(text) - start))
         text, start, exhausted = text[start:] + more, 0, not more
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table = dict(pairs)
-    if len(table) < len(pairs):
-        raise ValueError(f"the key {_repeated(key for key, _ in pairs)!r} comes twice. Keep one.")
-    return table
-
-
-def _repeated(names: Iterable[str]) -> str | None:
-    seen = set()
-    for name in names:
-        if name in seen:
-            return name
-        seen.add(name)
-    return None
 
 
 def _invalid_json(error: json.JSONDecodeError, start: int, name: str, line: int) -> EtudeError:
@@ -132,7 +119,7 @@ def _delimited_rows(stream: TextIO, name: str, usual: str, columns: Collection[s
         header = [absent.get(cell.casefold(), cell) for cell in written]
         while header and not header[-1]:
             header.pop()
-        if twice := _repeated(filter(None, header)):
+        if twice := repeated(filter(None, header)):
             raise EtudeError(f"{name}, line {line}: two columns are named {twice!r}. Rename one.")
         width = len(header)
         line = skipped + reader.line_num + 1

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from etude.core.errors import EtudeError, nearest
-from etude.core.paths import anchor_source
+from etude.core.paths import anchor_source, nameable
 from etude.core.records import Row, Split
 from etude.core.rows import SUFFIXES, PlacedRow, numbered, read_rows, suffix_of
 
@@ -41,7 +41,7 @@ def _as_source(value: Any) -> str | Rows | bool | None:
     if value is None or value is False or isinstance(value, Rows):
         return value
     if isinstance(value, str | Path):
-        return str(anchor_source(value))
+        return nameable(str(anchor_source(value)))
     if hasattr(value, "iterrows"):  # A pandas frame iterates over its column names.
         return Rows(value.to_dict("records"))
     if isinstance(value, Iterable) and not isinstance(value, Mapping | bytes):

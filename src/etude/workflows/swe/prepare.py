@@ -10,6 +10,7 @@ from typing import Any
 from etude.core.errors import EtudeError
 from etude.core.records import Row, Split
 from etude.core.text import read_text
+from etude.core.values import read_json
 from etude.curricula.staged_order import StagedOrder
 from etude.runs import atomic
 from etude.tasks.named.r2e_gym import IMAGES, PREPARED
@@ -79,8 +80,8 @@ class _Checksums(dict[str, str]):
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            super().__init__(json.loads(read_text(path)) if path.exists() else {})
-        except (ValueError, TypeError, RecursionError):
+            super().__init__(read_json(read_text(path)) if path.exists() else {})
+        except (ValueError, TypeError):
             raise EtudeError(
                 f"{path} is damaged. Delete it, and the images that are there will be read again."
             ) from None
