@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from etude.core.errors import EtudeError
-from etude.curricula.maps import Mapped
+from etude.curricula.maps import Difficulty, Mapped
 from tests.curricula.pools import problems_of
 
 
@@ -49,3 +49,7 @@ def test_one_data_sets_map_does_not_cover_another_with_the_same_row_numbers(tmp_
 def test_a_row_is_never_matched_by_position_or_by_chance(tmp_path, rows, message):
     with pytest.raises(EtudeError, match=message):
         means(tmp_path, rows, [{}])
+
+
+def test_an_impossible_number_of_attempts_counts_as_missing():
+    assert [Difficulty.of(entry(0.5, num_samples=count)).attempts for count in (8, 1e308, 10**400)] == [8, None, None]

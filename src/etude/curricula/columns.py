@@ -1,23 +1,17 @@
-"""Cells of users' rows. Columns are named by dot paths, such as `extra_info.index`."""
+"""Reads names, counts and numbers from users' rows. Columns are named by dot paths, such as `extra_info.index`."""
 
 import math
 from typing import Any
 
+from etude.core.cells import cell, is_blank
 from etude.core.records import Row
 
 
 def value_at(row: Row, path: str | None) -> Any:
-    """None where the row has no such cell, or a blank one. A flat table may have the whole path as a column's name."""
-    if path is None:
+    """The cell without the space around it, or None if it is blank."""
+    if path is None or is_blank(value := cell(row, path)):
         return None
-    value: Any = row.get(path)
-    if value is None and "." in path:
-        value = row
-        for key in path.split("."):
-            value = value.get(key) if isinstance(value, dict) else None
-    if isinstance(value, str):
-        return value.strip() or None
-    return None if isinstance(value, float) and math.isnan(value) else value
+    return value.strip() if isinstance(value, str) else value
 
 
 def as_count(value: Any) -> int | None:

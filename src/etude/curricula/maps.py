@@ -12,6 +12,7 @@ from etude.core.records import Problem, Row
 from etude.core.rows import read_rows
 from etude.core.settings import Settings
 from etude.curricula.columns import as_count, as_number, value_at
+from etude.curricula.pass_counts import MOST_ATTEMPTS
 
 MOST_BUCKETS = 1000
 OWN_ID = "problem"
@@ -33,12 +34,13 @@ class Difficulty(NamedTuple):
         if not isinstance(table := row.get("difficulty"), Mapping):
             table = {key.removeprefix("difficulty."): row[key] for key in row if str(key).startswith("difficulty.")}
         mean, quantile = as_number(table.get("posterior_mean")), as_number(table.get("expected_quantile"))
+        attempts = as_count(row.get("num_samples"))
         return cls(
             None if mean is None else min(max(mean, 0.0), 1.0),
             quantile if quantile is not None and 0 <= quantile <= 1 else None,
             as_count(table.get("bucket_index")),
             as_count(table.get("bucket_count")) or None,
-            as_count(row.get("num_samples")),
+            attempts if attempts and attempts <= MOST_ATTEMPTS else None,
         )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from etude.core.records import Row
 from etude.core.settings import Settings
+from etude.core.values import read_json
 from etude.curricula.columns import as_count, as_number, value_at
 
 MOST_ATTEMPTS = 10**9
@@ -57,8 +58,8 @@ class Columns(Settings):
         return passes, attempts
 
     def _tally(self, scores: Any) -> tuple[int, int]:
-        if isinstance(scores, str) and scores.startswith("[") and scores.count("[") == 1:
-            scores = json.loads(scores.lower())  # A CSV cell holds a list as text, perhaps with Python's True.
+        if isinstance(scores, str) and scores.startswith("["):
+            scores = read_json(scores.lower())  # A CSV cell holds a list as text, perhaps with Python's True.
         if not isinstance(scores, list):
             raise ValueError(
                 f"it has neither the counts '{self.passes}' and '{self.attempts}' nor a list '{self.scores}'. "

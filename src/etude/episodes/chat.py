@@ -15,6 +15,7 @@ from etude.episodes.dialogue import as_one_message, with_instructions
 from etude.episodes.tool_formats import Plain, json_call
 from etude.episodes.turns import Arena, Speech
 from etude.sampling.endpoint import ContextFullError, Endpoint
+from etude.tasks.prompts import messages_of
 from etude.tasks.task import Task
 
 Ask = Callable[[Mapping[str, Any]], Awaitable[Any]]
@@ -60,7 +61,7 @@ class _Chat:
         self._tools = [] if self._plain else [tool.schema() for tool in environment.tools]
         if self._plain and environment.tools and episodes.describes_tools:
             prompt = with_instructions(prompt, self._plain.instructions())
-        self._messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
+        self._messages = messages_of(prompt)
         self._call_ids: list[str] = []
         self._texts: list[str] = []
         self._tokens = 0

@@ -12,6 +12,7 @@ from etude.core.records import Finish, Prompt, Rollout, Tokens, Verdict
 from etude.core.routing import Routes
 from etude.episodes.tool_formats import FORMATS, Plain, json_call
 from etude.episodes.turns import Speech, clipped
+from etude.tasks.prompts import messages_of
 
 
 class Dialect:
@@ -121,7 +122,7 @@ class Dialogue:
 
 def with_instructions(prompt: Prompt, instructions: str) -> list[Message]:
     """In the system message if there is one, since not every template takes one. Otherwise before the question."""
-    first, *rest = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    first, *rest = messages_of(prompt)
     parts = (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
     return [{**first, "content": "\n\n".join(parts)}, *rest]
 

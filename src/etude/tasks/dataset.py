@@ -1,7 +1,6 @@
 """The base of every task that has rows."""
 
 import functools
-import math
 from abc import abstractmethod
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,11 +11,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from etude.core.cells import ROW_FAULTS, bad_row, require
+from etude.core.environment import Message
 from etude.core.errors import EtudeError
 from etude.core.paths import LocalPath
 from etude.core.records import Problem, Prompt, Row, Split, Tokens, Verdict
-from etude.core.rows import numbered, read_rows
 from etude.tasks import prompts, sources
+from etude.tasks.examples import first_turns, given_turns
 from etude.tasks.problems import Problems, RowStore, copy_numbers, digest, domain_of, prompt_digest
 from etude.tasks.sources import Hub, Rows, RowSource
 from etude.tasks.task import Task
@@ -140,7 +141,7 @@ class DatasetTask(Task):
             return self.weigh(self.grade(completion, problem.row))
         except KeyError as error:  # A row given to `etude score` has not been through the checks of loading.
             if error.args[0] in self.header_names():
-                raise _bad_row(self.name, problem.row, error) from error
+                raise bad_row(self.name, problem.row, error) from error
             raise
 
     def weigh(self, verdict: Verdict) -> Verdict:
@@ -154,7 +155,7 @@ class DatasetTask(Task):
     def check(self) -> None:
         self._source("train")
         self._source("test")
-        self._given_examples()
+        given_turns(self.examples, self._ask)
 
     def header_names(self) -> tuple[str, ...]:
         """The names by which a CSV file's header is recognised."""
@@ -216,8 +217,8 @@ class DatasetTask(Task):
                     asked.append(self.identity(row))
                     contents.append(digest(sorted(raw.items())))
                     store.append(row)
-            except _ROW_FAULTS as error:
-                raise _bad_row(place, raw, error) from error
+            except ROW_FAULTS as error:
+                raise bad_row(place, raw, error) from error
         digests = np.array(contents, np.uint64)
         copies = copy_numbers(digests)
 
@@ -241,33 +242,11 @@ class DatasetTask(Task):
         instruction = self.instruct()
         return f"{question}\n\n{instruction}" if instruction and isinstance(question, str) else question
 
-    def _given_examples(self) -> list[prompts.Message]:
-        given, needed = self.examples or (), ("question", "solution")
-        turns = []
-        for place, row in read_rows(given, needed) if isinstance(given, Path) else numbered(given, "task.examples"):
-            try:
-                require(row, needed)
-                turns += prompts.example_turns(self._ask(str(row["question"]), row), str(row["solution"]))
-            except _ROW_FAULTS as error:
-                raise _bad_row(place, row, error) from error
-        if self.examples is not None and not turns:
-            raise EtudeError("task.examples has no rows. Add some, or remove the setting.")
-        return turns
-
     @functools.cached_property
-    def _example_turns(self) -> list[prompts.Message]:
-        if not self.shots:
-            return self._given_examples()
-        shown = self.split_problems("train")[: self.shots]
-        if len(shown) < self.shots:
-            raise EtudeError(
-                f"task.shots is {self.shots}, but there are {len(shown)} training rows. Use task.examples."
-            )
-        if not all(problem.solution for problem in shown):
-            raise EtudeError(
-                f"task.shots needs worked solutions, which these {self.name} rows lack. Use task.examples."
-            )
-        return [turn for problem in shown for turn in prompts.example_turns(problem.prompt, problem.solution or "")]
+    def _example_turns(self) -> list[Message]:
+        if self.shots:
+            return first_turns(self.split_problems("train"), self.shots, self.name)
+        return given_turns(self.examples, self._ask)
 
     @functools.cached_property
     def _undivided(self) -> dict[Split, bool]:
@@ -286,26 +265,3 @@ class DatasetTask(Task):
         for cached in vars(self).keys() - type(self).model_fields.keys():
             del vars(copy)[cached]
         return copy
-
-
-_ROW_FAULTS = (EtudeError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
-
-
-def is_blank(value: object) -> bool:
-    """Whether a cell holds nothing, in any of the ways that files and data frames write that."""
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def require(row: Row, columns: Iterable[str]) -> None:
-    for column in columns:
-        if is_blank(row[column]):
-            raise ValueError(f"the column '{column}' is empty. Fill it in or remove the row.")
-
-
-def _bad_row(place: str, row: Row, error: Exception) -> EtudeError:
-    if isinstance(error, KeyError):
-        column = str(error.args[0])
-        return EtudeError(f"{place}: the row has no column '{column}'. Its columns are: {list(row)[:30]}.")
-    return EtudeError(f"{place}: {error}")

@@ -3,12 +3,11 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeGuard
 
+from etude.core.environment import Message
 from etude.core.errors import suggest
 from etude.core.records import Prompt, Row
-
-Message = Mapping[str, Any]
 
 # The braces of a LaTeX command are not a field, or `\boxed{answer}` would give the answer away.
 _PIECE = re.compile(r"\{(?P<escaped>\{\w*\})\}|\\[A-Za-z]+(?:\{\w+\})+|\{(?P<field>[^\W\d][\w -]*)\}")
@@ -44,9 +43,13 @@ def messages_of(prompt: Prompt) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
 
 
-def example_turns(prompt: Prompt, answer: str) -> list[Message]:
-    turns = [message for message in messages_of(prompt) if message["role"] != "system"]
-    return [*turns, {"role": "assistant", "content": answer}]
+def is_chat(value: object) -> TypeGuard[list[Message]]:
+    """Whether it is a list of one or more messages, each with text for its role and content."""
+    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(value.get(key), str) for key in ("role", "content"))
 
 
 def with_context(prompt: Prompt, system: str | None, examples: Sequence[Message]) -> Prompt:

@@ -155,3 +155,24 @@ def test_a_copy_of_a_one_split_data_set_is_cut_like_the_hubs(tmp_path, name):
     assert len(train | test) == len(train) + len(test) == len(rows)
     assert ids("test", test=tmp_path) == ids("test", train=file, test=file) == test
     assert len(ids("test", test=file)) == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "message"),
+    [
+        ("math", {"problem": SUM, "answer": "4", "solution": 4}, "'solution' must be text"),
+        ("mbpp", {"text": SUM, "test_list": ["assert f()"], "code": ["f = int"]}, "'code' must be text"),
+        ("kodcode", {"question": SUM, "test": 1}, "'test' must be text"),
+        ("humaneval", {"prompt": "a", "test": "a", "entry_point": "f", "canonical_solution": 1}, "must be text"),
+        ("countdown", {"nums": [10**18, 1], "target": 1}, "more than 18 digits"),
+    ],
+)
+def test_a_cell_that_is_read_only_later_is_checked_on_loading(load, name, row, message):
+    with pytest.raises(EtudeError, match=f"line 1: .*{message}"):
+        load(name, [row])
+
+
+@pytest.mark.parametrize("steps", [7, [None, ["a"]], float("nan")])
+def test_a_puzzle_has_a_solution_whatever_its_steps_hold(load, steps):
+    task, (problem,) = load("knights_and_knaves", [ONE_ROW["knights_and_knaves"] | {"cot_repeat_steps": steps}])
+    assert task.verify(problem, problem.solution).correct

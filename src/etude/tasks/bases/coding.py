@@ -4,6 +4,7 @@ import textwrap
 from abc import abstractmethod
 from typing import ClassVar
 
+from etude.core.cells import text_in
 from etude.core.records import Row, Verdict
 from etude.sandbox.programs import Sandbox
 from etude.tasks.dataset import DatasetTask
@@ -15,6 +16,8 @@ class CodeTask(DatasetTask):
     instruction: ClassVar[str] = "End your reply with the complete code in one ```python block."
     partial_metric: ClassVar[str] = "tests_passed"
     format_metric: ClassVar[str] = "answered"
+    code_columns: ClassVar[tuple[str, ...]] = ()
+    """The columns that hold code, if they are filled."""
 
     sandbox: Sandbox = Sandbox()
     """The limits under which answers run."""
@@ -22,6 +25,10 @@ class CodeTask(DatasetTask):
     @abstractmethod
     def run(self, code: str, row: Row) -> Tally:
         """Runs the row's tests on the answer's code."""
+
+    def check_row(self, row: Row) -> None:
+        for column in self.code_columns:
+            text_in(row, column)
 
     def grade(self, completion: str, row: Row) -> Verdict:
         code = find_fenced(completion)

@@ -55,8 +55,9 @@ class PuzzleTask(TaggedTask):
     def default_source(self, split: Split) -> Hub | Iterator[Row] | None:
         return self.generate.rows(split) if self.generate else self.hub.get(split)
 
-    def written(self, answer: str, steps: list[str]) -> str:
-        return tagged(answer, "\n".join(steps) if self.worked else "")
+    def written(self, answer: str, steps: object) -> str:
+        """`steps` may be any cell of a user's row. Only a list is shown."""
+        return tagged(answer, "\n".join(map(str, steps)) if self.worked and isinstance(steps, list) else "")
 
     @field_validator("generate", mode="before")
     @classmethod

@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
+from etude.core.cells import require
 from etude.core.records import Row, Verdict
 from etude.tasks.bases.tagged import TaggedTask, ask_for
-from etude.tasks.dataset import require
 from etude.tasks.verifiers import maths
 
 

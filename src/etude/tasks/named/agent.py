@@ -1,18 +1,18 @@
 """The user's own rows, played with their own tools or in their own environment."""
 
 import functools
-import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from etude.core.cells import is_blank
 from etude.core.environment import Environment, Limits, Message
 from etude.core.errors import EtudeError
 from etude.core.paths import anchor_reference
 from etude.core.records import Problem, Row, Verdict
 from etude.core.references import load_object
-from etude.tasks.dataset import is_blank
+from etude.core.values import read_json
 from etude.tasks.functions import FunctionTool, Toolbox
 from etude.tasks.named.custom import Custom
 
@@ -101,7 +101,7 @@ def _loaded(reference: Any) -> Any:
 def _transcript(row: Row) -> list[Message]:
     """A CSV cell can hold messages only as JSON text."""
     given = row.get("transcript")
-    messages = [] if is_blank(given) else json.loads(given) if isinstance(given, str) else given
+    messages = [] if is_blank(given) else read_json(given) if isinstance(given, str) else given
     if not isinstance(messages, list):
         raise ValueError(f"the transcript must be a list of messages, not {messages!r:.80}.")
     follows_reply = False
@@ -123,7 +123,7 @@ def _is_reply(message: Message) -> bool:
     def is_call(call: object) -> bool:
         match call:
             case {"function": {"name": str(), "arguments": arguments}}:
-                return isinstance(json.loads(arguments) if isinstance(arguments, str) else arguments, Mapping)
+                return isinstance(read_json(arguments) if isinstance(arguments, str) else arguments, Mapping)
         return False
 
     calls = message.get("tool_calls") or []

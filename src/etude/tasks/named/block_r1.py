@@ -93,7 +93,7 @@ class BlockR1(Mix):
                         "with task.tasks.DOMAIN.name."
                     )
                 domains[name] = _Domain()
-            if "prompt" in row and not _is_prompt(row["prompt"]):
+            if not (isinstance(prompt := row.get("prompt", ""), str) or prompts.is_chat(prompt)):
                 raise EtudeError(f'{place}: the prompt must be text or a list of {{"role", "content"}} messages.')
             domains[name].rows.append(row)
             domains[name].places.append(place)
@@ -110,15 +110,6 @@ class BlockR1(Mix):
                     task = Task.parse(domain, "task.")
                     task.check()
             yield domain, task
-
-
-def _is_prompt(value: Any) -> bool:
-    if not isinstance(value, list):
-        return isinstance(value, str)
-    return bool(value) and all(
-        isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-        for message in value
-    )
 
 
 def _as_source_row(row: Row, task: str) -> Row:

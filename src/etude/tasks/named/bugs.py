@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from pydantic import Field, PositiveInt
 
+from etude.core.cells import text_in
 from etude.core.environment import Call, Limits, Message, Reply
 from etude.core.randomness import derive_seed
 from etude.core.records import Problem, Row, Split, Verdict
@@ -99,6 +100,7 @@ class Bugs(RepairTask):
         super().check()
 
     def check_row(self, row: Row) -> None:
+        text_in(row, "source")
         if not {row["right"], row["wrong"]} <= OPERATIONS.keys():
             raise ValueError(f"'right' and 'wrong' must each be one of: {' '.join(OPERATIONS)}.")
 

@@ -82,6 +82,8 @@ def _problem(row: Row) -> tuple[list[int], int]:
     given = numbers.strip("[] ").replace(",", " ").split() if isinstance(numbers, str) else numbers
     if not (isinstance(given, list | tuple) and given and all(str(number).strip().isdecimal() for number in given)):
         raise ValueError(f"the numbers must be a list of whole numbers, not {numbers!r:.80}.")
+    if any(int(number) >= 10**countdown.MAX_DIGITS for number in given):
+        raise ValueError(f"a number has more than {countdown.MAX_DIGITS} digits, so no answer could use it.")
     if not str(target).strip().removeprefix("-").isdecimal():
         raise ValueError(f"the target must be an integer, not {target!r:.80}.")
     return list(map(int, given)), int(target)

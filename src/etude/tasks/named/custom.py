@@ -1,20 +1,21 @@
 """The user's own rows, judged by a built-in verifier or by their own function."""
 
 import functools
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, PlainValidator, PositiveFloat, PositiveInt, model_validator
 
+from etude.core.cells import cell, is_blank
 from etude.core.errors import EtudeError, suggest
 from etude.core.paths import anchor_reference
 from etude.core.records import Problem, Prompt, Row, Split, Tokens, Verdict
+from etude.core.values import read_json
 from etude.tasks import prompts
 from etude.tasks.bases.choice import lettered, with_options
-from etude.tasks.dataset import DatasetTask, is_blank
+from etude.tasks.dataset import DatasetTask
 from etude.tasks.problems import Problems
 from etude.tasks.rewards import Reward, TimedReward
 from etude.tasks.standard import BUILTINS, Builtin, Case
@@ -106,7 +107,7 @@ class Custom(DatasetTask):
             _filled(row, self.solution_column, "solution_column")
 
     def solution(self, row: Row) -> str | None:
-        solution = _cell(row, self.solution_column or "solution")
+        solution = cell(row, self.solution_column or "solution")
         match solution:
             case [*_, {"content": str(content)}]:  # Chat messages, as TRL keeps a completion.
                 return content
@@ -120,13 +121,13 @@ class Custom(DatasetTask):
     def grade(self, completion: str, row: Row) -> Verdict:
         if not self._builtin:
             return self._call(completion, row, ())
-        case = self._case(row, str(_cell(row, self.prompt_column) or ""))
+        case = self._case(row, str(cell(row, self.prompt_column) or ""))
         correct = self._builtin.is_correct(completion, case)
         answered = correct or self._builtin.answer(completion, case) is not None
         return Verdict(correct, float(correct), {self.format_metric: float(answered)})
 
     def _call(self, completion: str, row: Row, tokens: Tokens) -> Verdict:
-        prompt = _cell(row, self.prompt_column)
+        prompt = cell(row, self.prompt_column)
         return self._reward(completion, row, "" if is_blank(prompt) else _as_prompt(prompt), tokens, self.correct_at)
 
     def _case(self, row: Row, question: str = "") -> Case:
@@ -150,16 +151,8 @@ class Custom(DatasetTask):
         return TimedReward(self.verifier, self.timeout)
 
 
-def _cell(row: Row, column: str) -> Any:
-    """A column's value, or None. A dotted name reaches into nested tables."""
-    if column in row:
-        return row[column]
-    outer, _, inner = column.partition(".")
-    return _cell(row[outer], inner) if isinstance(row.get(outer), Mapping) else None
-
-
 def _filled(row: Row, column: str, setting: str) -> Any:
-    value = _cell(row, column)
+    value = cell(row, column)
     if not is_blank(value):
         return value
     if column.partition(".")[0] in row or column in row:
@@ -174,12 +167,9 @@ def _as_prompt(value: Any) -> Prompt:
     if isinstance(value, str):
         if not (value.startswith("[") and '"role"' in value and value[1:].lstrip().startswith("{")):
             return value
-        value = json.loads(value)  # A CSV cell can hold messages only as JSON text.
-    messages: list[Any] = list(value) if isinstance(value, Sequence | np.ndarray) else [None]
-    for message in messages:
-        match message:
-            case {"role": str(), "content": str()}:
-                continue
+        value = read_json(value)  # A CSV cell can hold messages only as JSON text.
+    messages = list(value) if isinstance(value, Sequence | np.ndarray) else value
+    if not prompts.is_chat(messages):
         raise ValueError(f'the prompt must be text or a list of {{"role", "content"}} messages, not {value!r:.80}.')
     if not any(message["role"] == "user" for message in messages) or messages[-1]["role"] == "assistant":
         raise ValueError("the prompt must have a user message, and must not end with the assistant's reply.")

@@ -4,6 +4,7 @@ import re
 import textwrap
 from typing import ClassVar
 
+from etude.core.cells import text_in
 from etude.core.records import Row, Split
 from etude.tasks.bases.coding import CodeTask, fenced
 from etude.tasks.dataset import Hub
@@ -15,11 +16,13 @@ class HumanEval(CodeTask):
 
     name: str = "humaneval"
     columns: ClassVar[tuple[str, ...]] = ("prompt", "test", "entry_point")
+    code_columns: ClassVar[tuple[str, ...]] = ("prompt", "test", "entry_point", "canonical_solution")
 
     def default_source(self, split: Split) -> Hub | None:
         return Hub("openai/openai_humaneval", split="test") if split == "test" else None
 
     def check_row(self, row: Row) -> None:
+        super().check_row(row)
         if not row["entry_point"].isidentifier():
             raise ValueError("'entry_point' must be the name of the function to test.")
 
@@ -27,7 +30,7 @@ class HumanEval(CodeTask):
         return f"Write the function `{row['entry_point']}` as its docstring describes.\n\n{fenced(row['prompt'])}"
 
     def solution(self, row: Row) -> str | None:
-        return fenced(row["prompt"] + row["canonical_solution"]) if row.get("canonical_solution") else None
+        return fenced(row["prompt"] + body) if (body := text_in(row, "canonical_solution")) else None
 
     def run(self, code: str, row: Row) -> Tally:
         name = row["entry_point"]

@@ -76,7 +76,7 @@ class KnightsAndKnaves(PuzzleTask):
 
     def solution(self, row: Row) -> str:
         lines = (f"{name} is a {_ROLES[role]}" for name, role in zip(row["names"], row["solution"], strict=True))
-        return self.written("\n".join(lines), row.get("cot_repeat_steps") or [])
+        return self.written("\n".join(lines), row.get("cot_repeat_steps"))
 
     def assess(self, completion: str, row: Row) -> Verdict:
         self.check_row(row)

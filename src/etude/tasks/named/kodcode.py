@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from etude.core.cells import text_in
 from etude.core.records import Row, Split
 from etude.tasks.bases.coding import CodeTask, fenced
 from etude.tasks.dataset import Hub
@@ -16,6 +17,7 @@ class KodCode(CodeTask):
 
     name: str = "kodcode"
     columns: ClassVar[tuple[str, ...]] = ("question", "test")
+    code_columns: ClassVar[tuple[str, ...]] = ("test", "solution")
 
     def default_source(self, split: Split) -> Hub:
         return Hub("KodCode/KodCode-Light-RL-10K", split="train")
@@ -38,7 +40,7 @@ class KodCode(CodeTask):
         return f"{row['question']}{naming}"
 
     def solution(self, row: Row) -> str | None:
-        return fenced(row["solution"]) if row.get("solution") else None
+        return fenced(code) if (code := text_in(row, "solution")) else None
 
     def run(self, code: str, row: Row) -> Tally:
         return run_tests(self.sandbox, code, row["test"])

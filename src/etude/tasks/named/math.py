@@ -2,10 +2,11 @@
 
 import re
 
+from etude.core.cells import is_blank, text_in
 from etude.core.records import Row, Split
 from etude.tasks.bases.maths import MathsTask
 from etude.tasks.bases.tagged import tagged
-from etude.tasks.dataset import Hub, is_blank
+from etude.tasks.dataset import Hub
 from etude.tasks.verifiers.answers import last_box
 
 _UNBRACED_BOX = re.compile(r"\\boxed (\w+)")
@@ -21,6 +22,10 @@ class Math(MathsTask):
         """Leaves out a training row whose solution ends in an empty box, rather than refuse the data set for it."""
         return split == "test" or not is_blank(row.get("answer")) or _result(row) != ""
 
+    def check_row(self, row: Row) -> None:
+        super().check_row(row)
+        text_in(row, "solution")
+
     def gold(self, row: Row) -> str:
         if not is_blank(row.get("answer")):
             return str(row["answer"])
@@ -29,8 +34,8 @@ class Math(MathsTask):
         return result
 
     def solution(self, row: Row) -> str:
-        return tagged(f"\\boxed{{{self.gold(row)}}}", row.get("solution") or "")
+        return tagged(f"\\boxed{{{self.gold(row)}}}", text_in(row, "solution"))
 
 
 def _result(row: Row) -> str | None:
-    return last_box(_UNBRACED_BOX.sub(r"\\boxed{\1}", row.get("solution") or ""))
+    return last_box(_UNBRACED_BOX.sub(r"\\boxed{\1}", text_in(row, "solution")))

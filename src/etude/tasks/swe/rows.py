@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from etude.core.cells import require
 from etude.core.errors import EtudeError
 from etude.core.records import Row
 from etude.core.text import read_text
-from etude.tasks.dataset import require
+from etude.core.values import read_json
 from etude.tasks.swe import patches
 from etude.tasks.swe.outcomes import STATUSES
 
@@ -78,7 +79,7 @@ def _repository(row: Row) -> str:
 
 def _table(row: Row, column: str) -> dict[str, Any]:
     try:
-        table = json.loads(row[column]) if isinstance(row[column], str) else row[column]
+        table = read_json(row[column]) if isinstance(row[column], str) else row[column]
     except ValueError as error:
         raise ValueError(f"'{column}' is not valid JSON: {error}.") from None
     if not isinstance(table, dict):

@@ -9,8 +9,9 @@ from etude.tasks.verifiers.answers import answer_block, find_answer
 from etude.tasks.verifiers.notation import plain
 
 MAX_TOKENS = 200
+MAX_DIGITS = 18
 
-_TOKEN = re.compile(r"[0-9]{1,18}|\\frac|\S")
+_TOKEN = re.compile(rf"[0-9]{{1,{MAX_DIGITS}}}|\\frac|\S")
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
