@@ -1,4 +1,5 @@
 import enum
+import pickle
 
 import pytest
 from hypothesis import given
@@ -48,6 +49,19 @@ def test_any_text_is_a_reply(name, text):
 def test_a_line_of_an_xml_value_may_be_a_tag(tag):
     reply = Reply("", [Call("run", {"command": f"cat >a <<EOF\n{tag}\nEOF", "timeout": 2})])
     assert read("qwen3_xml", FORMATS["qwen3_xml"](TOOLS).write(reply)) == reply
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_end_of_a_thought_is_only_text_in_an_argument(name):
+    reply = Reply("", [Call("run", {"command": "grep '</think>' a"})])
+    assert read(name, FORMATS[name](TOOLS).write(reply)) == reply
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_deeply_nested_argument_can_pass_between_processes(name):
+    text = FORMATS[name](TOOLS).write(Reply("", [Call("edit", {"path": "a", "span": [7]})]))
+    reply = read(name, text.replace("[7]", "[" * 600 + "]" * 600))
+    assert len(pickle.loads(pickle.dumps(reply)).calls) == 1
 
 
 def test_xml_values_are_raw_and_converted_by_the_schema():

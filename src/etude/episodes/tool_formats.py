@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from etude.core.environment import Call, Reply, Tool
+from etude.core.values import read_json
 
 UNREADABLE = Call("", {})
 """Stands for a block that was meant as a call. The policy is told so, and nothing runs."""
@@ -30,7 +31,7 @@ class ToolFormat:
 
     def read(self, text: str) -> Reply:
         thought, end, rest = text.partition("</think>")
-        start = len(thought + end) if end and thought.count(_OPEN) <= thought.count(_CLOSE) else 0
+        start = len(thought + end) if end and not self._ends_in_call(thought) else 0
         found = list(self._find(rest if start else text)) if self.tools else []
         return Reply(text[: start + found[0][0]].rstrip(), [call for _, call in found]) if found else Reply(text)
 
@@ -43,6 +44,10 @@ class ToolFormat:
 
     def _spell(self, call: Call) -> str:
         raise NotImplementedError
+
+    def _ends_in_call(self, text: str) -> bool:
+        """Whether what follows is part of an argument, where `</think>` is only text."""
+        return text.count(_OPEN) > text.count(_CLOSE)
 
     def _parameters(self, name: str) -> Mapping[str, Any]:
         properties: Mapping[str, Any] = self.tools[name].parameters.get("properties", {}) if name in self.tools else {}
@@ -109,18 +114,21 @@ class Plain(ToolFormat):
         return "\n".join(lines)
 
     def _find(self, text: str) -> Iterator[tuple[int, Call]]:
+        for name, opening, closing in self._fences(text):
+            if closing:
+                yield opening.start(), Call(name, self._arguments(name, text[opening.end() + 1 : closing.start() - 1]))
+
+    def _ends_in_call(self, text: str) -> bool:
+        return any(closing is None for _, _, closing in self._fences(text))
+
+    def _fences(self, text: str) -> Iterator[tuple[str, re.Match[str], re.Match[str] | None]]:
+        """The blocks that are named after a tool: its name, their first line and, if they are closed, their last."""
         names = {label: name for name, tool in self.tools.items() for label in (name, tool.fence)}
-        opening = None
-        for fence in re.finditer(r"^(`{3,})([^`\n]*)$", text, re.MULTILINE):
-            if opening is None:
-                opening = fence
-            elif len(fence[1]) >= len(opening[1]) and not fence[2].strip():
-                if name := names.get(opening[2].strip()):
-                    yield (
-                        opening.start(),
-                        Call(name, self._arguments(name, text[opening.end() + 1 : fence.start() - 1])),
-                    )
-                opening = None
+        fences = re.finditer(r"^(`{3,})([^`\n]*)$", text, re.MULTILINE)
+        for opening in fences:
+            closing = next((own for own in fences if len(own[1]) >= len(opening[1]) and not own[2].strip()), None)
+            if name := names.get(opening[2].strip()):
+                yield name, opening, closing
 
     def _arguments(self, name: str, body: str) -> dict[str, Any]:
         parameters = self._parameters(name)
@@ -154,9 +162,9 @@ def _blocks(text: str) -> Iterator[tuple[int, str]]:
 def _json(text: str) -> Any:
     """What the text holds, or else the text. NaN and infinity are not JSON, and could not be stored."""
     try:
-        value = json.loads(text, strict=False)
+        value = read_json(text, strict=False)
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    except (ValueError, RecursionError):
+    except ValueError:
         return text
     return value
 

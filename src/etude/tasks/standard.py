@@ -46,12 +46,11 @@ def _choice(completion: str, case: Case) -> str | None:
 
 
 def _is_exact(completion: str, case: Case) -> bool:
-    return _words(case.gold) in (_words(find_answer(completion) or ""), _words(conclusion(completion)))
-
-
-def _words(text: str) -> list[str]:
     """Leaves out what cannot be seen: the kind of white space, and how an accent is encoded."""
-    return unicodedata.normalize("NFC", text).split()
+    gold = unicodedata.normalize("NFD", " ".join(case.gold.split()))
+    offered = (" ".join(text.split()) for text in (find_answer(completion) or "", conclusion(completion)))
+    # Decomposing never shortens a text, and its time grows with the square of a run of accents.
+    return any(len(text) <= len(gold) and unicodedata.normalize("NFD", text) == gold for text in offered)
 
 
 _BOX = "Put your final answer in \\boxed{}."

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -220,3 +222,14 @@ def test_a_failing_judge_is_a_broken_verdict(server, reply, cause):
 def test_a_judge_with_nothing_to_judge_is_refused(server):
     with pytest.raises(EtudeError, match="science_judge would do nothing"):
         Task.parse({"name": "guru", "domains": ["math"], "science_judge": server.settings})
+
+
+def test_a_number_too_long_to_print_is_wrong_and_not_broken():
+    verdict = judge(row("logic__ordering_puzzle", ["a"]), block(f"[0x{'f' * 5000}]"))
+    assert (verdict.correct, verdict.error) == (False, None)
+
+
+def test_an_answer_cannot_fill_the_log_with_warnings():
+    script = "from etude.tasks.verifiers.structures import *; print(same_grid('<answer>[1if 1else 2]</answer>', [1]))"
+    done = subprocess.run([sys.executable, "-Wdefault", "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("False\n", "")

@@ -136,6 +136,7 @@ def test_a_bad_call_is_an_observation():
         "timeout: Input should be a valid number": bash("ls", timeout="soon"),
         "must be absolute": edit("view", "f.py"),
         "There is no file /dev/zero": edit("view", "/dev/zero"),
+        "no file can have the path": edit("create", "/" + "a" * 200_000, file_text=""),
         "is not text": edit("view", "/usr/bin/bash"),
         "view_range must be": edit("view", "/testbed/f.py", view_range=[5, 6]),
         "needs insert_line": edit("insert", "/testbed/f.py", new_str="a"),

@@ -50,6 +50,16 @@ def test_a_patch_that_leads_outside_or_hides_a_file_is_refused(patch):
         read_patch(patch)
 
 
+def test_a_patch_that_git_could_not_be_sent_is_refused():
+    with pytest.raises(ValueError, match="surrogates"):
+        read_patch(f"diff --git a/x b/x\n{HUNK}".replace("+b", "+\ud800"))
+
+
+def test_a_path_that_quoting_makes_long_is_read_back():
+    changes = [Change("/".join(["é" * 100] * 10), REGULAR, REGULAR, HUNK.splitlines())]
+    assert read_patch(write_patch(changes)) == changes
+
+
 PIECES = [
     "diff --git a/x b/x",
     "@@ -1 +1 @@",

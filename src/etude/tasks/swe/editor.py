@@ -4,6 +4,7 @@ import shlex
 from collections import defaultdict
 from typing import TypeVar
 
+from etude.core.paths import nameable
 from etude.sandbox.session import Session
 from etude.tasks.swe.tools import Edit
 
@@ -25,7 +26,10 @@ class Editor:
         """Each file's earlier contents, with None for its absence."""
 
     async def apply(self, edit: Edit) -> str:
-        path = edit.path
+        try:
+            path = nameable(edit.path)  # bash's patterns take quadratic time on a long one
+        except ValueError as error:
+            raise RefusalError(str(error)) from None
         if not path.startswith("/"):
             raise RefusalError(f"The path must be absolute, and {path!r} is not.")
         if edit.command == "create":

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 REGULAR = "100644"
 _FILE_MODES = {REGULAR, "100755", None}
-_HEADER = re.compile(r'a/(.+) b/\1|"a/(.+)" "b/\2"')
+_OLD_NAME = re.compile(r'a/(.+)|"a/(.+)"')
 _HUNK = re.compile(r"@@ -\d{1,9}(?:,(\d{1,9}))? \+\d{1,9}(?:,(\d{1,9}))? @@")
 _NO_NEWLINE = "\\ No newline at end of file"
 
@@ -43,6 +43,7 @@ def read_patch(patch: str) -> list[Change]:
 
     Raises `ValueError` if it is malformed or a path leads outside the repository.
     """
+    _bytes(patch)  # A surrogate that stands for no byte could not be sent to git.
     changes = []
     for section in f"\n{patch}".removesuffix("\n").split("\ndiff --git ")[1:]:
         header, *lines = section.split("\n")
@@ -100,7 +101,8 @@ def admitted(changes: Iterable[Change], present: Collection[str], true_fix: Iter
 
 
 def _path(header: str) -> str:
-    if not (names := _HEADER.fullmatch(header[:10_000])):
+    old = header[: len(header) // 2]
+    if not (names := _OLD_NAME.fullmatch(old)) or header != f"{old} {old.replace('a/', 'b/', 1)}":
         raise ValueError(
             f"the header {header!r:.80} does not name one file. Make patches with `git diff --no-renames`."
         )

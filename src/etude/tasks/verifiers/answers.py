@@ -161,6 +161,6 @@ def _fences(text: str) -> Iterator[tuple[str, str | None]]:
             return
         # A fence inside a Markdown list is indented as a whole.
         margin = text[position : opening.start()].rpartition("\n")[2]
-        lines = text[opening.end() : closing.start()].split("\n")
-        yield opening[1].lower(), "\n".join(line.removeprefix(margin) if margin.isspace() else line for line in lines)
+        indent, lines = margin if margin.isspace() else "", text[opening.end() : closing.start()].split("\n")
+        yield opening[1].lower(), "\n".join(line.removeprefix(indent) for line in lines)
         position = closing.end()

@@ -29,11 +29,11 @@ def _roles(answer: str, names: Sequence[str]) -> dict[str, set[bool | None]]:
     words = re.findall(rf"(?<!\w)(?:({people})|(knight|knave)s?|({_DOUBT}))(?!\w)|(,|&|\band\b)", text)
     has_headings = re.match(rf"(?:(?!{people}).)*?\b(?:knight|knave)s?(?: ?\(s\))? *(?::|-|are\b|is\b)", text)
     roles: dict[str, set[bool | None]] = {name.casefold(): set() for name in names}
-    subjects: list[str] = []
+    subjects: set[str] = set()
     has_role = in_doubt = is_joined = False
     for name, role, doubt, joint in reversed(words) if has_headings else words:
         if name:
-            subjects = [*subjects, name] if not has_role and (is_joined or has_headings) else [name]
+            subjects = {*subjects, name} if not has_role and (is_joined or has_headings) else {name}
             has_role = False
         elif role:
             for subject in subjects:

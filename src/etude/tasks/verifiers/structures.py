@@ -3,11 +3,13 @@
 import ast
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from etude.core.errors import EtudeError
 from etude.core.records import Verdict
+from etude.core.values import bounded, without_repeats
 from etude.tasks.verifiers.answers import answer_block, find_answer, find_fenced
 from etude.tasks.verifiers.notation import plain
 
@@ -16,6 +18,10 @@ MAX_DEPTH = 50
 
 _NOTHING = object()
 """Stands for no answer, since None is a value."""
+
+# Python's parser warns of each `1if` or `"\d"` in an answer. `catch_warnings` would not do: verifiers run in threads.
+_SOURCE = "<answer>"
+warnings.filterwarnings("ignore", module=_SOURCE)
 
 
 def read_gold(gold: Any, kind: type) -> Any:
@@ -86,30 +92,19 @@ def _literal(text: str, limit: int = MAX_LENGTH) -> Any:
         return _NOTHING
     try:
         try:
-            value = json.loads(text, object_pairs_hook=_without_rivals)
+            value = json.loads(text, object_pairs_hook=without_repeats)
         except json.JSONDecodeError:
             value = _python_literal(text.strip())
-        return value if _is_shallow(value, MAX_DEPTH) else _NOTHING
+        return bounded(value, MAX_DEPTH)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
         return _NOTHING
 
 
 def _python_literal(text: str) -> Any:
-    tree = ast.parse(text, mode="eval")
+    tree = ast.parse(text, _SOURCE, mode="eval")
     for table in (node for node in ast.walk(tree) if isinstance(node, ast.Dict)):
-        _without_rivals([(key and ast.dump(key), None) for key in table.keys])
+        without_repeats([(key and ast.dump(key), None) for key in table.keys])
     return ast.literal_eval(tree)
-
-
-def _without_rivals(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    if len(table := dict(pairs)) < len(pairs):
-        raise ValueError("a key is given twice")
-    return table
-
-
-def _is_shallow(value: Any, depth: int) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return depth > 0 and all(_is_shallow(item, depth - 1) for item in items)
 
 
 def _same(gold: Any, answer: Any) -> bool:
