@@ -10,9 +10,6 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
-EXPLICIT_SCORES = 2**23
-"""On a CPU in bfloat16, explicit products beat the fused kernel threefold; but they keep their scores in memory."""
-
 LARGEST_MASK = 2**25
 """Elements. Beyond it, the queries go in strips, each with only the keys that it sees and a mask of its own."""
 
@@ -23,8 +20,9 @@ recomputed: Any = functools.partial(checkpoint, use_reentrant=False, preserve_rn
 """Calls a function and keeps only its arguments, so that the strips' masks do not add up to the whole one."""
 
 
-def prefers_products(query: Tensor, keys: int) -> bool:
-    return query.is_cpu and query.dtype is torch.bfloat16 and query.shape[:3].numel() * keys <= EXPLICIT_SCORES
+def prefers_products(query: Tensor) -> bool:
+    """On a CPU in bfloat16, explicit products beat the fused kernel; but they keep their scores in memory."""
+    return query.is_cpu and query.dtype is torch.bfloat16
 
 
 def fused(

@@ -152,14 +152,13 @@ class _Prefill(Pack):
 class _Step:
     """The `Layout` of one new token a row.
 
-    The rows of a prompt take seats side by side and read its keys in one product. Each row then reads its own keys,
-    and the two results are merged by their softmax denominators.
+    The rows of a prompt take seats side by side and read its keys in one product. Each row's scores for its own keys
+    join those at its seat, for one softmax.
     """
 
     def __init__(self, cache: SharedCache) -> None:
         self._cache = cache
         self._names = itertools.count()
-        self._biases: dict[int | None, tuple[Tensor, Tensor]] = {}
         places = {prompt: place for place, prompt in enumerate(cache.prompts)}
         taken: Counter[_Prompt] = Counter()
         table = []
@@ -167,54 +166,54 @@ class _Step:
             table.append((row, places[prompt], taken[prompt], length, len(prompt.tokens) + length))
             taken[prompt] += 1
         self._row, self._place, self._seat, self._length, self.positions = send(table, cache.device).T
+        self._occupants = self._row.new_zeros(len(cache.prompts), max(taken.values()))  # an empty seat repeats row 0
+        self._occupants[self._place, self._seat] = self._row
         self._prompt_lengths = send([len(prompt.tokens) for prompt in cache.prompts], cache.device)
-        self._seats = max(taken.values())
         self._prompt_width = rounded(max(len(prompt.tokens) for prompt in cache.prompts))
         self._own_width = rounded(max(length for _, length in cache.rows) + 1)
+        self._plans: dict[tuple[Kernel, int], tuple[Tensor, Tensor, Tensor]] = {}
 
     def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        rows, heads, _, dim = query.shape
-        key_heads, prompts = key.shape[1], len(self._cache.prompts)
-        shared, own = [], []
-        for part in (key, value):
-            name = next(self._names)
-            shared.append(self._cache.prompt_shelf.get(name, part, prompts, self._prompt_width))
-            own.append(self._cache.own_shelf.get(name, part, rows, self._own_width))
-            own[-1][self._row, :, self._length] = part.squeeze(2)
-        prompt_bias, own_bias = self._bias(kernel)
+        (rows, heads, _, dim), key_heads, prompts = query.shape, key.shape[1], len(self._cache.prompts)
+        (shared_keys, own_keys), (shared_values, own_values) = self._store(key), self._store(value)
+        if (kernel, key_heads) not in self._plans:
+            self._plans[kernel, key_heads] = self._plan(kernel, key_heads, query.dtype)
+        to_seats, to_rows, bias = self._plans[kernel, key_heads]
+
+        def seated(by_row: Tensor) -> Tensor:
+            """[rows, key heads, heads of each, n] -> [prompts, key heads, seats * heads of each, n]"""
+            return by_row.flatten(0, 1).index_select(0, to_seats).view(prompts, key_heads, -1, by_row.shape[-1])
+
+        def unseated(by_seat: Tensor) -> Tensor:
+            size = by_seat.shape[-1]
+            return by_seat.view(len(to_seats), -1, size).index_select(0, to_rows).view(rows, key_heads, -1, size)
 
         query = query.reshape(rows, key_heads, -1, dim)
-        seated = query.new_zeros(prompts, key_heads, self._seats, *query.shape[2:])
-        seated[self._place, :, self._seat] = query
-        from_prompt, prompt_mass = (
-            result[self._place, :, self._seat] for result in _attend(kernel, seated, *shared, bias=prompt_bias)
+        scores = torch.cat([kernel.scores(seated(query), shared_keys), seated(kernel.scores(query, own_keys))], dim=-1)
+        scores.view(prompts, key_heads, -1, heads // key_heads, scores.shape[-1]).add_(bias)
+        on_shared, on_own = scores.softmax(-1).split([self._prompt_width, self._own_width], dim=-1)
+        return (unseated(on_shared @ shared_values) + unseated(on_own) @ own_values).view(rows, 1, heads, -1)
+
+    def _store(self, part: Tensor) -> tuple[Tensor, Tensor]:
+        """Shelves the new keys or values, and returns the prompts' and the rows' own."""
+        cache, name = self._cache, next(self._names)
+        own = cache.own_shelf.get(name, part, len(cache.rows), self._own_width)
+        own[self._row, :, self._length] = part.squeeze(2)
+        return cache.prompt_shelf.get(name, part, len(cache.prompts), self._prompt_width), own
+
+    def _plan(self, kernel: Kernel, key_heads: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        """What the layers share: the indices of `seated` and `unseated`, and a bias of [prompts, 1, seats, 1, keys]."""
+        head, shared, own = (
+            torch.arange(size, device=self._cache.device) for size in (key_heads, self._prompt_width, self._own_width)
         )
-        from_own, own_mass = _attend(kernel, query, *own, bias=own_bias)
-        merged = torch.lerp(from_own.float(), from_prompt.float(), torch.sigmoid(prompt_mass - own_mass))
-        return merged.to(value.dtype).view(rows, 1, heads, -1)
-
-    def _bias(self, kernel: Kernel) -> tuple[Tensor, Tensor]:
-        """[prompts, 1, seats, 1, prompt keys] and [rows, 1, 1, own keys]"""
-        if kernel.window not in self._biases:
-            prompt_keys = torch.arange(self._prompt_width, device=self._cache.device)
-            own_keys = torch.arange(self._own_width, device=self._cache.device)
-            positions = self.positions.new_zeros(len(self._prompt_lengths), self._seats)
-            positions[self._place, self._seat] = self.positions
-            present = prompt_keys < self._prompt_lengths[:, None, None]
-            self._biases[kernel.window] = (
-                kernel.bias(positions[..., None] - prompt_keys, torch.float32, present)[:, None, :, None],
-                kernel.bias(self._length[:, None] - own_keys, torch.float32)[:, None, None],
-            )
-        return self._biases[kernel.window]
-
-
-def _attend(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, *, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over part of the keys, and the log of its softmax denominator."""
-    queries = query.shape[2:-1]
-    scores = kernel.scores(query.flatten(2, -2), key).unflatten(2, queries) + bias
-    weights = scores.softmax(-1)
-    log_mass = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
-    return (weights.to(value.dtype).flatten(2, -2) @ value).unflatten(2, queries), log_mass
+        to_seats = self._occupants[:, None] * key_heads + head[:, None]
+        to_rows = (self._place[:, None] * key_heads + head) * self._occupants.shape[1] + self._seat[:, None]
+        is_present = shared < self._prompt_lengths[:, None, None]
+        biases = (
+            kernel.bias(self.positions[self._occupants, None] - shared, dtype, is_present),
+            kernel.bias(self._length[self._occupants, None] - own, dtype),
+        )
+        return to_seats.flatten(), to_rows.flatten(), torch.cat(biases, dim=-1)[:, None, :, None]
 
 
 def _within_budget(lengths: Iterable[int]) -> Iterator[slice]:

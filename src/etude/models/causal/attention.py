@@ -1,5 +1,6 @@
 """Attention kernels, and the hook by which a transformers model hands its attention to them."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,6 +11,9 @@ from transformers import AttentionInterface
 from etude.models.kernels import HIDDEN, LARGEST_MASK, fused, prefers_products, recomputed
 
 IMPLEMENTATION = "etude"
+
+CPU_STRIP = 128
+"""Queries whose scores are computed at once: these stay in the cache, and the keys that none sees are left out."""
 
 
 class UnsupportedAttentionError(Exception):
@@ -41,29 +45,40 @@ class Kernel:
     def causal(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attention for queries that are the last of their keys' sequence."""
         (rows, heads, queries), keys = query.shape[:3], key.shape[2]
-        is_plain = not (self.softcap or (self.window and keys > self.window) or prefers_products(query, keys))
+        by_products = bool(self.softcap) or prefers_products(query)
         # Only CUDA's kernels know without a mask that fewer queries are the last ones.
-        if is_plain and (queries == keys or query.is_cuda or queries * keys <= LARGEST_MASK):
+        needs_no_mask = queries == keys or query.is_cuda or queries * keys <= LARGEST_MASK
+        if needs_no_mask and not by_products and keys <= (self.window or keys):
             return fused(query, key, value, None, self.scale, causal=True)
-        size = max(1, LARGEST_MASK // (keys * (rows * heads if self.softcap else 1)))
+        size = max(1, LARGEST_MASK // (keys * (rows * heads if by_products else 1)))
+        attend = self._by_products if by_products else self._masked
+        if queries > size:
+            attend = functools.partial(recomputed, attend)
+        if by_products and query.is_cpu:
+            size = min(size, CPU_STRIP)
         if queries <= size:
-            return self._masked(query, key, value)
+            return attend(query, key, value)
         outputs = []
         for start, strip in zip(range(keys - queries, keys, size), query.split(size, dim=2), strict=True):
             seen = slice(max(0, start + 1 - (self.window or keys)), start + size)
-            outputs.append(recomputed(self._masked, strip, key[:, :, seen], value[:, :, seen]))
+            outputs.append(attend(strip, key[:, :, seen], value[:, :, seen]))
         return torch.cat(outputs, dim=2)
 
     def _masked(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return fused(query, key, value, self._causal_bias(query, key.shape[2]), self.scale)
+
+    def _by_products(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows, heads, queries, dim = query.shape
         key_heads, keys = key.shape[1:3]
-        places = torch.arange(keys, device=query.device, dtype=torch.int32)
-        bias = self.bias(places[-queries:, None] - places, query.dtype)
-        if not (self.softcap or prefers_products(query, keys)):
-            return fused(query, key, value, bias, self.scale)
         scores = self.scores(query.reshape(rows, key_heads, -1, dim), key)
-        scores += bias.repeat(heads // key_heads, 1)
+        # Only the last keys are hidden from any query, unless there is a window. A constant needs no gradient.
+        masked = keys if self.window else queries
+        scores.detach().view(rows, heads, queries, keys)[..., -masked:].add_(self._causal_bias(query, masked))
         return (scores.softmax(-1).to(value.dtype) @ value).view(rows, heads, queries, -1)
+
+    def _causal_bias(self, query: Tensor, keys: int) -> Tensor:
+        places = torch.arange(keys, device=query.device, dtype=torch.int32)
+        return self.bias(places[-query.shape[2] :, None] - places, query.dtype)
 
 
 class Layout(Protocol):

@@ -17,6 +17,9 @@ Integers = NDArray[np.int64]
 Item = TypeVar("Item")
 Position = TypeVar("Position", int, Integers)
 
+EXPLICIT_SCORES = 2**23
+"""The most that explicit products may keep."""
+
 PADDING = 1 / 8
 """The share of padding that a row may take on to join longer ones in a rectangle."""
 
@@ -114,7 +117,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Te
     rows, heads, queries, dim = query.shape
     key_heads, keys = key.shape[1:3]
     output: Tensor
-    if prefers_products(query, keys):
+    if prefers_products(query) and rows * heads * queries * keys <= EXPLICIT_SCORES:
         scores = (query * dim**-0.5).reshape(rows, key_heads, -1, dim) @ key.mT
         if bias is not None:
             scores = (scores.view(rows, heads, queries, keys) + bias.to(scores.dtype)).view_as(scores)
