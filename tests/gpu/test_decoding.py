@@ -13,7 +13,10 @@ from etude.core.errors import DivergedError
 from etude.core.protocols import Request
 from etude.core.records import Finish
 from etude.core.routing import Routes
+from etude.models.loading import load_policy
+from etude.models.settings import ModelSettings
 from etude.sampling import autoregressive
+from etude.sampling.diffusion import engine as denoising
 from etude.sampling.local import local_sampler
 from tests import tiny
 
@@ -95,7 +98,7 @@ def synchronisations(device):
             torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen3_moe", "qwen3_5_moe_text"])
 def test_the_host_waits_once_a_stride_and_not_once_a_token(load, device, kind, set_stride):
     policy = load(kind, dtype="bfloat16", replay_routing="moe" in kind)
     policy.codec.stop_tokens = frozenset()
@@ -111,6 +114,23 @@ def test_the_host_waits_once_a_stride_and_not_once_a_token(load, device, kind, s
     count(STRIDE, 2)  # whatever is set up once
     assert 0 < count(STRIDE, 3 * STRIDE) - count(STRIDE, STRIDE) <= 2 * reads
     assert count(1, 6) - count(1, 2) >= 4
+
+
+@pytest.mark.parametrize("block_size", [None, 8])
+def test_denoising_waits_no_more_for_more_rows_or_chunks_of_logits(device, block_size, monkeypatch):
+    scratch = {"width": 64, "layers": 2, "heads": 2, "block_size": block_size}
+    policy = load_policy(ModelSettings.parse({"scratch": scratch, "device": str(device)}))
+    policy.codec.stop_tokens = frozenset()
+    for name in ("CPU_CHUNK", "ACCELERATOR_CHUNK"):
+        monkeypatch.setattr(denoising, name, 1)
+
+    def count(rows):
+        with synchronisations(device) as calls:
+            tiny.sample(local_sampler(policy, rows), [(4, 5, 6)] * rows, max_tokens=8, steps=2)
+        return len(calls)
+
+    count(1)  # whatever is set up once
+    assert 0 < count(6) <= count(2)
 
 
 def test_logits_that_are_not_finite_are_still_an_error(load, set_stride):

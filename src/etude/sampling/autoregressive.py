@@ -1,7 +1,6 @@
 """Left-to-right decoding. Finished rows leave the batch at once, and waiting ones take their place."""
 
 import itertools
-import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor
 
 from etude.core.decoding import Decoding
-from etude.core.errors import DivergedError
 from etude.core.protocols import Generation
 from etude.core.records import Finish, Tokens
 from etude.core.routing import Experts, Routes
@@ -19,7 +17,7 @@ from etude.models.causal.network import CausalNetwork
 from etude.models.causal.routers import as_bytes
 from etude.models.codec import TokenizerCodec
 from etude.sampling.batcher import Job
-from etude.sampling.draw import draw
+from etude.sampling.draw import check_finite, draw
 from etude.sampling.model_cache import ModelCache
 from etude.sampling.shared_cache import SharedCache
 from etude.sampling.shelf import fill_gaps
@@ -36,15 +34,14 @@ class Cache(Protocol):
     def admits(self) -> bool:
         """Whether rows can join now."""
 
-    @property
-    def rewinds(self) -> bool:
-        """Whether a row that has run past its end can be parked as it was."""
-
     def add(self, prompts: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
         """Appends a row per prompt, and returns their states and their tokens' experts."""
 
-    def park(self, row: int, length: int) -> object:
-        """A copy of the row's first `length` tokens that outlives this cache. None if the architecture allows none."""
+    def mark(self) -> None:
+        """Notes a point that no row's end lies before, for a cache that cannot be wound back token by token."""
+
+    def park(self, row: int, length: int) -> tuple[object, int]:
+        """A copy of the row that outlives this cache, or None, and how many of its first `length` tokens it holds."""
 
     def resume(self, parked: Sequence[Any], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
         """Appends parked rows, feeds each its addition, and returns their states and the additions' experts."""
@@ -84,8 +81,7 @@ class AutoregressiveEngine:
         self._batch_size = batch_size
         self._version = version
         self._cache: Cache = SharedCache(network) if network.shares_prompts else ModelCache(network)
-        stride = CPU_STRIDE if self._device.type == "cpu" else ACCELERATOR_STRIDE
-        self._stride = stride if self._cache.rewinds else 1
+        self._stride = CPU_STRIDE if self._device.type == "cpu" else ACCELERATOR_STRIDE
         self._rows: list[_Row] = []
         self._unread: list[_Drawn] = []
         """While there are any, no row joins or leaves."""
@@ -102,6 +98,8 @@ class AutoregressiveEngine:
         states += self._admit([waiting.popleft() for _ in range(min(room, len(waiting)))])
         if not self._rows:
             return []
+        if self._stride > 1 and not self._unread and any(row.job.memory for row in self._rows):
+            self._cache.mark()
         self._unread.append(_Drawn(*self._draw(self._network.logits(torch.cat(states))), experts))
         passes = len(self._unread)
         if passes < self._stride and all(len(row.tokens) + passes < row.limit for row in self._rows):
@@ -151,8 +149,7 @@ class AutoregressiveEngine:
             for row, token, logprob, before in itertools.zip_longest(self._rows, drawn, scores, own):
                 if row.finish:
                     continue
-                if math.isnan(logprob):
-                    raise DivergedError("The model's logits are not finite. If training led here, lower optimizer.lr.")
+                check_finite([logprob])
                 row.tokens.append(token)
                 row.logprobs.append(logprob)
                 if before:
@@ -172,8 +169,9 @@ class AutoregressiveEngine:
             )
             finished.append((row.job, generation))
             if memory := row.job.memory:
-                memory.tokens = row.job.request.prompt + generation.tokens[:-1]  # the last was drawn, but not fed
-                memory.state, memory.version = self._cache.park(index, len(memory.tokens)), self._version
+                fed = row.job.request.prompt + generation.tokens[:-1]  # the last was only drawn
+                memory.state, held = self._cache.park(index, len(fed))
+                memory.tokens, memory.version = fed[:held], self._version
         if not all(stays):
             staying = fill_gaps(stays)
             self._cache.keep(staying)

@@ -1,9 +1,13 @@
 """Draws a token from each row of logits."""
 
+import math
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from etude.core.decoding import Decoding
+from etude.core.errors import DivergedError
 
 
 def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, Tensor]:
@@ -24,6 +28,11 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, 
     points = ((1 - uniforms[:, None]) * total).clamp(min=torch.finfo(total.dtype).tiny)
     tokens = torch.searchsorted(cumulative, points).clamp(max=logits.shape[-1] - 1)
     return tokens.squeeze(-1), (weights.gather(-1, tokens) / total).log().squeeze(-1)
+
+
+def check_finite(logprobs: Iterable[float]) -> None:
+    if any(map(math.isnan, logprobs)):
+        raise DivergedError("The model's logits are not finite. If training led here, lower optimizer.lr.")
 
 
 def truncate(weights: Tensor, decoding: Decoding) -> Tensor:

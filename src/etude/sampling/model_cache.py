@@ -23,19 +23,24 @@ _Rows = tuple[Any, Tensor]
 class ModelCache:
     """Rows are padded on the left, as transformers' `generate` pads them. They leave at any time but join in waves."""
 
-    rewinds = False
-
     def __init__(self, network: CausalNetwork) -> None:
         self._network = network
         self._device = network.module.device
         self._takes_positions = "position_ids" in inspect.signature(network.module.forward).parameters
-        self._is_recurrent = set(getattr(network.config, "layer_types", None) or ()) == {"linear_attention"}
+        self._layer_types = set(getattr(network.config, "layer_types", None) or ())
         self._cache: Any = None
         self._mask = torch.empty(0, 0)
+        self._marked: tuple[int, list[Tensor]] = (0, [])
+        """The mask's width and the recurrent states, as `mark` found them."""
 
     @property
     def admits(self) -> bool:
         return self._cache is None
+
+    @property
+    def _comes_apart(self) -> bool:
+        """Only these two kinds of layer are known to come apart by row. Other models read their history again."""
+        return {type(layer) for layer in self._cache.layers} == {DynamicLayer, LinearAttentionLayer}
 
     def add(self, prompts: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
         distinct = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
@@ -49,13 +54,20 @@ class ModelCache:
         self.keep(rows)
         return output.states[rows, -1], [experts[row] for row in rows]
 
-    def park(self, row: int, length: int) -> _Rows | None:
-        # Only these two kinds of layer are known to come apart by row. Other models read their history again.
-        if {type(layer) for layer in self._cache.layers} != {DynamicLayer, LinearAttentionLayer}:
-            return None
-        keys, states = _tensors(self._cache)
-        own = [*(part[row, :, -length:] for part in keys), *(part[row] for part in states)]
-        return _holding(self._cache, (part[None].clone() for part in own)), self._mask.new_ones(1, length)
+    def mark(self) -> None:
+        if self._comes_apart:
+            self._marked = self._mask.shape[1], [part.clone() for part in _tensors(self._cache)[1]]
+
+    def park(self, row: int, length: int) -> tuple[_Rows | None, int]:
+        if not self._comes_apart:
+            return None, 0
+        (keys, states), end = _tensors(self._cache), self._mask.shape[1]
+        start = end - int(self._mask[row].sum())
+        if end - start > length:  # the row ran past its end, and a recurrent state cannot forget
+            end, states = self._marked
+        own = [*(part[row, :, start:end] for part in keys), *(part[row] for part in states)]
+        cache = _holding(self._cache, (part[None].clone() for part in own))
+        return (cache, self._mask.new_ones(1, end - start)), end - start
 
     def resume(self, parked: Sequence[_Rows], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
         """Each addition runs alone: padding between it and its row's past would enter the recurrent state."""
@@ -88,13 +100,21 @@ class ModelCache:
         positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         output = self._network.run_body(
             tokens,
-            attention_mask=self._mask[:, -tokens.shape[1] :] if self._is_recurrent else self._mask,
+            attention_mask=self._mask_for(tokens.shape[1]),
             cache=self._cache,
             use_cache=True,
             **({"position_ids": positions} if self._takes_positions else {}),
         )
         self._cache = output.cache
         return output
+
+    def _mask_for(self, tokens: int) -> Tensor:
+        if self._layer_types == {"linear_attention"}:
+            return self._mask[:, -tokens:]
+        is_hybrid = self._layer_types == {"linear_attention", "full_attention"}
+        if tokens == 1 and is_hybrid and self._network.config._attn_implementation == "sdpa":
+            return self._mask[:, None, None].bool()  # to make it, transformers would first wait to see any padding
+        return self._mask
 
 
 def _tensors(cache: Any) -> tuple[list[Tensor], list[Tensor]]:
@@ -136,7 +156,7 @@ def check_model_cache(network: CausalNetwork) -> None:
         batched.keep(range(1, len(short) + 1))
         states, _ = batched.advance(torch.tensor(probe[: len(short)], device=network.module.device))
         unpadded, _ = ModelCache(network).add([(*prompt, token) for prompt, token in zip(short, probe, strict=False)])
-        if parked := batched.park(0, len(short[0]) + 1):
+        if parked := batched.park(0, len(short[0]) + 1)[0]:
             states = torch.cat([states, ModelCache(network).resume([parked], [probe[1:4]])[0]])
             unpadded = torch.cat([unpadded, ModelCache(network).add([short[0] + probe[:4]])[0]])
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:

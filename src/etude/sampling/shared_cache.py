@@ -21,7 +21,6 @@ PREFILL_TOKENS = 8192
 
 class SharedCache:
     admits = True
-    rewinds = True
 
     def __init__(self, network: CausalNetwork) -> None:
         self.network = network
@@ -43,12 +42,16 @@ class SharedCache:
         self._newest = known[prompts[-1]]
         return torch.stack([known[tokens].state for tokens in prompts]), [known[tokens].experts for tokens in prompts]
 
-    def park(self, row: int, length: int) -> "_Parked":
+    def mark(self) -> None:
+        """Keys and values can be cut anywhere."""
+
+    def park(self, row: int, length: int) -> tuple["_Parked", int]:
         prompt, _ = self.rows[row]
         own = length - len(prompt.tokens)
         if not prompt.parked:
             prompt.parked = self.prompt_shelf.copy(self.prompts.index(prompt), len(prompt.tokens))
-        return _Parked(prompt, self.own_shelf.copy(row, own) if own else [part[:, :0] for part in prompt.parked])
+        held = self.own_shelf.copy(row, own) if own else [part[:, :0] for part in prompt.parked]
+        return _Parked(prompt, held), length
 
     def resume(self, parked: Sequence["_Parked"], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
         known, states, experts = {prompt.tokens: prompt for prompt in self.prompts}, [], []

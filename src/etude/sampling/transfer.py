@@ -1,13 +1,11 @@
 """Takes a step's few numbers to the device, without waiting for the work that is queued there."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 
-def send(values: Sequence[Any], device: torch.device) -> Tensor:
+def send(values: ArrayLike, device: torch.device) -> Tensor:
     """`torch.tensor(values, device=device)` would wait."""
-    is_cuda = device.type == "cuda"
-    return torch.tensor(values, pin_memory=is_cuda).to(device, non_blocking=is_cuda)
+    on_host = torch.tensor(values)
+    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host.to(device)

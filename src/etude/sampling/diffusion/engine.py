@@ -17,7 +17,8 @@ from etude.models.readout import ACCELERATOR_CHUNK, CPU_CHUNK
 from etude.sampling.batcher import Job
 from etude.sampling.diffusion.canvas import Canvas
 from etude.sampling.diffusion.lanes import CachedLanes, Lane, PlainLanes
-from etude.sampling.diffusion.proposals import Proposal, propose, propose_label
+from etude.sampling.diffusion.proposals import Proposal, propose, propose_label, read
+from etude.sampling.transfer import send
 
 
 def check_decoding(network: DiffusionNetwork, decoding: Decoding) -> None:
@@ -77,12 +78,13 @@ class DenoisingEngine:
 
         states = [torch.cat(lanes) for lanes in zip(*rows.values(), strict=True)]
         drawn = np.concatenate([canvas.random.random(len(own), np.float32) for canvas, (own, *_) in rows.items()])
-        uniforms = torch.from_numpy(drawn).to(network.device)
+        uniforms = send(drawn, network.device)
         size = max(1, (CPU_CHUNK if uniforms.is_cpu else ACCELERATOR_CHUNK) // network.vocabulary)
-        proposals = itertools.chain.from_iterable(
+        tables = [
             propose(self._logits(decoding, *own), chunk, decoding, network.mask_token, stops, with_entropy)
             for chunk, *own in zip(*(part.split(size) for part in (uniforms, *states)), strict=True)
-        )
+        ]
+        proposals = iter(read(tables))
         for canvas in rows:
             label = [labels[canvas]] if canvas in labels else []
             canvas.commit([*label, *itertools.islice(proposals, len(canvas.wanted) - len(label))])

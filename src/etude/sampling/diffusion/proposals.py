@@ -8,8 +8,7 @@ from torch import Tensor
 
 from etude.core.blocks import BlockPlan
 from etude.core.decoding import Decoding
-from etude.core.errors import DivergedError
-from etude.sampling.draw import draw, truncate
+from etude.sampling.draw import check_finite, draw, truncate
 
 
 class Proposal(NamedTuple):
@@ -22,16 +21,18 @@ class Proposal(NamedTuple):
 
 def propose(
     logits: Tensor, uniforms: Tensor, decoding: Decoding, mask: int, stops: Sequence[int], with_entropy: bool
-) -> list[Proposal]:
-    """Takes [positions, vocabulary] logits in float32, which it overwrites, and a number in [0, 1) a position."""
-    entropies = [_entropy(logits).tolist()] if with_entropy else []
+) -> Tensor:
+    """Takes [positions, vocabulary] logits in float32, which it overwrites, and a number in [0, 1) a position.
+
+    The proposals stay on the device, as the rows of a table for `read`. float32 holds a token's number exactly.
+    """
+    entropies = [_entropy(logits)] if with_entropy else []
     if decoding.suppress_stop == "forbid":
-        logits[:, stops] = -torch.inf
+        for stop in stops:
+            logits[:, stop] = -torch.inf
     belief = _belief(logits, decoding)
     logits[:, mask] = -torch.inf
     tokens, logprobs = draw(logits, uniforms, decoding)
-    if logprobs.isnan().any():
-        raise DivergedError("The model's logits are not finite. If training led here, lower optimizer.lr.")
     if decoding.remasking == "margin":
         best, second = belief.topk(2).values.unbind(-1)
         confidences = best - second
@@ -39,7 +40,14 @@ def propose(
         confidences = torch.xlogy(belief, belief).sum(-1)
     else:
         confidences = belief.gather(-1, tokens[:, None]).squeeze(-1)
-    return list(map(Proposal, tokens.tolist(), logprobs.tolist(), confidences.tolist(), *entropies))
+    return torch.stack([tokens.float(), logprobs, confidences, *entropies], dim=-1)
+
+
+def read(tables: Sequence[Tensor]) -> list[Proposal]:
+    """Waits for the device, once for all the tables."""
+    proposals = [Proposal(int(token), *rest) for token, *rest in torch.cat(list(tables)).tolist()]
+    check_finite(proposal.logprob for proposal in proposals)
+    return proposals
 
 
 def propose_label(logits: Tensor, plan: BlockPlan, decoding: Decoding, mask: int) -> Proposal:
