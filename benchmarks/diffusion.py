@@ -44,12 +44,16 @@ class WholeCanvases:
         return attend(*(as_rows(part, self.rows) for part in parts), self.bias)
 
 
+def bias_for(network, prompt, length, block):
+    positions = torch.arange(prompt + length).numpy()
+    return bias_of((positions < network.grid(prompt, block).end(positions)[:, None])[None], network.device)
+
+
 def plain_sample(network, prompts, length, steps, block):
     """The reference sampler, greedy, for prompts of one length. As in etude, the mask token is no candidate."""
     device, mask, offset = network.device, network.mask_token, len(prompts[0])
     canvases = torch.tensor([prompt + (mask,) * length for prompt in prompts], device=device)
-    positions = torch.arange(offset + length).numpy()
-    bias = bias_of((positions < network.grid(offset, block).end(positions)[:, None])[None], device)
+    bias = bias_for(network, offset, length, block)
     steps_per_block = max(1, steps // math.ceil(length / block))
     for start in range(offset, offset + length, block):
         end = min(start + block, offset + length)

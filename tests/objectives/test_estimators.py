@@ -53,6 +53,14 @@ def test_the_prompt_is_masked_afresh_for_each_update_and_alike_for_all_weights(n
     assert np.mean([np.array(term.views[0].prompt) == MASK for term in terms]) == pytest.approx(0.15, abs=0.01)
 
 
+def test_a_shared_mask_is_one_for_each_group_and_update():
+    rows = [toy.rollout("1" * 2000 + "2388", reward, 2000) for reward in (0, 1)]
+    updates = updates_of({"name": "d1", "epochs": 3, "estimator": {"shared_mask": True}}, rows, rows)
+    uses = Counter(term.views[0].prompt for update in updates for term in update)
+    assert list(uses.values()) == [2] * 6
+    assert np.mean(np.array(list(uses)) == MASK) == pytest.approx(0.15, abs=0.01)
+
+
 def test_one_segment_is_one_step_and_segments_past_the_stop_get_no_view():
     row = toy.rollout("123" + "123458888888", revealed_at=IN_PAIRS)
     assert draws(StepMerge(segments=1), row, 1)[0].views == draws(OneStep(), row, 1)[0].views

@@ -3,6 +3,7 @@
 import bisect
 import functools
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar, Literal, Self
 
@@ -15,7 +16,7 @@ from etude.core.needs import Needs, Predictions, TeacherPrompt
 from etude.core.records import Finish, Rollout
 from etude.core.views import MASK, Parameters, View
 from etude.models.readout import Scores
-from etude.objectives.canvas import Canvas, exactly, some
+from etude.objectives.canvas import Canvas, Flags, exactly, some
 from etude.objectives.estimators.estimator import Estimate, Estimator, Lesson
 
 
@@ -28,9 +29,22 @@ class OneStep(Estimator):
     name: str = "one_step"
     prompt_masking: float = Field(0.15, ge=0, lt=1)
     """The chance that each prompt token is masked too. At 0, a group shares its prompt and every epoch its view."""
+    shared_mask: bool = False
+    """Draw one prompt mask for a group, whose prompt is then computed once. Each row's chances stay the same."""
 
     def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Estimate]:
-        canvas = Canvas(rollout, some(random, len(rollout.prompt), self.prompt_masking))
+        return self._behind(rollout, some(random, len(rollout.prompt), self.prompt_masking))
+
+    def estimate_group(
+        self, rollouts: Sequence[Rollout], temperature: float, random: np.random.Generator
+    ) -> Sequence[Sequence[Estimate | Lesson]]:
+        if not self.shared_mask:
+            return super().estimate_group(rollouts, temperature, random)
+        hidden = some(random, max((len(rollout.prompt) for rollout in rollouts), default=0), self.prompt_masking)
+        return [self._behind(rollout, hidden[: len(rollout.prompt)]) for rollout in rollouts]
+
+    def _behind(self, rollout: Rollout, hidden_prompt: Flags) -> list[Estimate]:
+        canvas = Canvas(rollout, hidden_prompt)
         view = canvas.noised(np.ones(canvas.length, bool), canvas.answer)
         return [Estimate([view], len(view.positions))]
 
