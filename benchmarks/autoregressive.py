@@ -35,15 +35,17 @@ class Workload:
     prompts: int
     tokens: int
     timed_steps: int
-    trl: dict[str, Any]
-    """The fastest found: rows in a micro-batch, and the attention kernel."""
+    trl_rows: int
+    """In a micro-batch: the fastest found."""
     recomputed: float
     """etude's activation checkpointing, which costs it time and saves it memory."""
+    pass_tokens: int | None
+    """etude's `micro_batch_tokens`, when it is timed again with nothing recomputed."""
 
 
 WORKLOADS = {
-    "short": Workload(4, 24, timed_steps=3, trl={"rows": 8, "attention": "eager"}, recomputed=0.5),
-    "long": Workload(2, 64, timed_steps=1, trl={"rows": 1, "attention": "eager"}, recomputed=1.0),
+    "short": Workload(4, 24, timed_steps=3, trl_rows=8, recomputed=0.5, pass_tokens=256),
+    "long": Workload(2, 64, timed_steps=1, trl_rows=1, recomputed=1.0, pass_tokens=None),
 }
 TRL_CANDIDATES = [{"rows": rows, "attention": kind} for rows in (1, 4, 8, 16) for kind in ("sdpa", "eager")]
 
@@ -103,8 +105,9 @@ def in_training_order(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def run_etude(folder: Path, name: str, steps: int, options: dict[str, Any]) -> dict[str, Any]:
     import etude
 
-    workload = WORKLOADS[name]
+    workload, model = WORKLOADS[name], dict(options)
     run = etude.train(
+        micro_batch_tokens=model.pop("micro_batch_tokens", None),
         rows=rows_of(folder, name),
         reward=lambda completion, row: random.random(),
         test_rows=False,
@@ -113,7 +116,7 @@ def run_etude(folder: Path, name: str, steps: int, options: dict[str, Any]) -> d
         steps=steps,
         prompts_per_step=workload.prompts,
         group_size=GROUP,
-        model={"name": folder / "model", "lora": {"rank": RANK, "alpha": ALPHA}, **options},
+        model={"name": folder / "model", "lora": {"rank": RANK, "alpha": ALPHA}, **model},
         sampling={"max_tokens": workload.tokens},
         optimizer={"lr": RATE},
         eval=False,
@@ -232,23 +235,33 @@ def useful_flops(folder: Path, name: str) -> float:
 
 def compare(folder: Path, name: str, search: bool) -> dict[str, Any]:
     workload = WORKLOADS[name]
-    candidates = TRL_CANDIDATES if search else [workload.trl]
+    fastest_found = {"rows": workload.trl_rows, "attention": "eager" if uses_bfloat16() else "sdpa"}
+    candidates = TRL_CANDIDATES if search else [fastest_found]
     trl = min((measure("trl", folder, name, options) for options in candidates), key=lambda result: result["seconds"])
     settings = {"activation_checkpointing": workload.recomputed}
     ours = measure("etude", folder, name, settings)
     unshared = measure("etude", folder, name, {**settings, "share_prompts": False})
+    stored = measure("etude", folder, name, {"micro_batch_tokens": workload.pass_tokens})
     forward, peak = useful_flops(folder, name), matrix_peak()
+
+    def figures(result: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "etude": result,
+            "speedup": trl["seconds"] / result["seconds"],
+            "memory_ratio": result["memory_mb"] / trl["memory_mb"],
+            # Sampling is one forward pass; training is one more, and a backward pass to the inputs alone.
+            "share_of_peak": 3 * forward / result["seconds"] / peak,
+            "training_share_of_peak": 2 * forward / result["training_seconds"] / peak,
+        }
+
     return {
         "prompt_tokens": round(statistics.fmean(row["tokens"] for row in rows_of(folder, name))),
         "trl": trl,
-        "etude": ours,
-        "speedup": trl["seconds"] / ours["seconds"],
-        "memory_ratio": ours["memory_mb"] / trl["memory_mb"],
+        **figures(ours),
+        "nothing_recomputed": figures(stored),
         "speedup_unshared": trl["seconds"] / unshared["seconds"],
         "peak_gflops": peak / 1e9,
-        # Sampling is one forward pass; training is one more, and a backward pass to the inputs alone.
-        "share_of_peak": 3 * forward / ours["seconds"] / peak,
-        "training_share_of_peak": 2 * forward / ours["training_seconds"] / peak,
+        "speedup_at_peak": trl["seconds"] / (3 * forward / peak),
     }
 
 
