@@ -3,8 +3,8 @@
     python benchmarks/faults.py [--kills 50] [--seed 0] [DRILL ...]
 
 A fault is survived if the command ends well or with one message that names the cause, and if the same command, once
-the cause is gone, goes on from the last checkpoint and leaves the very files of an unbroken run, timings aside. It needs
-Linux and bubblewrap, which gives the drill a small disk of its own and has even root obey file modes.
+the cause is gone, goes on from the last checkpoint and leaves the very files of an unbroken run, timings aside. It
+needs Linux and bubblewrap, which gives the drill a small disk of its own and has even root obey file modes.
 """
 
 import argparse

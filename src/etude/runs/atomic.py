@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,10 +26,10 @@ def writing(target: Path) -> Iterator[None]:
     """Names the place and the remedy where the system refuses, since a full disk's error names neither."""
     try:
         yield
-    except OSError as error:
-        if error.errno not in _REFUSALS:
+    except Exception as error:
+        if isinstance(error, EtudeError) or (number := _error_number(error)) not in _REFUSALS:
             raise
-        raise unwritable(target, error.strerror) from error
+        raise unwritable(target, os.strerror(number)) from error
 
 
 @contextmanager
@@ -77,6 +78,14 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _error_number(error: Exception) -> int:
+    """Libraries written in Rust, such as tokenizers and safetensors, give the system's only in their message."""
+    if isinstance(error, OSError) and error.errno:
+        return error.errno
+    found = re.search(r"\(os error (\d+)\)", str(error))
+    return int(found[1]) if found else 0
 
 
 def _delete(path: Path) -> None:
