@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 import threading
+import time
+import tracemalloc
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pyarrow as pa
@@ -233,3 +235,23 @@ def test_an_answer_cannot_fill_the_log_with_warnings():
     script = "from etude.tasks.verifiers.structures import *; print(same_grid('<answer>[1if 1else 2]</answer>', [1]))"
     done = subprocess.run([sys.executable, "-Wdefault", "-c", script], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("False\n", "")
+
+
+def test_a_long_heading_is_not_copied_for_every_row():
+    answer = json.dumps({"header": ["A" * 10_000], "rows": [[1]] * 4_000})
+    assert judge(row("logic__zebra_puzzle", ZEBRA), block(json.dumps(ZEBRA))).correct  # and imports are done
+    tracemalloc.start()
+    try:
+        verdict = judge(row("logic__zebra_puzzle", ZEBRA), block(answer))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (verdict.correct, verdict.error) == (False, None)
+    assert peak < 10_000 * 4_000 / 10
+
+
+def test_tables_within_keys_are_not_read_again_at_every_level():
+    started = time.process_time()
+    verdict = judge(row("logic__zebra_puzzle", ZEBRA), block("{" * 150 + f"[{'1,' * 45_000}]" + ":0}" * 150))
+    assert (verdict.correct, verdict.error) == (False, None)
+    assert time.process_time() - started < 3

@@ -102,9 +102,10 @@ def _literal(text: str, limit: int = MAX_LENGTH) -> Any:
 
 def _python_literal(text: str) -> Any:
     tree = ast.parse(text, _SOURCE, mode="eval")
+    value = ast.literal_eval(tree)  # It refuses a table within a key, whose own keys would be dumped at every level.
     for table in (node for node in ast.walk(tree) if isinstance(node, ast.Dict)):
         without_repeats([(key and ast.dump(key), None) for key in table.keys])
-    return ast.literal_eval(tree)
+    return value
 
 
 def _same(gold: Any, answer: Any) -> bool:
@@ -124,11 +125,13 @@ def _word(value: Any) -> str:
 def _cells(table: Any) -> dict[tuple[int, str], str]:
     """A table's cells by row and column name, or none if it is malformed."""
     match table:
-        case {"header": [*header], "rows": [*rows]} if len(set(map(_word, header))) == len(header):
-            if all(isinstance(row, list | tuple) and len(row) == len(header) for row in rows):
+        case {"header": [*header], "rows": [*rows]}:
+            names = list(map(_word, header))
+            is_even = all(isinstance(row, list | tuple) and len(row) == len(names) for row in rows)
+            if is_even and len(set(names)) == len(names):
                 return {
-                    (index, _word(name)): _word(cell)
+                    (index, name): _word(cell)
                     for index, row in enumerate(rows)
-                    for name, cell in zip(header, row, strict=True)
+                    for name, cell in zip(names, row, strict=True)
                 }
     return {}
