@@ -13,7 +13,9 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 from rig import FORK, KINDS, SIZE, recipes, write_rows
 
@@ -49,7 +51,7 @@ def settings(kind, axis, size, folder):
 
 
 def measure(table, out):
-    before, started, held = resident("VmRSS"), time.process_time(), []
+    before, started, held, clock = resident("VmRSS"), time.process_time(), [], []
     load, record = training.load_policy, Journal.step
 
     def load_without_stops(*arguments):
@@ -60,17 +62,23 @@ def measure(table, out):
     def record_with_memory(*arguments):
         record(*arguments)
         held.append(resident("VmRSS"))
+        clock.append(time.process_time())
 
     training.load_policy, Journal.step = load_without_stops, record_with_memory
     etude.train(out=out, quiet=True, **table)
     figures = {"seconds": time.process_time() - started, "mib": resident("VmHWM") - before}
-    lengths = [attempt["length"] for attempt in RunFolder(out).rollouts(1)]
-    return figures | {"length": sum(lengths) / len(lengths), "held": held}
+    attempts = list(RunFolder(out).rollouts(1))
+    means = {name: fmean(attempt[name] for attempt in attempts) for name in ("length", "passes")}
+    return figures | means | {"held": held, "clock": clock}
 
 
-def products(length):
-    """A layer's multiplications for a row: its weights' for each token, and attention's for each pair of them."""
-    return length * (13 * SIZE["width"] + length) * SIZE["width"]
+def products(kind, case):
+    """A layer's multiplications for a row: its weights' for each token, and attention's for each pair of them.
+
+    A bidirectional model makes them all again in each denoising pass, and every block takes at least one pass.
+    """
+    once = case["length"] * (13 * SIZE["width"] + case["length"]) * SIZE["width"]
+    return once * case["passes"] if kind == "diffusion" else once
 
 
 def growth(kind, table, axis, folder):
@@ -82,12 +90,13 @@ def growth(kind, table, axis, folder):
             cases.append(process.submit(measure, own, folder / f"{kind}-{axis}-{size}").result())
     usual, large = cases
     figures = {name: [round(case[name], 2) for case in cases] for name in ("seconds", "mib")}
-    figures["work"] = round(products(large["length"]) / products(usual["length"]), 1) if axis == "length" else 10
+    figures["work"] = round(products(kind, large) / products(kind, usual), 1) if axis == "length" else 10
     figures |= {"time": round(large["seconds"] / usual["seconds"], 1), "memory": round(large["mib"] / usual["mib"], 1)}
     if axis == "length":
-        figures["tokens"] = [case["length"] for case in cases]
+        figures |= {name: [case[name] for case in cases] for name in ("length", "passes")}
     if axis == "steps":
         figures["resident_mib"] = {step: round(large["held"][step - 1], 1) for step in (200, 500, 1000, 1500, 2000)}
+        figures["seconds_per_200"] = [round(end - start, 1) for start, end in pairwise(large["clock"][199::200])]
     print(kind, axis, figures, file=sys.stderr)
     return figures
 
