@@ -1,4 +1,4 @@
-"""Left-to-right decoding. Finished rows leave the batch at once, and waiting ones take their place."""
+"""Left-to-right decoding. Finished rows leave the batch, and waiting ones take their place."""
 
 import itertools
 from collections import defaultdict, deque

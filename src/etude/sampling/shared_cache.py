@@ -155,8 +155,8 @@ class _Prefill(Pack):
 class _Step:
     """The `Layout` of one new token a row.
 
-    The rows of a prompt take seats side by side and read its keys in one product. Each row's scores for its own keys
-    join those at its seat, for one softmax.
+    The rows of a prompt take seats side by side and read its keys in one product. Each row then takes its scores
+    back, for one softmax with those for its own keys: most seats are empty when a new group meets stragglers.
     """
 
     def __init__(self, cache: SharedCache) -> None:
@@ -192,10 +192,10 @@ class _Step:
             return by_seat.view(len(to_seats), -1, size).index_select(0, to_rows).view(rows, key_heads, -1, size)
 
         query = query.reshape(rows, key_heads, -1, dim)
-        scores = torch.cat([kernel.scores(seated(query), shared_keys), seated(kernel.scores(query, own_keys))], dim=-1)
-        scores.view(prompts, key_heads, -1, heads // key_heads, scores.shape[-1]).add_(bias)
-        on_shared, on_own = scores.softmax(-1).split([self._prompt_width, self._own_width], dim=-1)
-        return (unseated(on_shared @ shared_values) + unseated(on_own) @ own_values).view(rows, 1, heads, -1)
+        scores = torch.cat([unseated(kernel.scores(seated(query), shared_keys)), kernel.scores(query, own_keys)], -1)
+        on_shared, on_own = scores.add_(bias).softmax(-1).split([self._prompt_width, self._own_width], dim=-1)
+        mixed: Tensor = unseated(seated(on_shared) @ shared_values) + on_own @ own_values
+        return mixed.view(rows, 1, heads, -1)
 
     def _store(self, part: Tensor) -> tuple[Tensor, Tensor]:
         """Shelves the new keys or values, and returns the prompts' and the rows' own."""
@@ -205,18 +205,18 @@ class _Step:
         return cache.prompt_shelf.get(name, part, len(cache.prompts), self._prompt_width), own
 
     def _plan(self, kernel: Kernel, key_heads: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        """What the layers share: the indices of `seated` and `unseated`, and a bias of [prompts, 1, seats, 1, keys]."""
+        """What the layers share: the indices of `seated` and `unseated`, and a bias of [rows, 1, 1, keys]."""
         head, shared, own = (
             torch.arange(size, device=self._cache.device) for size in (key_heads, self._prompt_width, self._own_width)
         )
         to_seats = self._occupants[:, None] * key_heads + head[:, None]
         to_rows = (self._place[:, None] * key_heads + head) * self._occupants.shape[1] + self._seat[:, None]
-        is_present = shared < self._prompt_lengths[:, None, None]
+        is_present = shared < self._prompt_lengths[self._place, None]
         biases = (
-            kernel.bias(self.positions[self._occupants, None] - shared, dtype, is_present),
-            kernel.bias(self._length[self._occupants, None] - own, dtype),
+            kernel.bias(self.positions[:, None] - shared, dtype, is_present),
+            kernel.bias(self._length[:, None] - own, dtype),
         )
-        return to_seats.flatten(), to_rows.flatten(), torch.cat(biases, dim=-1)[:, None, :, None]
+        return to_seats.flatten(), to_rows.flatten(), torch.cat(biases, dim=-1)[:, None, None]
 
 
 def _within_budget(lengths: Iterable[int]) -> Iterator[slice]:
