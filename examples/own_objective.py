@@ -13,9 +13,6 @@ from etude import Advantage, Canvas, Estimate, Estimator, Kl, Objective, Rollout
 class Halves(Estimator):
     """Scores each answer token once, with a random half of the answer showing."""
 
-    name: str = f"{__file__}:Halves"
-    """How a stored recipe finds it again."""
-
     def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> Sequence[Estimate]:
         canvas = Canvas(rollout)
         half = random.permutation(canvas.length) < canvas.length // 2

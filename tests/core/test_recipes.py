@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from etude.core.errors import EtudeError
 from etude.core.recipes import override, parse_overrides, read_recipe
+from etude.objectives.objective import Objective
 from etude.workflows.recipe import Recipe
 
 MINIMAL = {"model": "some/model", "task": "arithmetic"}
@@ -33,6 +34,19 @@ def test_naming_another_component_selects_its_defaults(naming):
     other = Recipe.resolve(override(table, {"objective.surrogate.low": 0.1, naming: "dapo"})).objective
     assert (other.name, other.epochs, other.surrogate.low, other.surrogate.high) == ("dapo", 1, 0.1, 0.28)
     assert Recipe.resolve(override(table, {naming: "grpo"})).objective.epochs == 4
+
+
+def test_the_diffusion_quickstart_takes_another_estimator():
+    table = override(read_recipe("quickstart-diffusion"), {"objective.estimator.name": "bernoulli_elbo"})
+    assert Recipe.resolve(table).objective.estimator.name == "bernoulli_elbo"
+
+
+def test_a_component_made_in_python_names_itself_so_that_it_is_found_again(tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text("import etude\n\nclass Mine(etude.Objective):\n    depth: int = 1\n")
+    made = Objective.find(f"{file}:Mine")(depth=3)
+    assert made.name == f"{file}:Mine"
+    assert Objective.parse(made.to_table()) == made
 
 
 def test_another_model_keeps_the_recipes_model_settings():

@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeGuard, get_args
@@ -121,12 +122,21 @@ class Component(Settings):
     def _choose_member(cls, table: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if isinstance(table, str):
             table = {"name": table}
-        if Component not in cls.__bases__ or not isinstance(table, Mapping):
+        if not isinstance(table, Mapping):
             return validate(table)
+        if Component not in cls.__bases__:
+            is_named = "name" in table or not cls.model_fields["name"].is_required()
+            return validate(table if is_named else {**table, "name": _reference_to(cls)})
         if not isinstance(table.get("name"), str):
             raise ValueError(f"needs a name, one of: {', '.join(cls.names())}.")
         name = anchor_reference(table["name"])
         return cls.find(name).model_validate({**table, "name": name})
+
+
+def _reference_to(kind: type) -> str:
+    """How a stored recipe finds a user's class again. A script is not named by its file, which would run twice."""
+    file = kind.__module__ != "__main__" and getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return f"{file or kind.__module__}:{kind.__name__}"
 
 
 def several(value: Any) -> Any:
