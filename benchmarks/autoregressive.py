@@ -5,7 +5,8 @@
 
 Both train SmolLM2-135M-Instruct with the same adapter, precision and prompts, each in a process of its own. The model's
 stop token is one that it does not draw, so every completion has the full length. The reward is random, so no group is
-flat. `--search` times each of TRL's candidate settings and takes the fastest on your machine.
+flat. `--search` times each of TRL's candidate settings and takes the fastest on your machine, as is always done
+on an accelerator.
 """
 
 import argparse
@@ -234,9 +235,11 @@ def useful_flops(folder: Path, name: str) -> float:
 
 
 def compare(folder: Path, name: str, search: bool) -> dict[str, Any]:
+    import torch
+
     workload = WORKLOADS[name]
     fastest_found = {"rows": workload.trl_rows, "attention": "eager" if uses_bfloat16() else "sdpa"}
-    candidates = TRL_CANDIDATES if search else [fastest_found]
+    candidates = TRL_CANDIDATES if search or torch.accelerator.is_available() else [fastest_found]
     trl = min((measure("trl", folder, name, options) for options in candidates), key=lambda result: result["seconds"])
     settings = {"activation_checkpointing": workload.recomputed}
     ours = measure("etude", folder, name, settings)

@@ -42,6 +42,9 @@ def plain_step(block_size):
     optimizer, device = torch.optim.AdamW(trained, RATE), network.device
     prompt = tuple(byte_tokenizer().apply_chat_template([{"role": "user", "content": TEXT}])["input_ids"])
     assert len(prompt) == PROMPT
+    warm_up = torch.tensor([prompt] * GROUP, device=device)
+    plain_logprobs(network, warm_up, warm_up[:, :LENGTH]).sum().backward()  # etude's steps come later in this process
+    optimizer.zero_grad()
 
     start = time.perf_counter()
     with torch.no_grad():

@@ -1,6 +1,6 @@
 """Owns a run's draws, so that each is trained on exactly once however often the run stops, and applies the filters.
 
-A step goes: `draw` for as long as there is a `shortfall`; train on the groups that it `keeps`; `observe` them all.
+A step goes: `draw` for as long as there is a `shortfall`; `observe` all the groups; train on those that it `keeps`.
 """
 
 from collections.abc import Mapping, Sequence

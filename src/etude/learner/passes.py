@@ -69,13 +69,15 @@ class Passes:
         fault = f"A training pass of {tokens} tokens ran out of memory"
         if items == 1:
             raise EtudeError(
-                f"{fault}, and the objective cannot cut it further. Set model.activation_checkpointing=true, and the "
-                "run resumes; or start one with a lower sampling.max_tokens, model.context or group_size."
+                f"{fault}, and the objective cannot cut it further. If model.activation_checkpointing is not yet true, "
+                "set it, and the run resumes from its last checkpoint. Otherwise start one with a lower "
+                "sampling.max_tokens, model.context or group_size."
             )
         if self._policy.sharding:
             raise EtudeError(
                 f"{fault}, and a process with a slice of the model cannot try again alone. Set "
-                f"micro_batch_tokens={tokens // 2} or model.activation_checkpointing=true, and the run resumes."
+                f"micro_batch_tokens={tokens // 2} or model.activation_checkpointing=true, and the run resumes from "
+                "its last checkpoint."
             )
         self._ceiling = tokens // 2
         self._warn(f"{fault}. Going on as with micro_batch_tokens={self._ceiling}, which gives the same gradient.")

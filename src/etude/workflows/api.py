@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from etude.core.recipes import override, read_recipe
 from etude.core.records import Prompt, Row
@@ -69,7 +69,7 @@ def train(
     recipe: str | Path | None = None,
     *,
     rows: Iterable[Row] | str | Path | None = None,
-    test_rows: Iterable[Row] | str | Path | None = None,
+    test_rows: Iterable[Row] | str | Path | Literal[False] | None = None,
     reward: Callable[..., Any] | str | None = None,
     out: str | Path | None = None,
     quiet: bool = False,
@@ -80,7 +80,7 @@ def train(
     Args:
         recipe: A TOML file or a shipped recipe's name.
         rows: Training rows with a `prompt` column, or a file of them.
-        test_rows: Held-out rows. By default a share of `rows` is held out.
+        test_rows: Held-out rows. By default a share of `rows` is held out, and with `False` none.
         reward: A function of `(completion, row)`, one written for TRL, or a built-in verifier's name.
         out: The run's folder. By default a new one under `runs/`.
         quiet: Show no progress.
