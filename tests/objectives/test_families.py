@@ -39,8 +39,12 @@ def scattered(completion, row):
 
 
 def table(name, **changes):
-    """At most two updates a batch. A random model is never right, so opsd takes its best rollout."""
-    own = {"advantage": {"best": {"least_score": 0}}, "slices": 2} if name == "opsd" else {}
+    """At most two updates a batch. A random model is never right, so opsd takes its best rollout.
+
+    Its teacher sees half of the future: a quarter of two tokens is none, and would leave a gradient of rounding alone.
+    """
+    opsd = {"advantage": {"best": {"least_score": 0}}, "slices": 2, "estimator": {"shown": 0.5}}
+    own = opsd if name == "opsd" else {}
     return {"name": name, "epochs": min(2, Objective.parse(name).epochs), **own, **changes}
 
 
@@ -101,7 +105,7 @@ def test_resume_is_exact_with_a_reference_that_moves(tmp_path, family, name):
     train = functools.partial(
         etude.train, out=tmp_path, rows=ROWS, reward=scattered, eval=False, quiet=True, **settings
     )
-    assert all(step["grad_norm"] > 0 for step in train().metrics)
+    assert all(step["grad_norm"] > 1e-4 for step in train().metrics)
     unbroken = outcome(tmp_path)
     shutil.rmtree(tmp_path / "checkpoints/step-000002")
     assert outcome(train().path) == unbroken
