@@ -21,8 +21,9 @@ from etude.core.records import Draw, Group, Verdict
 from etude.learner.learner import Learner
 from etude.models.loading import load_policy
 from etude.models.settings import ModelSettings
+from etude.sampling.local import local_sampler
 from etude.tasks.task import Task
-from etude.workflows.assembly import local_episodes
+from etude.workflows.assembly import episodes_by
 from etude.workflows.recipe import Recipe
 
 NAMES = "d1", "wd1", "d2", "gdpo", "espo", "gdsd", "stable-drl", "just-grpo", "mdpo", "opsd"
@@ -62,7 +63,8 @@ def passes(policy, name, changes):
     recipe = Recipe.resolve(override(read_recipe(f"llada-{name}"), changes | {"sampling.suppress_stop": "forbid"}))
     task = Task.parse({"name": "custom", "train": [{"prompt": PROMPT}], "verifier": reward, "holdout": 0})
     [problem] = task.problems("train")
-    episodes = local_episodes(task, policy, recipe.sampling, recipe.blocks, recipe.sampler_batch)
+    sampler = local_sampler(policy, recipe.sampler_batch)
+    episodes = episodes_by(sampler, task, policy, recipe.sampling, recipe.blocks, seed=0)
     rollouts = asyncio.run(episodes.attempt(problem, recipe.sampling, (0, 1), 0, recipe.objective.needs))
     groups = {"mixed": rollouts, "flat": list(map(flattened, rollouts))}
     counts = {kind: counted(policy, recipe, Group(Draw(0, 0), problem, own)) for kind, own in groups.items()}

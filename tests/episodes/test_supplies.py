@@ -11,8 +11,9 @@ from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.needs import Predictions, StepRewards, TeacherPrompt
 from etude.objectives.objective import Objective
+from etude.sampling.local import local_sampler
 from etude.tasks.task import Task
-from etude.workflows.assembly import local_episodes
+from etude.workflows.assembly import episodes_by
 from etude.workflows.pairing import idle_warnings
 from tests import tiny
 
@@ -26,7 +27,7 @@ def attempt(policy, objective, verifier, temperature=1.0):
     rows = [{"prompt": "one", "solution": "uno"}]
     task = Task.parse({"name": "custom", "train": rows, "verifier": verifier, "holdout": 0})
     decoding = Decoding(max_tokens=8, steps=8, temperature=temperature)
-    episodes = local_episodes(task, policy, decoding, Fixed(size=4), batch_size=8)
+    episodes = episodes_by(local_sampler(policy, 8), task, policy, decoding, Fixed(size=4), seed=0)
     return asyncio.run(
         episodes.attempt(task.problems("train")[0], decoding, range(4), 0, Objective.parse(objective).needs)
     )
@@ -61,7 +62,8 @@ def test_no_block_size_always_gets_opsds_first_try(policy):
     rows = [{"prompt": "one"}]
     task = Task.parse({"name": "custom", "train": rows, "verifier": lambda completion, row: True, "holdout": 0})
     decoding, needs = Decoding(max_tokens=4, steps=1), Objective.parse("opsd").needs
-    episodes, [problem] = local_episodes(task, policy, decoding, R1(sizes=(2, 4)), 8), task.problems("train")
+    episodes = episodes_by(local_sampler(policy, 8), task, policy, decoding, R1(sizes=(2, 4)), seed=0)
+    [problem] = task.problems("train")
     groups = [asyncio.run(episodes.attempt(problem, decoding, [draw, 99], draw, needs)) for draw in range(8)]
     sizes = [(only.extra(Denoising).block_size, only.extra(Choice).plan.size) for [only] in groups]
     assert set(sizes) == {(2, 2), (4, 4)}

@@ -21,8 +21,9 @@ from etude.learner.optimizer import OptimizerSettings
 from etude.learner.reference import Reference
 from etude.objectives.canvas import Canvas
 from etude.objectives.objective import Objective
+from etude.sampling.local import local_sampler
 from etude.tasks.task import Task
-from etude.workflows.assembly import local_episodes
+from etude.workflows.assembly import episodes_by
 from tests import tiny
 from tests.objectives import toy
 from tests.outcomes import outcome
@@ -57,7 +58,8 @@ def policy_of(family):
 @functools.cache
 def sampled(family, needs, decoding=DECODING):
     task = Task.parse({"name": "custom", "train": ROWS, "verifier": scattered, "holdout": 0})
-    episodes = local_episodes(task, policy_of(family), decoding, Fixed(size=4), batch_size=16)
+    policy = policy_of(family)
+    episodes = episodes_by(local_sampler(policy, 16), task, policy, decoding, Fixed(size=4), seed=0)
 
     async def group(draw, problem):
         seeds = range(3 * draw, 3 * draw + 3)

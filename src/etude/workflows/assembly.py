@@ -13,7 +13,6 @@ from etude.models.diffusion.lexicon import ModelLexicon
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.policy import Policy
 from etude.sampling.diffusion.engine import check_decoding
-from etude.sampling.local import local_sampler
 from etude.tasks.task import Task
 from etude.workflows.opening import run_of
 
@@ -26,10 +25,6 @@ def episodes_by(
 ) -> Episodes:
     own = own_blocks(policy, decoding)
     return Episodes(task, policy.codec, sampler, blocks.build(ModelLexicon(policy), seed), own)
-
-
-def local_episodes(task: Task, policy: Policy, decoding: Decoding, blocks: Schedule, batch_size: int) -> Episodes:
-    return episodes_by(local_sampler(policy, batch_size), task, policy, decoding, blocks, seed=0)
 
 
 def own_blocks(policy: Policy, decoding: Decoding) -> BlockPlan | None:
