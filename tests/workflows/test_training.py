@@ -141,7 +141,7 @@ def test_a_checkpoint_that_fails_halfway_leaves_the_one_before(recipe, monkeypat
     assert outcome(train(recipe, eval=False).path) == outcome(train(recipe, "unbroken", eval=False).path)
 
 
-@pytest.mark.parametrize("file", ["optimizer/*.safetensors", "state.json", "adapter_model.safetensors"])
+@pytest.mark.parametrize("file", ["optimizer/*.safetensors", "state.json", "adapter_model.safetensors", "*.jinja"])
 def test_a_damaged_checkpoint_is_named(recipe, file):
     [path] = (train(recipe, steps=2).path / "checkpoints/step-000002").glob(file)
     path.write_bytes(b"{torn")
