@@ -67,7 +67,7 @@ def descend(words):
 
 def check_options(words):
     command, rest = descend(words)
-    known = {name for parameter in command.params for name in parameter.opts}
+    known = {"--help", *(name for parameter in command.params for name in parameter.opts)}
     assert {word for word in rest if word.startswith("--")} <= known, words
 
 
