@@ -106,8 +106,10 @@ class Policy:
     def _write(self, folder: Path) -> None:
         try:
             self._write_files(folder)
-        except SafetensorError as error:  # which is how a full disk shows
-            raise OSError(str(error)) from error
+        except Exception as error:  # safetensors and tokenizers report a full disk only in their message
+            if isinstance(error, SafetensorError) or "(os error " in str(error):
+                raise OSError(str(error)) from error
+            raise
 
     def _write_files(self, folder: Path) -> None:
         self.codec.save(folder)
