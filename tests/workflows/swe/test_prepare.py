@@ -32,7 +32,7 @@ def test_rows_and_ids_become_ordered_files_with_checksums(tmp_path):
     rows = write_lines(tmp_path / "rows.jsonl", source)
     held_out = write_lines(tmp_path / "ids.txt", [pillow_id(3), pillow_id(0)])
     command = ["prepare", "--rows", rows, "--test-ids", held_out, "--no-images", "--out", out := tmp_path / "out"]
-    assert etude(*command).stdout.startswith("38 training and 2 validation tasks")
+    assert etude(*command).stdout.startswith(f"{out} holds 38 training and 2 validation tasks")
 
     kept = [compact(row) for number, row in enumerate(source) if number not in (0, 3)]
     order = StagedOrder(pass_rates=PASS_RATES, lines_column="num_non_test_lines").order(kept)
