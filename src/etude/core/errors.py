@@ -1,6 +1,7 @@
 """Errors that are the user's to mend, and the wording they share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -26,3 +27,11 @@ def suggest(word: str, candidates: Iterable[str]) -> str:
     choices = sorted(candidates)
     match = nearest(word, choices)
     return f"Did you mean '{match}'?" if match else f"The choices are: {', '.join(choices)}."
+
+
+def error_number(error: Exception) -> int:
+    """The system's, or 0. Libraries written in Rust, such as tokenizers and safetensors, give it only in a message."""
+    if isinstance(error, OSError) and error.errno:
+        return error.errno
+    found = re.search(r"\(os error (\d+)\)", str(error))
+    return int(found[1]) if found else 0

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from etude.core.errors import error_number
 from etude.core.views import View
 from etude.core.world import ALONE, World
 from etude.models.codec import TokenizerCodec
@@ -106,8 +107,10 @@ class Policy:
     def _write(self, folder: Path) -> None:
         try:
             self._write_files(folder)
+        except OSError:
+            raise
         except Exception as error:  # safetensors and tokenizers report a full disk only in their message
-            if isinstance(error, SafetensorError) or "(os error " in str(error):
+            if isinstance(error, SafetensorError) or error_number(error):
                 raise OSError(str(error)) from error
             raise
 

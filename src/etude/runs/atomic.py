@@ -2,13 +2,12 @@
 
 import errno
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from etude.core.errors import EtudeError
+from etude.core.errors import EtudeError, error_number
 
 UNFINISHED = ".unfinished-"
 _REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
@@ -27,7 +26,7 @@ def writing(target: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, EtudeError) or (number := _error_number(error)) not in _REFUSALS:
+        if isinstance(error, EtudeError) or (number := error_number(error)) not in _REFUSALS:
             raise
         raise unwritable(target, os.strerror(number)) from error
 
@@ -78,14 +77,6 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _error_number(error: Exception) -> int:
-    """Libraries written in Rust, such as tokenizers and safetensors, give the system's only in their message."""
-    if isinstance(error, OSError) and error.errno:
-        return error.errno
-    found = re.search(r"\(os error (\d+)\)", str(error))
-    return int(found[1]) if found else 0
 
 
 def _delete(path: Path) -> None:
