@@ -50,12 +50,13 @@ class Episodes:
             Request(prompt, decoding, derive_seed(seed, "turn", 0), choice.plan, needs)
             for seed, choice in zip(seeds, choices, strict=True)
         ]
+        # Before any sampling, since it may be refused.
+        teacher = needs.teacher_prompt and teacher_prompt(asked, needs.teacher_prompt, self.codec, decoding.max_tokens)
         plays = (self._play(problem, dialect, request) for request in requests)
         rollouts = await (until_correct(plays) if needs.until_correct else asyncio.gather(*plays))
         if needs.step_rewards:
             await reward_steps(rollouts, functools.partial(self._judge, problem), self.codec, decoding.max_tokens)
-        if needs.teacher_prompt:
-            teacher = teacher_prompt(asked, needs.teacher_prompt, self.codec, decoding.max_tokens)
+        if teacher:
             for rollout in rollouts:
                 rollout.extras[TeacherPrompt] = teacher
         if draw is not None:
