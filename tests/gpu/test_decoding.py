@@ -13,8 +13,6 @@ from etude.core.errors import DivergedError
 from etude.core.protocols import Request
 from etude.core.records import Finish
 from etude.core.routing import Routes
-from etude.models.loading import load_policy
-from etude.models.settings import ModelSettings
 from etude.sampling import autoregressive
 from etude.sampling.diffusion import engine as denoising
 from etude.sampling.local import local_sampler
@@ -119,7 +117,7 @@ def test_the_host_waits_once_a_stride_and_not_once_a_token(load, device, kind, s
 @pytest.mark.parametrize("block_size", [None, 8])
 def test_denoising_waits_no_more_for_more_rows_or_chunks_of_logits(device, block_size, monkeypatch):
     scratch = {"width": 64, "layers": 2, "heads": 2, "block_size": block_size}
-    policy = load_policy(ModelSettings.parse({"scratch": scratch, "device": str(device)}))
+    policy = tiny.policy("", scratch=scratch, device=str(device))
     policy.codec.stop_tokens = frozenset()
     for name in ("CPU_CHUNK", "ACCELERATOR_CHUNK"):
         monkeypatch.setattr(denoising, name, 1)

@@ -142,10 +142,10 @@ def test_folded_states_score_as_the_sampler_saw_them(family, sampler, name):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_opsds_teacher_sees_the_future_that_it_is_shown(family):
-    objective, policy = Objective.parse(table("opsd")), policy_of(family)
+    objective, policy = Objective.parse("opsd"), policy_of(family)
     rollout = max(sampled(family, objective.needs)[0].rollouts, key=lambda each: len(each.tokens))
     views = [objective.estimator.estimate(rollout, 1.0, np.random.default_rng(seed))[0].teacher for seed in (0, 1)]
-    assert [(view.parameters, 8 - view.tokens.count(MASK)) for view in views] == [(Parameters.REFERENCE, 2)] * 2
+    assert [(view.parameters, 8 - view.tokens.count(MASK)) for view in views] == [(Parameters.REFERENCE, 1)] * 2
     first, second = policy.score(views)
     assert not torch.allclose(first.logprobs, second.logprobs, atol=1e-3)
 
