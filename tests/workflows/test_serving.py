@@ -45,9 +45,12 @@ def outcomes(run):
 def killing(recipe, victim, after):
     """Has the recipe's verifier kill a server at its nth verdict, while other completions are under way."""
     (recipe.parent / "killer.py").write_text(
-        "import itertools, os\ncalls = itertools.count()\n"
+        "import os\n"
         "def vowels(completion, row):\n"
-        f"    if next(calls) == {after}: os.kill({victim.process.pid}, 9)\n"
+        # A byte a call. Verifiers run in several processes, and each would reach a count of its own and kill again.
+        "    with open(__file__ + '.calls', 'ab', buffering=0) as calls:\n"
+        "        calls.write(b'.')\n"
+        f"        if calls.tell() == {after + 1}: os.kill({victim.process.pid}, 9)\n"
         "    return completion.count('a') / 2\n"
     )
     return {"task.verifier": f"{recipe.parent}/killer.py:vowels"}
