@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 Row = Mapping[str, Any]
 """One row of a data set, under the data set's own column names."""
@@ -14,6 +14,27 @@ Prompt = str | Sequence[Mapping[str, Any]]
 Tokens = tuple[int, ...]
 Split = Literal["train", "test"]
 Extra = TypeVar("Extra")
+
+
+class Completion(str):
+    """A reply's text, with the two facts that a verifier needs and cannot read from it.
+
+    It is a `str`, so a user's verifier need not know of it. Plain text stands for a whole reply.
+    """
+
+    ended: bool
+    """Whether the model stopped by itself, and was not cut off at a limit."""
+    starts_in_reasoning: bool
+    """Whether the prompt left a `<think>` open, as the chat templates of many reasoning models do."""
+
+    def __new__(cls, text: str, *, ended: bool = True, starts_in_reasoning: bool = False) -> Self:
+        completion = super().__new__(cls, text)
+        completion.ended, completion.starts_in_reasoning = ended, starts_in_reasoning
+        return completion
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        return text if isinstance(text, cls) else cls(text)
 
 
 @dataclass(frozen=True, slots=True)

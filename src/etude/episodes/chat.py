@@ -10,7 +10,7 @@ from etude.core.decoding import Decoding
 from etude.core.environment import Environment, Message, Reply
 from etude.core.errors import EtudeError
 from etude.core.randomness import derive_seed
-from etude.core.records import Finish, Problem, Prompt, Rollout, Verdict
+from etude.core.records import Completion, Finish, Problem, Prompt, Rollout, Verdict
 from etude.episodes.dialogue import as_one_message, with_instructions
 from etude.episodes.tool_formats import Plain, json_call
 from etude.episodes.turns import Arena, Speech
@@ -96,4 +96,5 @@ class _Chat:
         self._texts.append(text)
         self._tokens += int((answer.get("usage") or {}).get("completion_tokens") or 0)
         reply = self._plain.read(text) if self._plain and not calls else Reply(text, calls)
-        return Speech(text, reply, Finish.MAX_TOKENS if choice.get("finish_reason") == "length" else Finish.STOP)
+        finish = Finish.MAX_TOKENS if choice.get("finish_reason") == "length" else Finish.STOP
+        return Speech(Completion(text, ended=not finish.truncated), reply, finish)

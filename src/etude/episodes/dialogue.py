@@ -8,7 +8,7 @@ from etude.core.environment import Call, Environment, Message, Reply
 from etude.core.errors import EtudeError
 from etude.core.protocols import Codec, Request, Sampler
 from etude.core.randomness import derive_seed
-from etude.core.records import Finish, Prompt, Rollout, Tokens, Verdict
+from etude.core.records import Completion, Finish, Prompt, Rollout, Tokens, Verdict
 from etude.core.routing import Routes
 from etude.episodes.tool_formats import FORMATS, Plain, json_call
 from etude.episodes.turns import Speech, clipped
@@ -100,7 +100,7 @@ class Dialogue:
         text, shown = self._answer(generation.tokens)
         reply = dialect.format.read(text)
         self._calls = reply.calls
-        return Speech(text, reply, generation.finish, shown)
+        return Speech(Completion(text, ended=not generation.finish.truncated), reply, generation.finish, shown)
 
     def close(self, finish: Finish, verdict: Verdict) -> Rollout:
         if self._first.episode is not None:
