@@ -37,7 +37,11 @@ class Codec(Protocol):
     def pad(self, tokens: Tokens, length: int) -> Tokens:
         """An answer as it stands on a diffusion model's finished canvas."""
 
-    def decode(self, tokens: Tokens) -> str: ...
+    def decode(self, tokens: Tokens) -> str:
+        """All that the model wrote, special tokens too, but for those that end a turn or pad."""
+
+    def opens_reasoning(self, prompt: Tokens) -> bool:
+        """Whether the reply to these ids starts inside a `<think>` that they opened."""
 
     @property
     def context(self) -> int:

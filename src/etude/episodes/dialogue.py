@@ -98,9 +98,11 @@ class Dialogue:
             self._extras[Routes] = routes.extended(generation.extras[Routes], len(prompt) + len(generation.tokens))
         self._texts.append(dialect.codec.decode(generation.tokens))
         text, shown = self._answer(generation.tokens)
+        ended, in_reasoning = not generation.finish.truncated, dialect.codec.opens_reasoning(prompt)
+        text = Completion(text, ended=ended, starts_in_reasoning=in_reasoning)
         reply = dialect.format.read(text)
         self._calls = reply.calls
-        return Speech(Completion(text, ended=not generation.finish.truncated), reply, generation.finish, shown)
+        return Speech(text, reply, generation.finish, shown)
 
     def close(self, finish: Finish, verdict: Verdict) -> Rollout:
         if self._first.episode is not None:

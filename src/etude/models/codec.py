@@ -54,8 +54,14 @@ class TokenizerCodec:
         self._stand_in = functools.lru_cache(self._make_stand_in)
 
         added = tokenizer.added_tokens_decoder
-        special = {token for token, own in added.items() if own.special}.union(tokenizer.all_special_ids)
-        self._unspoken = special - {token for token, own in added.items() if own.content in _CALL_MARKERS} | {*stops}
+        self._unspoken = {*stops, tokenizer.pad_token_id}
+        cue = (
+            self._render([{"role": "user", "content": "QUESTION"}], True).rpartition("QUESTION")[2]
+            if self._chat
+            else ""
+        )
+        _, opened, thought = cue.rpartition("<think>")
+        self._thought_start = "<think>" + (thought.rstrip() if opened and "</think>" not in thought else "")
         # Markers such as <tool_response> and <think> are seldom declared special.
         control = [own.content for own in added.values() if own.special or re.fullmatch(r"<.+>|\[.+]", own.content)]
         openers = re.escape("".join({"<", *(content[0] for content in control)}))  # spares most places the long list
@@ -86,6 +92,11 @@ class TokenizerCodec:
         ]
         full = self._encode_defused(self._render([*history, *inert], add_generation_prompt=True))
         return splice(tokens, to_reply, full, self._turn_end)
+
+    def opens_reasoning(self, prompt: Tokens) -> bool:
+        # Only the end counts, since a question may speak of the tag.
+        end = str(self._tokenizer.decode(prompt[-64:], clean_up_tokenization_spaces=False))
+        return end.rstrip().endswith(("<think>", self._thought_start))
 
     def pad(self, tokens: Tokens, length: int) -> Tokens:
         return tokens + self._padding * (length - len(tokens))
