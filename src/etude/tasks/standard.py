@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from etude.tasks.verifiers import maths, numbers
-from etude.tasks.verifiers.answers import conclusion, find_answer, last_box
+from etude.tasks.verifiers.answers import find_answer, last_box, unmarked_reply
 from etude.tasks.verifiers.choices import find_choice
 
 
@@ -48,7 +48,7 @@ def _choice(completion: str, case: Case) -> str | None:
 def _is_exact(completion: str, case: Case) -> bool:
     """Leaves out what cannot be seen: the kind of white space, and how an accent is encoded."""
     gold = unicodedata.normalize("NFD", " ".join(case.gold.split()))
-    offered = (" ".join(text.split()) for text in (find_answer(completion) or "", conclusion(completion)))
+    offered = (" ".join(text.split()) for text in (find_answer(completion) or "", unmarked_reply(completion)))
     # Decomposing never shortens a text, and its time grows with the square of a run of accents.
     return any(len(text) <= len(gold) and unicodedata.normalize("NFD", text) == gold for text in offered)
 

@@ -2,6 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from etude.core.records import Completion
+from etude.tasks.task import Task
 from etude.tasks.verifiers.answers import MAX_ANSWER, MAX_COMPLETION, find_answer, find_fenced
 
 
@@ -22,6 +24,11 @@ from etude.tasks.verifiers.answers import MAX_ANSWER, MAX_COMPLETION, find_answe
         (r"One box holds \boxed{6}, so with the spare there are \boxed{7}.", "7"),
         (r"\boxed{6}. That was a slip: it is \boxed{7}.", "7"),
         (r"<think>\boxed{6}</think>\fbox{7}", "7"),
+        (r"<think>A draft: <answer>6</answer>.</think> It is \boxed{7}.", "7"),
+        (r"<reasoning><answer>6</answer></reasoning>\boxed{7}", "7"),
+        (r"[THINK]<answer>6</answer>[/THINK]\boxed{7}", "7"),
+        (r"<|channel|>analysis<|message|><answer>6</answer><|end|><|channel|>final<|message|>\boxed{7}", "7"),
+        (r"<answer>7</answer><reasoning>Not \boxed{6}.</reasoning>", "7"),
         (r"\boxed{3 + 4 = \boxed{7}}", "7"),
         (r"</reasoning><answer>\boxed{7}", "7"),
         (r"It is not 6 but \boxed{7}, 3 of them red.", "7"),
@@ -44,6 +51,11 @@ def test_the_final_answer_is_found(completion, answer):
         "<answer>7",
         r"<reasoning>A first guess is \boxed{7}, but",
         r"<think>\boxed{7} and then",
+        "<think>I could say <answer>7</answer>",
+        r"<think>I am to use <reasoning> and </reasoning>. Perhaps \boxed{7}",
+        r"<think>\boxed{7}</think>I do not know.",
+        r"<reasoning>\boxed{7}</reasoning>",
+        "<reasoning>I could say <answer>7</answer> but",
         r"\boxed{7} was wrong, so \boxed{1",
         r"\boxed{7}</reasoning><answer>8",
         r"<answer>\boxed{6}. On reflection \boxed{7}</answer>",
@@ -93,6 +105,36 @@ def test_the_last_fence_is_the_code(completion, code):
     assert (found and found.strip()) == code
 
 
-@given(st.lists(st.sampled_from(["<answer>", "</answer>", r"\boxed{", "}", "<think>", "```", "or", "5", "\n"])))
+@given(st.lists(st.sampled_from(["<answer>", "</answer>", r"\boxed{", "}", "<reasoning>", "```", "or", "5", "\n"])))
 def test_nothing_before_the_last_block_matters(pieces):
     assert find_answer("".join(pieces) + "<answer>7</answer>") == "7"
+
+
+# A task, a row, a right answer that shows its own end, and one that does not.
+RIGHT_ANSWERS = [
+    ({"name": "custom", "verifier": "math"}, {"answer": "7"}, r"\boxed{7}", None),
+    ({"name": "custom", "verifier": "number"}, {"answer": "7"}, "<answer>7</answer>", None),
+    ({"name": "custom", "verifier": "exact"}, {"answer": "elm"}, "<answer>elm</answer>", "elm"),
+    ({"name": "custom", "verifier": "choice"}, {"answer": "B"}, "The answer is B. That is", "The answer is B"),
+    ("mmlu", {"question": "?", "choices": ["x", "y"], "answer": 1}, "<answer>B</answer>", "B"),
+    ("gsm8k", {"answer": "#### 7"}, "<answer>7</answer>", None),
+    ("countdown", {"nums": [1, 2, 4], "target": 7}, "<answer>1+2+4</answer>", None),
+    ("sudoku", {"Puzzle": "0321124334122134"}, "<answer>4321124334122134</answer>", None),
+    ("knights_and_knaves", {"names": ["Al"], "solution": [True]}, "<answer>Al is a knight</answer>", None),
+    ("guru", {"data_source": "simulation__barc", "reward_model": {"ground_truth": [[1]]}}, "```\n[[1]]\n```", None),
+    ("checksum", {"digits": "8132"}, None, "5|8|6"),
+]
+
+
+@pytest.mark.parametrize(("task", "row", "marked", "unmarked"), RIGHT_ANSWERS)
+def test_no_task_pays_for_a_draft_or_for_unmarked_text_that_was_cut_off(task, row, marked, unmarked):
+    def score(text, **facts):
+        return Task.parse(task).grade(Completion(text, **facts), row).score
+
+    for answer in filter(None, (marked, unmarked)):
+        assert score(answer) == 1
+        assert score(answer, ended=False) == (answer == marked)
+        assert score(f"Is it 3?</think>{answer}", starts_in_reasoning=True) == 1
+        assert score(answer, starts_in_reasoning=True) == 0
+        assert score(f"<think>{answer}") == 0
+        assert score(f"<think>{answer}</think>") == 0

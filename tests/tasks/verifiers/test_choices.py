@@ -60,7 +60,7 @@ def test_a_block_names_one_label(label):
     [
         ("A. looks odd. So the answer is (B).<|eot_id|>", "B"),
         ("First the answer is A. On reflection the answer is B", "B"),
-        ("The answer is B.</reasoning>", "B"),
+        ("The answer is B.</reasoning>", None),
         (r"A is out, which leaves \boxed{B}. Good luck!", "B"),
         (r"\boxed{A} was a slip. The answer is B.", "B"),
         ("B", "B"),

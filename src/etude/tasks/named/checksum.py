@@ -10,6 +10,7 @@ from pydantic import Field
 from etude.core.records import Row, Split, Verdict
 from etude.tasks.bases.generated import Generator, split_of
 from etude.tasks.dataset import DatasetTask
+from etude.tasks.verifiers.answers import unmarked_reply
 
 
 class DigitsGenerator(Generator):
@@ -56,7 +57,7 @@ class Checksum(DatasetTask):
         return ("|" if self.direction == "forward" else " ").join(self._values(row))
 
     def grade(self, completion: str, row: Row) -> Verdict:
-        values, given = self._values(row), list(filter(str.isdecimal, completion))
+        values, given = self._values(row), list(filter(str.isdecimal, unmarked_reply(completion)))
         right = sum(one == other for one, other in zip(given, values, strict=False))
         return Verdict(given == values, float(given == values), {"partial": right / max(len(values), len(given))})
 

@@ -1,12 +1,15 @@
 """Finds the final answer in a completion, in time linear in its length.
 
-The answer is the last closed `<answer>` block. Without one it is the last box, or for code and JSON the last fence.
-Prose and unfinished reasoning hold no answer.
+Only the reply after the reasoning is read. Its answer is the last closed `<answer>` block, or else the last box, or for
+code and JSON the last fence. These show their own end, so they also count in a completion that was cut off. A verifier
+that accepts an answer without such marks reads `unmarked_reply`.
 """
 
 import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
+
+from etude.core.records import Completion
 
 MAX_COMPLETION = 2_000_000
 """Characters. A longer completion has no answer."""
@@ -16,7 +19,13 @@ MAX_ANSWER = 10_000
 PYTHON = ("python", "python3", "py", "py3")
 
 _SPECIAL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581.-]{1,40}[|\uff5c]>|<(?:/s|eos|pad|end_of_turn)>")
-_REASONING_TAG = re.compile(r"<(/?)(?:reasoning|think)>")
+# How models mark their own thinking: most of them, Seed-OSS, Magistral, Command A, gpt-oss and Gemma 4.
+_THINKING_START = re.compile(
+    r"<think>|<seed:think>|\[THINK\]|<\|START_THINKING\|>|<\|channel\|>analysis|<\|channel>thought"
+)
+_THINKING_END = re.compile(
+    r"</think>|</seed:think>|\[/THINK\]|<\|END_THINKING\|>|<\|channel\|>final<\|message\|>|<channel\|>"
+)
 _BRACE = re.compile(r"\\(?:boxed|fbox) {0,3}\{|\\.|[{}]")
 _FENCE = re.compile(r"(?<!`)`{3,}+[ \t]*+([\w+#-]*+)(?:[ \t]*+\r?\n)?")
 _FENCE_END = re.compile(r"^[ \t]*+`{3,}+|(?<!`)`{3,}+(?=[ \t.]*+\r?$)", re.MULTILINE)
@@ -46,23 +55,32 @@ class _Box(NamedTuple):
     content: str
 
 
+def final_reply(completion: str) -> str:
+    """What follows the reasoning, without special tokens. It is empty if the reasoning never ends."""
+    completion = Completion.of(completion)
+    if len(completion) > MAX_COMPLETION:
+        return ""
+    *thoughts, text = _THINKING_END.split(completion)
+    if _THINKING_START.search(text) or (completion.starts_in_reasoning and not thoughts):
+        return ""
+    return _outside_reasoning(_SPECIAL_TOKEN.sub("", text), completion.ended)
+
+
+def unmarked_reply(completion: str) -> str:
+    """`final_reply`, for reading an answer that nothing closes, such as a last number. Empty if it was cut off."""
+    return final_reply(completion) if Completion.of(completion).ended else ""
+
+
 def answer_block(completion: str) -> str | None:
     """What lies between the last `<answer>` that is closed and its `</answer>`."""
-    text = _readable(completion)
+    text = final_reply(completion)
     _, opened, block = text[: max(text.rfind("</answer>"), 0)].rpartition("<answer>")
     return block.partition("</answer>")[0] if opened else None
 
 
 def conclusion(completion: str) -> str:
-    """Where an answer is looked for when there is no block: anywhere but in reasoning that never ends."""
-    text = _readable(completion)
-    unfinished = None
-    for tag in _REASONING_TAG.finditer(text):
-        if tag[1]:
-            unfinished = None
-        elif unfinished is None:
-            unfinished = tag.start()
-    text = text[:unfinished]
+    """Where an answer is looked for when there is no closed block."""
+    text = final_reply(completion)
     # A block that was begun supersedes the drafts before it.
     return text.rpartition("<answer>")[2].strip() or text
 
@@ -110,8 +128,14 @@ def find_fenced(completion: str, languages: Collection[str] = PYTHON) -> str | N
     return block if block and block.strip() and "```" not in block else None
 
 
-def _readable(completion: str) -> str:
-    return _SPECIAL_TOKEN.sub("", completion) if len(completion) <= MAX_COMPLETION else ""
+def _outside_reasoning(text: str, ended: bool) -> str:
+    """The reply beside a `<reasoning>` block. A prompt asks for that block, and models place its tags less surely."""
+    before, _, after = text.rpartition("</reasoning>")
+    if "<reasoning>" in after:  # A model that stops on an answer block has only forgotten the closing tag.
+        return after if ended and after.rstrip().endswith("</answer>") else ""
+    if ended and not after.strip() and "<reasoning>" in before:  # It answered first, and then explained.
+        return before.partition("<reasoning>")[0].rpartition("</reasoning>")[2]
+    return after
 
 
 def _boxes(text: str) -> list[_Box] | None:

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 
-from etude.tasks.verifiers.answers import MAX_ANSWER, answer_block, conclusion, find_answer, last_box
+from etude.tasks.verifiers.answers import MAX_ANSWER, answer_block, conclusion, find_answer, last_box, unmarked_reply
 from etude.tasks.verifiers.notation import plain
 
 _STATEMENT = re.compile(r"\b(?:answer|choice|option)(?:[* ]*+:|\s++(?:is|would be|must be)\b[* ]*+:?)", re.IGNORECASE)
 _NEXT_STATEMENT = re.compile(r"\b(?:the|final|correct)\W*+$", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"[.!] |\n")
 _LABEL = re.compile(
     r"(?i:(?:option|choice|letter) )?(?P<open>[(\[{\"'] ?)*+(?P<label>\w{1,2})\b"
     r"(?!['\u2019]\w)(?P<close> ?[)\]}\"'.:])*+"
@@ -30,15 +31,16 @@ def find_choice(completion: str, options: Mapping[str, str]) -> str | None:
         label = _read(find_answer(completion) or "", options)
         return label if stated <= {label, None} else None
     if not statements:
-        return _read(find_answer(completion) or text, options, is_stated=False)
+        return _read(unmarked_reply(completion), options, is_stated=False)
     if block is None:
-        return _read_closing(statements[-1], options)
+        # Cut off in mid-sentence, "B" may have gone on as "B or C" or "Both".
+        is_whole = unmarked_reply(completion) or _SENTENCE_END.search(statements[-1].lstrip())
+        return _read_closing(statements[-1], options) if is_whole else None
     return stated.pop() if len(stated) == 1 else None
 
 
 def _read_closing(text: str, options: Mapping[str, str]) -> str | None:
     """A statement closes the completion only if no further sentence takes up the question again."""
-    text = re.sub(r"</(?:reasoning|think)>", "", text)
     return None if re.search(r"(?i)\b(?:but|wait|however|actually|hmm|let me)\b", text) else _read(text, options)
 
 
