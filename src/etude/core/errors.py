@@ -1,8 +1,17 @@
 """Errors that are the user's to mend, and the wording they share."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable
+from urllib.parse import quote, quote_plus
+
+_SECRET_NAME = re.compile(
+    r"(KEY|TOKEN|SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIALS?|COOKIE|(^|_)(PASS|PAT|AUTH|DSN)|_PWD)(_|\d|$)",
+    re.IGNORECASE,
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
+_SHORTEST_SECRET = 6  # A shorter value, such as "1" or "false", is a switch, and occurs in any text.
 
 
 class EtudeError(Exception):
@@ -27,6 +36,19 @@ def suggest(word: str, candidates: Iterable[str]) -> str:
     choices = sorted(candidates)
     match = nearest(word, choices)
     return f"Did you mean '{match}'?" if match else f"The choices are: {', '.join(choices)}."
+
+
+def without_secrets(text: str) -> str:
+    """`text` with `$NAME` in place of the value of each secret environment variable, also as a URL would spell it."""
+    secrets: dict[str, str] = {}
+    for name, value in os.environ.items():
+        for secret in [*_PASSWORD_IN_URL.findall(value), value.strip() if _SECRET_NAME.search(name) else ""]:
+            if len(secret) >= _SHORTEST_SECRET:
+                raw = os.fsencode(secret)
+                secrets |= dict.fromkeys((secret, quote(raw), quote_plus(raw), repr(secret)[1:-1]), f"${name}")
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, secrets[secret])
+    return text
 
 
 def error_number(error: Exception) -> int:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, Self, TypeVar
 
+from etude.core.errors import without_secrets
+
 Row = Mapping[str, Any]
 """One row of a data set, under the data set's own column names."""
 
@@ -51,6 +53,17 @@ class Problem:
     """Its authors ask that it stay unpublished, so neither it nor answers to it are logged or shown."""
 
 
+class Success(StrEnum):
+    """What a verdict's `correct` rests on."""
+
+    STATED = "stated"
+    """A verifier, a bool, or a threshold that the user set."""
+    INFERRED = "inferred"
+    """A bare reward from 0 to 1, with 1 taken as correct. It may yet turn out to leave that range, or never reach 1."""
+    UNKNOWN = "unknown"
+    """Nothing: the reward is on some other scale. `correct` is False and must not be counted."""
+
+
 @dataclass(frozen=True, slots=True)
 class Verdict:
     """A verifier's judgement of one completion."""
@@ -62,6 +75,13 @@ class Verdict:
     """Further figures to report, such as the share of right cells. They are not rewarded."""
     error: str | None = None
     """Why the verifier itself broke. Such a verdict is counted, and left out of baselines and pass rates."""
+    rewards: Mapping[str, float] = field(default_factory=dict, compare=False, kw_only=True)
+    """What each entry of `task.verifier` gave before weighting, if the user's functions are among them."""
+    success: Success = field(default=Success.STATED, compare=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.error is not None:  # It is stored with the run, and shown in reports that are passed around.
+            object.__setattr__(self, "error", without_secrets(str(self.error)))
 
     @classmethod
     def of(cls, correct: bool) -> "Verdict":

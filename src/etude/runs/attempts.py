@@ -8,7 +8,7 @@ from etude.core.blocks import Denoising
 from etude.core.environment import Transcript
 from etude.core.errors import EtudeError
 from etude.core.protocols import Codec
-from etude.core.records import Group, Problem, Rollout, Tokens
+from etude.core.records import Group, Problem, Rollout, Success, Tokens
 from etude.core.views import MASK
 from etude.runs.logs import Record
 
@@ -31,6 +31,10 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec
         "length": len(rollout.tokens) or rollout.passes,  # a chat server gives a count and no ids
         "passes": rollout.passes,
     }
+    if rollout.verdict.rewards:
+        record["rewards"] = dict(rollout.verdict.rewards)
+    if rollout.verdict.success is not Success.STATED:
+        record["success"] = rollout.verdict.success.value
     if rollout.shaping:
         record["shaping"] = dict(rollout.shaping)
     if trace := rollout.extras.get(Denoising):

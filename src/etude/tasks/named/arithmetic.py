@@ -9,6 +9,7 @@ from pydantic import Field
 from etude.core.randomness import derive_seed, stream
 from etude.core.records import Row, Split, Verdict
 from etude.tasks.dataset import DatasetTask
+from etude.tasks.verifiers.answers import find_answer, unmarked_reply
 
 _NAMES = ("Ada", "Ben", "Chloe", "Dev", "Elena", "Femi", "Gus", "Hana", "Ivan", "Jade", "Kofi", "Lena")
 _THINGS = ("apples", "books", "coins", "pencils", "shells", "stamps", "marbles", "cards", "plums", "buttons")
@@ -31,7 +32,7 @@ HELD_OUT_ONE_IN = 4
 class Arithmetic(DatasetTask):
     """One addition or subtraction. No held-out sum is trained on, in any wording or order.
 
-    The answer is the last number in the completion, so a model needs no format before it can start to learn.
+    The answer is the last number of a reply that ended, so a model needs no format before it can start to learn.
     """
 
     columns: ClassVar[tuple[str, ...]] = ("question", "answer")
@@ -68,4 +69,5 @@ class Arithmetic(DatasetTask):
         return f"{row['expression']} = {row['answer']}" if row.get("expression") else str(row["answer"])
 
     def grade(self, completion: str, row: Row) -> Verdict:
-        return Verdict.of(_NUMBER.findall(completion)[-1:] == [str(row["answer"]).strip()])
+        answer = find_answer(completion) or unmarked_reply(completion)
+        return Verdict.of(_NUMBER.findall(answer)[-1:] == [str(row["answer"]).strip()])
