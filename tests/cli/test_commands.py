@@ -57,7 +57,7 @@ def test_train_generate_and_export(recipe, tmp_path, monkeypatch):
         (["optimizer.lr=nan"], "optimizer.lr: should be a finite number"),
         (["steps", "5"], "'steps' is not a setting"),
         (["group_size=1"], "group_size must be at least 2"),
-        (["sampling.top_p=0.8"], "sampling.top_p"),
+        (["sampling.top_k=1"], "sampling.top_k is 1"),
         (["sampling.temperature=0"], "sampling.temperature is 0"),
         (["sampling.steps=12"], "sampling.steps"),
         (["blocks.size=8"], "blocks"),

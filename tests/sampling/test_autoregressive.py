@@ -121,12 +121,16 @@ def test_weights_that_are_not_finite_are_an_error(model):
         ({"top_p": 0.7}, [0, 0, 2 / 3, 1 / 3, 0]),
         ({"top_k": 2}, [0, 0, 2 / 3, 1 / 3, 0]),
         ({"top_k": 1}, [0, 0, 1, 0, 0]),
+        ({"min_p": 0.4}, [0, 0, 2 / 3, 1 / 3, 0]),
+        ({"min_p": 0.4, "temperature": 0.5}, [0, 0, 1, 0, 0]),
+        ({"min_p": 0.4, "top_p": 0.65}, [0, 0, 1, 0, 0]),
     ],
 )
 def test_draws_follow_the_distribution_that_they_report(settings, expected):
     uniforms = torch.linspace(0, 1, 2000)
     logits = torch.tensor([0, 0.1, 0.6, 0.3, 0]).log().expand(len(uniforms), -1)
-    tokens, logprobs = draw(logits, uniforms, Decoding(**settings))
+    tokens, logprobs, kept = draw(logits, uniforms, Decoding(**settings))
+    assert kept is None or kept[0].tolist() == [share > 0 for share in expected]
     np.testing.assert_allclose(tokens.bincount(minlength=5) / len(uniforms), expected, atol=1e-3)
     np.testing.assert_allclose(logprobs.exp(), np.array(expected)[tokens], rtol=1e-5)
     assert logprobs.isfinite().all()

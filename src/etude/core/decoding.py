@@ -6,7 +6,9 @@ from pydantic import Field, model_validator
 
 from etude.core.settings import Settings
 
-COMMON_KEYS = {"max_tokens", "temperature", "top_p", "top_k"}
+TRUNCATION_KEYS = ("min_p", "top_k", "top_p")
+"""In the order in which they act, which is vLLM's."""
+COMMON_KEYS = {"max_tokens", "temperature", *TRUNCATION_KEYS}
 """Those of every model. The rest are for diffusion."""
 _ONLY_FOR = {
     "order_temperature": "dream",
@@ -28,6 +30,8 @@ class Decoding(Settings):
     """Draw from the likeliest tokens that hold this much probability."""
     top_k: int = Field(0, ge=0)
     """Draw from this many of the likeliest tokens; 0 is all."""
+    min_p: float = Field(0.0, ge=0, lt=1)
+    """Draw from the tokens with at least this share of the likeliest one's probability."""
 
     steps: int | None = Field(None, ge=1)
     """Denoising steps, shared equally among the blocks. By default, half of `max_tokens`."""
@@ -51,6 +55,11 @@ class Decoding(Settings):
     """LLaDA2.1's sampler: the most passes that a block gets after its last mask is gone."""
     least_reveals: int = Field(1, ge=1)
     """LLaDA2.1's sampler: the fewest masks that a pass reveals."""
+
+    @property
+    def truncates(self) -> bool:
+        """Whether some tokens are ruled out before each draw."""
+        return self.top_p < 1 or self.top_k > 0 or self.min_p > 0
 
     def diffusion_keys(self) -> list[str]:
         """The settings in use that mean nothing to an autoregressive model."""

@@ -9,6 +9,8 @@ from etude.core.records import Tokens
 class Needs:
     """The loop supplies these in training, and turns off any fast path that would lose them."""
 
+    supports: bool = False
+    """Where sampling truncates, `Supports` records the tokens that each draw chose among."""
     whole_canvas: bool = False
     """Denoising goes on past a stop token until no mask is left."""
     left_to_right: bool = False

@@ -63,6 +63,10 @@ class Request:
     episode: int | None = None
     """Shared by requests of which each extends the last. The sampler may keep their cache until told to `forget`."""
 
+    @property
+    def records_supports(self) -> bool:
+        return self.needs.supports and self.decoding.truncates
+
 
 @dataclass(frozen=True, slots=True)
 class Generation:

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from etude.core.records import Tokens
 from etude.core.routing import Experts
+from etude.core.supports import Support
 
 MASK = -1
 """Stands for a masked position in a view or on a canvas. A diffusion model reads it as its own mask token."""
@@ -47,6 +48,10 @@ class View:
     """Where its attention blocks end in `tokens`, if they are uneven. The prompt then has the model's own blocks."""
     experts: Experts = ()
     """Those that a mixture chose in sampling, from the prompt's first token on, if it is to choose them again."""
+    supports: tuple[Support, ...] = ()
+    """For each position, the tokens that its log-prob is normalised over. By default, the whole vocabulary."""
+    untruncated: bool = False
+    """Whether to read the log-prob over the whole vocabulary too, beside that over `supports`."""
 
     def under(self, parameters: Parameters) -> "View":
         return replace(self, parameters=parameters)

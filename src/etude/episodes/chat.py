@@ -36,7 +36,7 @@ class ChatEpisodes:
 
     async def attempt(self, problem: Problem, decoding: Decoding, seeds: Sequence[int]) -> list[Rollout]:
         settings = {"model": self.endpoint.model, **decoding.model_dump(include={"max_tokens", "temperature", "top_p"})}
-        settings |= {"top_k": decoding.top_k} if decoding.top_k else {}
+        settings |= decoding.model_dump(include={"top_k", "min_p"}, exclude_defaults=True)  # not in OpenAI's own API
         async with self.endpoint.client(self.address) as client:
 
             async def ask(turn: Mapping[str, Any]) -> Any:

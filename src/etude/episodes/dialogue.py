@@ -10,6 +10,7 @@ from etude.core.protocols import Codec, Request, Sampler
 from etude.core.randomness import derive_seed
 from etude.core.records import Completion, Finish, Prompt, Rollout, Tokens, Verdict
 from etude.core.routing import Routes
+from etude.core.supports import Supports
 from etude.episodes.tool_formats import FORMATS, Plain, json_call
 from etude.episodes.turns import Speech, clipped
 from etude.tasks.prompts import messages_of
@@ -92,8 +93,10 @@ class Dialogue:
         self._logprobs += [0.0] * given + list(generation.logprobs)
         self._versions += list(generation.versions[:1]) * given + list(generation.versions)
         self._passes += generation.passes
-        routes = self._extras.get(Routes)
+        routes, supports = self._extras.get(Routes), self._extras.get(Supports)
         self._extras |= generation.extras
+        if isinstance(supports, Supports):
+            self._extras[Supports] = Supports(supports.each + generation.extras[Supports].each)
         if isinstance(routes, Routes):
             self._extras[Routes] = routes.extended(generation.extras[Routes], len(prompt) + len(generation.tokens))
         self._texts.append(dialect.codec.decode(generation.tokens))

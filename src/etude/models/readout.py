@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from etude.core.supports import Support, expand
 from etude.core.views import View
 from etude.models.network import Network
 
@@ -28,6 +29,8 @@ class Scores:
     """Under `top_k`, the tokens that `logprobs` are of."""
     top_logits: Tensor | None = None
     """Under `top_k`, each position's largest logit."""
+    untruncated: Tensor | None = None
+    """If the view asked: `logprobs` as they are over the whole vocabulary."""
 
     def detach(self) -> "Scores":
         return Scores(self.logprobs.detach())
@@ -66,37 +69,60 @@ def _targets(network: Network, states: Tensor, views: Sequence[View], rows: int,
     temperatures = _temperatures(views, states.device)
     is_tempered = any(view.temperature != 1 for view in views)
     with_entropy = any(view.entropy for view in views)
+    with_untruncated = any(view.untruncated for view in views)
+    supports = [support for view in views for support in view.supports or [b""] * len(view.positions)]
 
     def logits_of(states: Tensor, temperatures: Tensor) -> Tensor:
         logits = network.logits(states)
         return logits.float() / temperatures if is_tempered else logits
 
-    def plain(states: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
+    def plain(states: Tensor, targets: Tensor, temperatures: Tensor, supports: Sequence[Support]) -> Tensor:
+        """Columns: the targets' log-probs; then, if asked for, their untruncated ones and the entropy."""
         logprobs = logits_of(states, temperatures).log_softmax(-1, dtype=torch.float32)
-        chosen = logprobs.gather(-1, targets)
+        chosen = untruncated = logprobs.gather(-1, targets)
+        if any(supports):
+            chosen = chosen - _within(supports, logprobs, targets).logsumexp(-1, keepdim=True)
         if is_centred:
             chosen = chosen - logprobs.mean(-1, keepdim=True)
-        if not with_entropy:
-            return chosen
-        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1, keepdim=True)
-        return torch.cat([chosen, entropy], dim=-1)
+        columns = [chosen, untruncated] if with_untruncated else [chosen]
+        if with_entropy:
+            columns.append(-(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1, keepdim=True))
+        return torch.cat(columns, dim=-1)
 
-    def linearised(states: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
+    def linearised(states: Tensor, targets: Tensor, temperatures: Tensor, supports: Sequence[Support]) -> Tensor:
         """A log-prob that depends on nothing trained but its own state needs only its slope there, taken now."""
         point = states.detach().requires_grad_()
         logits = logits_of(point, temperatures)
-        logprobs = logits.detach().log_softmax(-1, dtype=torch.float32)
+        logprobs = _within(supports, logits.detach(), targets).log_softmax(-1, dtype=torch.float32)
         chosen = logprobs.gather(-1, targets)
         surplus = logprobs.exp_().scatter_(-1, targets, chosen.expm1())  # softmax - one-hot
         [descent] = torch.autograd.grad(logits, point, surplus.to(logits.dtype))
         return chosen - ((states - states.detach()).float() * descent).sum(-1, keepdim=True)
 
     recomputed = functools.partial(checkpoint, plain, use_reentrant=False, preserve_rng_state=False)
-    is_one_logprob = width == 1 and not is_centred and not with_entropy
+    is_one_logprob = width == 1 and not is_centred and not with_entropy and not with_untruncated
     score = linearised if frozen_head and states.requires_grad and is_one_logprob else recomputed
-    read = torch.cat(list(map(score, states.split(rows), targets.split(rows), temperatures.split(rows))))
-    logprobs = read[:, :width].flatten().split([len(view.targets) for view in views])
-    return list(map(Scores, logprobs, read[:, -1].split(_sizes(views)) if with_entropy else itertools.repeat(None)))
+    chunks = (supports[start : start + rows] for start in itertools.count(0, rows))
+    read = torch.cat(list(map(score, states.split(rows), targets.split(rows), temperatures.split(rows), chunks)))
+    return [
+        Scores(
+            own[:, :width].flatten(),
+            entropy=own[:, -1] if with_entropy else None,
+            untruncated=own[:, width : 2 * width].flatten() if with_untruncated else None,
+        )
+        for own in read.split(_sizes(views))
+    ]
+
+
+def _within(supports: Sequence[Support], logits: Tensor, targets: Tensor) -> Tensor:
+    """[positions, vocabulary] logits, with -inf outside each position's support. A target is always inside."""
+    if not any(supports):
+        return logits
+    vocabulary = logits.shape[-1]
+    bitmaps = torch.from_numpy(expand(supports, vocabulary)).to(logits.device)
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    kept = (bitmaps[..., None] & bits).bool().flatten(1)[:, :vocabulary]
+    return logits.where(kept.scatter(-1, targets, True), -torch.inf)
 
 
 @torch.no_grad()

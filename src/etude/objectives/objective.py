@@ -177,6 +177,12 @@ class Objective(Component):
 
     def _views(self, share: Share, parameters: Parameters) -> list[View]:
         views = share.under(parameters).views
+        # The KL term compares whole distributions. Within the support, a policy that has collapsed onto one token
+        # would seem equal to its reference, since both give that token probability 1 there.
+        if parameters is Parameters.REFERENCE:
+            views = [replace(view, supports=()) for view in views]
+        elif self.kl:
+            views = [replace(view, untruncated=bool(view.supports)) for view in views]
         return [replace(view, parameters=parameters, entropy=bool(self.entropy_bonus)) for view in views]
 
     def _loss(self, shares: Sequence[Share], views: Sequence[Views], scores: Mapping[View, Scores]) -> Loss:
@@ -204,7 +210,8 @@ class Objective(Component):
             weights, metrics["is_oob_ratio"] = self.correction.weights(row.old, sampler)
             losses = losses * weights
         if self.kl:
-            divergence = self.kl.divergence(row.current, share.combined(read, Parameters.REFERENCE), row.span)
+            current = share.untruncated(read) if estimate.views[0].supports else row.current
+            divergence = self.kl.divergence(current, share.combined(read, Parameters.REFERENCE), row.span)
             metrics["kl"] = estimate.kl_weight * divergence
             losses = losses + self.kl.weights(row.current, row.old, sampler) * metrics["kl"]
         total = losses.sum() if estimate.weights is None else losses @ estimate.weights.to(losses.device)

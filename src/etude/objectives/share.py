@@ -36,6 +36,11 @@ class Share:
     def combined(self, read: Read, parameters: Parameters) -> Tensor:
         return self.under(parameters).combine([each.logprobs for each in read[parameters]])
 
+    def untruncated(self, read: Read) -> Tensor:
+        """The current estimate over the whole vocabulary, whatever sampling kept of it."""
+        scores = read[Parameters.CURRENT]
+        return self.estimate.combine([own.logprobs if own.untruncated is None else own.untruncated for own in scores])
+
     def row(self, read: Read, on_policy: bool) -> Row:
         estimate, newest = self.estimate, Parameters.CURRENT if Parameters.CURRENT in read else Parameters.OLD
         current = self.combined(read, newest)

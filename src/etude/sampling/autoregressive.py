@@ -13,11 +13,12 @@ from etude.core.decoding import Decoding
 from etude.core.protocols import Generation
 from etude.core.records import Finish, Tokens
 from etude.core.routing import Experts, Routes
+from etude.core.supports import Support, Supports, bitmap_bytes, compress
 from etude.models.causal.network import CausalNetwork
 from etude.models.causal.routers import as_bytes
 from etude.models.codec import TokenizerCodec
 from etude.sampling.batcher import Job
-from etude.sampling.draw import check_finite, draw
+from etude.sampling.draw import as_bitmaps, check_finite, draw
 from etude.sampling.model_cache import ModelCache
 from etude.sampling.shared_cache import SharedCache
 from etude.sampling.shelf import fill_gaps
@@ -61,6 +62,8 @@ class _Row:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.experts = list(experts)
+        self.records_supports = job.request.records_supports
+        self.supports: list[Support] = []
         self.finish: Finish | None = None
 
 
@@ -69,6 +72,8 @@ class _Drawn(NamedTuple):
 
     tokens: Tensor
     logprobs: Tensor
+    bitmaps: Tensor | None
+    """Of the tokens that truncation kept, if any row records them."""
     experts: Tensor | None
     """Of the tokens before, for the rows that had one: [rows, 1, routers * chosen]."""
 
@@ -124,34 +129,42 @@ class AutoregressiveEngine:
         self._rows += (_Row(job, own, self._codec.context) for job, own in zip(new + known, experts, strict=True))
         return [states for states, _ in fed]
 
-    def _draw(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def _draw(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         alike: dict[Decoding, list[int]] = defaultdict(list)
         for index, row in enumerate(self._rows):
             alike[row.job.request.decoding].append(index)
         uniforms = send([row.random.random() for row in self._rows], self._device)
+        records = any(row.records_supports for row in self._rows)
         if len(alike) == 1:
-            return draw(logits, uniforms, *alike)
+            tokens, logprobs, kept = draw(logits, uniforms, *alike)
+            return tokens, logprobs, as_bitmaps(kept) if records and kept is not None else None
         tokens, logprobs = torch.empty_like(uniforms, dtype=torch.long), torch.empty_like(uniforms)
+        bitmaps = tokens.new_zeros(len(tokens), bitmap_bytes(logits.shape[-1]), dtype=torch.uint8) if records else None
         for decoding, indices in alike.items():
             rows = send(indices, self._device)
-            tokens[rows], logprobs[rows] = draw(logits[rows], uniforms[rows], decoding)
-        return tokens, logprobs
+            tokens[rows], logprobs[rows], kept = draw(logits[rows], uniforms[rows], decoding)
+            if bitmaps is not None and kept is not None:
+                bitmaps[rows] = as_bitmaps(kept)
+        return tokens, logprobs, bitmaps
 
     def _read(self) -> None:
         """Hands each row what was drawn for it, up to its end."""
-        tokens, logprobs, experts = zip(*self._unread, strict=True)
+        tokens, logprobs, bitmaps, experts = zip(*self._unread, strict=True)
         self._unread = []
         routed = [each for each in experts if each is not None]
         chosen = iter(as_bytes(torch.cat(routed).flatten(0, 1)) if routed else ())
-        passes = zip(experts, torch.stack(tokens).tolist(), torch.stack(logprobs).tolist(), strict=True)
-        for fed, drawn, scores in passes:
+        passes = zip(experts, torch.stack(tokens).tolist(), torch.stack(logprobs).tolist(), bitmaps, strict=True)
+        for fed, drawn, scores, kept in passes:
+            supports = [] if kept is None else compress(kept.cpu().numpy())
             own = itertools.islice(chosen, 0 if fed is None else len(fed))
-            for row, token, logprob, before in itertools.zip_longest(self._rows, drawn, scores, own):
+            for row, token, logprob, support, before in itertools.zip_longest(self._rows, drawn, scores, supports, own):
                 if row.finish:
                     continue
                 check_finite([logprob])
                 row.tokens.append(token)
                 row.logprobs.append(logprob)
+                if row.records_supports:
+                    row.supports.append(support)
                 if before:
                     row.experts.append(before)
                 row.finish = self._finish(row)
@@ -164,6 +177,8 @@ class AutoregressiveEngine:
                 continue
             length = len(row.tokens)
             extras: dict[type, Any] = {Routes: Routes(tuple(row.experts))} if row.experts else {}
+            if row.supports:
+                extras[Supports] = Supports(tuple(row.supports))
             generation = Generation(
                 tuple(row.tokens), row.logprobs, [self._version] * length, row.finish, length, extras
             )

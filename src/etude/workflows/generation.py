@@ -37,8 +37,8 @@ class GenerateSettings(Settings):
 
     @model_validator(mode="after")
     def _refuse_idle_settings(self) -> Self:
-        if self.sampling.temperature == 0 and (self.sampling.top_p < 1 or self.sampling.top_k):
-            raise ValueError("top_p and top_k do nothing under greedy decoding. Raise sampling.temperature.")
+        if self.sampling.temperature == 0 and self.sampling.truncates:
+            raise ValueError("greedy decoding has no use for top_p, top_k or min_p. Raise sampling.temperature.")
         return self
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.blocks.schedule import Schedule
+from etude.core.decoding import TRUNCATION_KEYS
 from etude.core.errors import EtudeError, nearest
 from etude.core.paths import anchor_source
 from etude.runs.lineage import is_checkpoint
@@ -11,7 +12,7 @@ from etude.runs.run import RunFolder, locate_model
 
 RUNS = Path("runs")
 _PROMPTING = ("chat", "chat_options", "context", "quantise", "tool_format", "describe_tools")
-_RANDOMNESS = ("temperature", "top_p", "top_k")
+_RANDOMNESS = ("temperature", *TRUNCATION_KEYS)
 
 
 def model_table(model: str | Path, checkpoint: str | int | None = None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from etude.blocks.named.fixed import Fixed
 from etude.blocks.schedule import Schedule
-from etude.core.decoding import Decoding
+from etude.core.decoding import TRUNCATION_KEYS, Decoding
 from etude.core.errors import EtudeError
 from etude.core.settings import Settings
 from etude.core.wording import counted
@@ -50,13 +50,16 @@ class Evaluation(Settings):
     """Attempts at each problem."""
     temperature: float = Field(0.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
+    """Like `top_k` and `min_p`, as in `sampling`, whose own values do not apply here."""
+    top_k: int = Field(0, ge=0)
+    min_p: float = Field(0.0, ge=0, lt=1)
     max_tokens: int | None = Field(None, ge=1)
     """By default, `sampling.max_tokens`."""
 
     @model_validator(mode="after")
     def _refuse_idle_settings(self) -> Self:
-        if self.temperature == 0 and (self.samples > 1 or self.top_p < 1):
-            raise ValueError("samples and top_p do nothing under greedy decoding. Raise eval.temperature.")
+        if self.temperature == 0 and (self.samples > 1 or self.decoding(Decoding()).truncates):
+            raise ValueError("greedy decoding has no use for samples, top_p, top_k or min_p. Raise eval.temperature.")
         if self.metric not in (
             metrics := ["pass@1", *[f"pass{sign}{self.samples}" for sign in "@^" if self.samples > 1]]
         ):
@@ -67,7 +70,7 @@ class Evaluation(Settings):
         return step >= self.first and (step - self.first) % self.every == 0
 
     def decoding(self, training: Decoding) -> Decoding:
-        changes = {"temperature": self.temperature, "top_p": self.top_p}
+        changes = self.model_dump(include={"temperature", *TRUNCATION_KEYS})
         return training.model_copy(update={**changes, "max_tokens": self.max_tokens or training.max_tokens})
 
 
@@ -141,17 +144,19 @@ class Recipe(Settings):
         if denoises and self.model.replay_routing:
             raise EtudeError("model.replay_routing is for autoregressive models: other masks choose other experts.")
         objective = D1() if denoises and "objective" not in self.model_fields_set else self.objective
+        objective = objective.suited_to(denoises)
+        if self.sampling.truncates and not objective.needs.supports:
+            raise EtudeError(
+                f"{_truncation(self.sampling)}: the {objective.estimator.name} estimator of {objective.name} scores "
+                "the whole vocabulary, so it would train another policy than the one sampled. Remove it; "
+                "evaluation has its own, under eval."
+            )
         stages = self.stages and {name: stage.suited_to(denoises) for name, stage in self.stages.items()}
-        return self.model_copy(update={"objective": objective.suited_to(denoises), "stages": stages})
+        return self.model_copy(update={"objective": objective, "stages": stages})
 
     @model_validator(mode="after")
     def _refuse_clashes(self) -> Self:
         objective, sampling = self.objective, self.sampling
-        if sampling.top_p < 1 or sampling.top_k:
-            raise ValueError(
-                "sampling.top_p and sampling.top_k would sample from another policy than the one trained. "
-                "Remove them; evaluation has eval.top_p."
-            )
         if self.update_in_flight and not self.max_lag:
             raise ValueError("update_in_flight does nothing unless max_lag is at least 1.")
         if self.parallel.experts > 1 and not self.is_sharded:
@@ -176,11 +181,19 @@ class Recipe(Settings):
                 raise ValueError(f"{objective.name} has no rewards for curriculum.{setting} to learn from. Remove it.")
             if sampling.temperature != 1:
                 raise ValueError(f"{objective.name} samples nothing, so sampling.temperature would do nothing.")
+            if sampling.truncates:
+                raise ValueError(f"{objective.name} samples nothing, so {_truncation(sampling)} would do nothing.")
         elif sampling.temperature == 0:
             raise ValueError("sampling.temperature is 0, so every rollout of a group would be the same. Raise it.")
+        elif sampling.top_k == 1:
+            raise ValueError("sampling.top_k is 1, so every rollout of a group would be the same. Raise it.")
         elif self.group_size == 1 and objective.advantage.baseline != "none":
             raise ValueError(f"{objective.name} compares the rollouts of a prompt, so group_size must be at least 2.")
         return self
+
+
+def _truncation(sampling: Decoding) -> str:
+    return ", ".join(f"sampling.{key}" for key in TRUNCATION_KEYS if sampling.is_changed(key))
 
 
 def _lacks_correction(objective: Objective) -> bool:

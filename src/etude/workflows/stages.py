@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from etude.core.decoding import TRUNCATION_KEYS, Decoding
 from etude.core.errors import EtudeError
 from etude.core.recipes import override
 from etude.core.settings import flatten
@@ -27,6 +28,7 @@ def stage_tables(table: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         whole, own = override(shared, changes), flatten(changes)
         if Objective.parse(whole.get("objective", "grpo"), f"stages.{name}.objective.").supervised:
             unsampled = {"group_size": 1, "sampling.temperature": 1.0}
+            unsampled |= {f"sampling.{key}": getattr(Decoding(), key) for key in TRUNCATION_KEYS}
             whole = override(whole, {key: value for key, value in unsampled.items() if key not in own})
             whole["curriculum"] = override({}, changes).get("curriculum", "shuffle")  # the run's may need rewards
         tables[name] = whole

@@ -138,7 +138,7 @@ def _load_loop(
     versions_kept = recipe.max_lag if recipe.objective.estimator.denoises else 0
     learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference, versions_kept, display.warn)
     sampler = (
-        RemoteSampler(policy, recipe.servers, run.path / "serving", display.warn)
+        RemoteSampler(policy, recipe.servers, run.path / "serving", display.warn, recipe.sampling)
         if recipe.servers
         else local_sampler(policy, recipe.sampler_batch)
     )

@@ -13,6 +13,7 @@ from etude.core.errors import DivergedError, EtudeError
 from etude.core.needs import Needs
 from etude.core.protocols import Request
 from etude.core.records import Finish
+from etude.core.supports import Supports
 from etude.sampling.local import local_sampler
 from etude.sampling.remote.sampler import RemoteSampler
 from etude.sampling.remote.settings import Servers
@@ -38,7 +39,7 @@ def with_sampler(policy, run, servers, work, warnings=None, **settings):
     async def session():
         table = Servers(addresses=[server.address for server in servers], **{"tolerance": 1e-3, **settings})
         warn = pytest.fail if warnings is None else warnings.append
-        async with contextlib.aclosing(RemoteSampler(policy, table, run / "serving", warn)) as sampler:
+        async with contextlib.aclosing(RemoteSampler(policy, table, run / "serving", warn, Decoding())) as sampler:
             await sampler.refresh(0)
             return await work(sampler)
 
@@ -73,6 +74,14 @@ def test_after_each_refit_a_server_samples_as_the_trainer_would(model, run, serv
 
     with_sampler(policy, run, [server], work)
     assert not (run / "serving").exists()
+
+
+def test_a_server_says_which_tokens_truncation_kept(model, run, server):
+    policy, decoding = tiny.policy(model()), Decoding(max_tokens=12, top_p=0.8, min_p=0.1)
+    requests = [Request((5,) * size, decoding, size, needs=Needs(supports=True)) for size in (3, 4, 254)]
+    generations = with_sampler(policy, run, [server], lambda each: assert_as_in_process(each, policy, 0, requests))
+    assert all(len(each.extras[Supports].each) == len(each.tokens) for each in generations)
+    assert generations[-1].finish is Finish.CONTEXT_FULL
 
 
 def test_a_completion_ends_where_the_context_does(model, run, server):

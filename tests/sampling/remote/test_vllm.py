@@ -14,8 +14,10 @@ from safetensors.torch import load_file
 
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
+from etude.core.needs import Needs
 from etude.core.protocols import Request
 from etude.core.records import Finish
+from etude.core.supports import Supports, support_of
 from etude.core.world import ALONE, World
 from etude.sampling.remote.nccl import NcclRefit, Receivers, checkpoint_weights
 from etude.sampling.remote.pool import Pool
@@ -83,10 +85,12 @@ def servers():
 
 @pytest.fixture
 def session(model, tmp_path):
-    def session(servers, work=None, policy=None, **settings):
+    def session(servers, work=None, policy=None, training=REQUEST.decoding, **settings):
         async def run():
             table = Servers(addresses=[server.address for server in servers], **{"tolerance": 99, **settings})
-            sampler = RemoteSampler(policy or tiny.policy(model()), table, tmp_path / "serving", lambda _: None)
+            sampler = RemoteSampler(
+                policy or tiny.policy(model()), table, tmp_path / "serving", lambda _: None, training
+            )
             async with contextlib.aclosing(sampler):
                 await sampler.refresh(4)
                 for server in servers:
@@ -123,6 +127,31 @@ def test_what_vllm_is_sent_and_how_its_answer_is_read(servers, session, model, t
     neutral |= {"frequency_penalty": 0, "watermarking": False, "ignore_eos": True, "stop_token_ids": [1, 2]}
     returned = {"logprobs": 0, "return_token_ids": True, "return_weight_versions": True}
     assert server.questions() == [asked | neutral | returned]
+
+
+def test_the_tokens_that_truncation_kept_are_read_from_the_likeliest(servers, session):
+    server, decoding = servers[0], Decoding(max_tokens=2, top_k=2, top_p=0.9)
+    first = {"token_id:7": -1.0, "token_id:40": -1.2, "token_id:3": -1.2, "token_id:0": -9999.0}
+    second = {"token_id:8": 0.0, "token_id:0": -9999.0, "token_id:1": -9999.0, "token_id:2": -9999.0}
+
+    async def work(sampler):
+        listed = {"token_logprobs": [-1.0, 0.0], "top_logprobs": [first, second]}
+        unlisted = listed | {"top_logprobs": [first, None]}
+        server.script["/v1/completions"] = [server.completion(logprobs=each) for each in (unlisted, listed)]
+        return await sampler.sample(replace(REQUEST, decoding=decoding, needs=Needs(supports=True)))
+
+    assert session([server], work).extras[Supports].each == (support_of([3, 7, 40]), support_of([8]))
+    asked = {"top_k": 2, "top_p": 0.9, "logprobs": 4, "return_tokens_as_token_ids": True}
+    assert server.questions()[-1].items() >= asked.items()
+
+
+def test_a_server_that_cannot_list_the_kept_tokens_is_refused_at_start_up(servers, session):
+    with pytest.raises(EtudeError, match=r"Set sampling\.top_k too"):
+        session(servers[:1], training=Decoding(top_p=0.9))
+    error = {"type": "BadRequestError", "message": "Requested sample logprobs of 40, which is greater than max allowed"}
+    servers[1].script["/v1/completions"] = [(400, {"error": error})]
+    with pytest.raises(EtudeError, match="--max-logprobs"):
+        session(servers[1:], training=Decoding(top_k=20))
 
 
 def test_passing_faults_are_retried_on_the_same_server(servers, session):

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from etude.core.needs import Needs
 from etude.core.records import Rollout
 from etude.core.routing import Routes
 from etude.core.settings import Component
+from etude.core.supports import Supports
 from etude.core.views import View
 from etude.models.readout import Scores
 
@@ -83,6 +84,7 @@ class Exact(Estimator):
     """An autoregressive model's log-probs, from one pass over the rollout."""
 
     denoises: ClassVar[bool] = False
+    needs: ClassVar[Needs] = Needs(supports=True)
 
     name: str = "exact"
 
@@ -91,4 +93,7 @@ class Exact(Estimator):
         targets = tuple(rollout.tokens[place] for place in positions)
         experts = rollout.extras.get(Routes, Routes()).experts
         view = View(rollout.prompt, rollout.tokens, positions, targets, temperature, experts=experts)
+        if Supports in rollout.extras:
+            at = dict(zip(np.flatnonzero(rollout.sampled).tolist(), rollout.extra(Supports).each, strict=True))
+            view = replace(view, supports=tuple(at.get(place, b"") for place in positions))
         return [Estimate([view], len(positions))]

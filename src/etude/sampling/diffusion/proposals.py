@@ -32,7 +32,7 @@ def propose(
             logits[:, stop] = -torch.inf
     belief = _belief(logits, decoding)
     logits[:, mask] = -torch.inf
-    tokens, logprobs = draw(logits, uniforms, decoding)
+    tokens, logprobs, _ = draw(logits, uniforms, decoding)
     if decoding.remasking == "margin":
         best, second = belief.topk(2).values.unbind(-1)
         confidences = best - second

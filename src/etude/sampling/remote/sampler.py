@@ -4,9 +4,12 @@ import asyncio
 import functools
 import secrets
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
+from etude.core.needs import Needs
 from etude.core.protocols import Generation, Request
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.policy import Policy
@@ -24,8 +27,11 @@ class RemoteSampler:
     A label names this launch as well as the version, which unmasks a server that has restarted or joined another run.
     """
 
-    def __init__(self, policy: Policy, settings: Servers, folder: Path, warn: Callable[[str], None]) -> None:
-        """`folder` is where refits are written. Nothing else may be kept in it."""
+    def __init__(
+        self, policy: Policy, settings: Servers, folder: Path, warn: Callable[[str], None], training: Decoding
+    ) -> None:
+        """`folder` is where refits are written, and may hold nothing else. `training` is the run's `sampling`."""
+        self._training = training
         self._policy = policy
         self._settings = settings
         self._denoises = isinstance(policy.network, DiffusionNetwork)
@@ -65,6 +71,8 @@ class RemoteSampler:
         body = wire.question(request, ADAPTER_NAME if self._policy.adapter else None, codec.stop_tokens, room)
         if server.is_etude:
             body["etude"], server.ended = wire.extension(request, server.ended), []
+        elif request.records_supports:
+            body |= wire.support_question(request.decoding, self._policy.network.vocabulary)
         return await server.complete(body, lambda choice: wire.generation(choice, request, version))
 
     async def _meet(self, server: Server) -> None:
@@ -73,6 +81,11 @@ class RemoteSampler:
             raise EtudeError(f"{server.address} is `etude serve`, which loads from a folder. Remove servers.refit.")
         if self._denoises and not server.is_etude:
             raise EtudeError(f"{server.address} is vLLM, which cannot sample a diffusion model. Use `etude serve`.")
+        if self._training.truncates and not self._training.top_k and not server.is_etude:
+            raise EtudeError(
+                f"{server.address} is vLLM, which can list the tokens that sampling.top_p or sampling.min_p kept only "
+                "if their number is bounded. Set sampling.top_k too, such as to 50."
+            )
 
     async def _probe(self, server: Server) -> list[Generation]:
         context = await server.get("/v1/models", lambda models: int(models["data"][0]["max_model_len"]))
@@ -81,4 +94,8 @@ class RemoteSampler:
                 f"The server {server.address} holds {context} tokens, and the run's context is "
                 f"{self._policy.codec.context}. Set model.context={context}, or raise the server's limit."
             )
-        return await asyncio.gather(*(self._ask(request, server) for request in agreement.probes(self._policy)))
+        probes = agreement.probes(self._policy)
+        if self._training.truncates:  # so that a server which cannot list what it kept is refused before the first step
+            brief = self._training.model_copy(update={"max_tokens": 1})
+            await self._ask(replace(probes[0], decoding=brief, needs=Needs(supports=True)), server)
+        return await asyncio.gather(*(self._ask(request, server) for request in probes))

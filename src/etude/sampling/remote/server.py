@@ -141,6 +141,8 @@ class Server:
         if response.is_server_error or status in (408, 429) or has_lost_adapter:
             return f"{path} answered {status} ({message})"
         remedy = _REMEDIES.get(status, "") if status == 401 or not self.is_etude else ""
+        if "sample logprobs" in message:
+            remedy = "Start vLLM with --max-logprobs at twice sampling.top_k, or more."
         raise EtudeError(f"The server {self.address} refuses {path} with {status}: {message} {remedy}".strip())
 
 

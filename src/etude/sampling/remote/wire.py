@@ -3,6 +3,7 @@
 The fields are vLLM's. What vLLM has no field for, such as blocks and traces, travels under the key `etude`.
 """
 
+import base64
 import dataclasses
 import functools
 import itertools
@@ -17,10 +18,11 @@ from etude.core.decoding import COMMON_KEYS, Decoding
 from etude.core.needs import Predictions
 from etude.core.protocols import Generation, Request
 from etude.core.records import Finish
+from etude.core.supports import Support, Supports, support_of
 
 Json = dict[str, Any]
 
-TRACES: dict[str, type] = {kind.__name__: kind for kind in (Denoising, Predictions)}
+TRACES: dict[str, type] = {kind.__name__: kind for kind in (Denoising, Predictions, Supports)}
 """The extras that a generation can carry. An answer can name no other type."""
 LEAST_LOGPROB = -9999.0
 """vLLM's floor, since JSON has no infinity."""
@@ -50,11 +52,11 @@ class Completion(BaseModel):
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
     seed: Annotated[int, Field(ge=0)] | None = None
     stop_token_ids: list[int] | None = None
     # These are spelt out, so that a checkpoint's or a server's own defaults cannot shape the sampling.
     ignore_eos: Literal[True] = True
-    min_p: Literal[0] = 0
     repetition_penalty: Literal[1] = 1
     presence_penalty: Literal[0] = 0
     frequency_penalty: Literal[0] = 0
@@ -79,6 +81,15 @@ def question(request: Request, model: str | None, stops: Collection[int], room: 
     return body.model_dump(exclude={"etude"}) | {"stop_token_ids": sorted(stops)}
 
 
+def support_question(decoding: Decoding, vocabulary: int) -> Json:
+    """Has vLLM list the likeliest tokens at each draw. Those that it ruled out have `LEAST_LOGPROB`.
+
+    It keeps every token that ties with the k-th, as is common in bfloat16, so twice as many are asked for. Its own
+    `--return-sampling-mask` is of no use here, since a server started so refuses greedy evaluation.
+    """
+    return {"logprobs": min(2 * decoding.top_k, vocabulary), "return_tokens_as_token_ids": True}
+
+
 def extension(request: Request, ended: Collection[int]) -> Json:
     return {
         "request": _REQUEST.dump_python(request, mode="json", exclude={"prompt", "decoding", "seed", "watch"}),
@@ -96,8 +107,10 @@ def choice(generation: Generation, text: str, label: Callable[[int], str]) -> Js
         start = end
     traces = {kind.__name__: trace for kind, trace in generation.extras.items()}
     own: Json = {"passes": generation.passes}
-    if traces:  # of a diffusion model, whose length does not tell which limit it met
-        own |= {"finish": generation.finish, "traces": to_jsonable_python(traces, fallback=_bounds)}
+    if traces:
+        own["traces"] = to_jsonable_python(traces, bytes_mode="base64", fallback=_bounds)
+    if Denoising in generation.extras:  # a canvas's length does not tell which limit it met
+        own["finish"] = generation.finish
     return {
         "index": 0,
         "text": text,
@@ -124,7 +137,17 @@ def generation(choice: Mapping[str, Any], request: Request, version: Callable[[s
     own = choice.get("etude", {})
     finish = Finish(own.get("finish", Finish.STOP if choice["finish_reason"] == "stop" else limit))
     extras = {TRACES[name]: _revive(TRACES[name], trace) for name, trace in own.get("traces", {}).items()}
+    if request.records_supports:
+        if Supports not in extras:
+            extras[Supports] = Supports(tuple(map(_listed_support, choice["logprobs"]["top_logprobs"])))
+        if (count := len(extras[Supports].each)) != len(tokens):
+            raise ValueError(f"it has {len(tokens)} tokens, and says what truncation kept for {count}")
     return Generation(tokens, logprobs, versions, finish, own.get("passes", len(tokens)), extras)
+
+
+def _listed_support(likeliest: Mapping[str, float]) -> Support:
+    kept = (name for name, logprob in dict(likeliest).items() if logprob > LEAST_LOGPROB)
+    return support_of([int(name.removeprefix("token_id:")) for name in kept])
 
 
 def _bounds(span: range) -> tuple[int, int]:
@@ -135,6 +158,8 @@ def _revive(kind: Any, value: Any) -> Any:
     """A trace, or a part of one, by its type hints. pydantic would do this but for ranges."""
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
         return kind(**{name: _revive(_hints(kind)[name], field) for name, field in value.items()})
+    if kind is bytes:
+        return base64.urlsafe_b64decode(value)
     if get_origin(kind) is tuple:
         inner = get_args(kind)[0]
         return tuple(value if inner in (int, float) else (_revive(inner, item) for item in value))

@@ -99,6 +99,8 @@ def _fixed_settings(settings: EvaluationSettings) -> Record:
     if settings.endpoint:
         del table["model"]["dtype"], table["endpoint"]["timeout"], table["endpoint"]["retries"]
     del table["model"]["device"], table["model"]["share_prompts"], table["sampling"]["max_tokens"]
+    if not settings.sampling.min_p:  # folders from before the setting existed lack it, and keep their names
+        del table["sampling"]["min_p"]
     free = ("checkpoint", "lengths", "block_sizes", "task", "tasks", "data", "sampler_batch")
     return {key: value for key, value in table.items() if key not in free}
 

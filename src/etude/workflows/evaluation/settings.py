@@ -79,8 +79,10 @@ class EvaluationSettings(Settings):
         if bool(self.task) == bool(self.tasks):
             raise ValueError("Give either one task (task.name=gsm8k) or several (tasks=gsm8k,math or tasks=suite).")
         sampling = self.sampling
-        if sampling.temperature == 0 and (self.samples > 1 or sampling.top_p < 1 or sampling.top_k):
-            raise ValueError("samples, top_p and top_k do nothing under greedy decoding. Raise sampling.temperature.")
+        if sampling.temperature == 0 and (self.samples > 1 or sampling.truncates):
+            raise ValueError(
+                "greedy decoding has no use for samples, top_p, top_k or min_p. Raise sampling.temperature."
+            )
         if (largest := max(self.block_sizes, default=0)) > (shortest := min(self.lengths or [sampling.max_tokens])):
             raise ValueError(f"block_sizes has {largest}, which is longer than a completion of {shortest} tokens.")
         return self
