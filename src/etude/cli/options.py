@@ -9,4 +9,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as sampling.max_tokens=64.", show_default=False),
 ]
+AcceptChanges = Annotated[
+    bool, typer.Option("--accept-changes", help="Resume although your code or optimizer.lr has changed.")
+]
 Checkpoint = Annotated[str | None, typer.Option(help="Of a run: latest, best or a step.", show_default="latest")]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from etude.cli.options import Overrides
+from etude.cli.options import AcceptChanges, Overrides
 from etude.core.errors import EtudeError
 from etude.core.wording import printable
 
@@ -23,6 +23,7 @@ def sweep(
     jobs: Annotated[
         int | None, typer.Option(min=1, max=1000, help="Cells at once.", show_default="one per GPU")
     ] = None,
+    accept_changes: AcceptChanges = False,
     slurm: Annotated[bool, typer.Option("--slurm", help="Write a Slurm array, and print its path.")] = False,
     table: Annotated[bool, typer.Option("--table", help="Print the table so far, and run nothing.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the cells' settings, and list them.")] = False,
@@ -37,7 +38,7 @@ def sweep(
 
     if slurm + table + dry_run > 1:
         raise EtudeError("--slurm, --table and --dry-run each do something else. Keep one.")
-    folder, display = SweepFolder(out or Path("sweeps", Path(name).stem)), Display()
+    folder, display = SweepFolder(out or Path("sweeps", Path(name).stem), accept_changes), Display()
     if table:
         print(Comparison.of(folder.outcomes()))
         return
@@ -51,7 +52,8 @@ def sweep(
             print(printable(f"{job.cell.name}  {state}"))
         has_failed = bool(faults)
     elif slurm:
-        if script := workflow.write_array(grid, chosen, folder, [name, *(overrides or [])], jobs, display):
+        arguments = [name, *(overrides or []), *["--accept-changes"] * accept_changes]
+        if script := workflow.write_array(grid, chosen, folder, arguments, jobs, display):
             print(script)
         display.note("Submit it with sbatch." if script else "No cell is left to run.")
         has_failed = False

@@ -1,12 +1,35 @@
-"""How the settings that a folder was begun with differ from those that it is given now."""
+"""How the settings and code that a folder was begun with differ from those that it is given now."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 from etude.core.paths import anchor_path
 from etude.core.settings import Settings, flatten
 
 UNSET = "unset"
+
+
+class Change(TypedDict):
+    """A line of a run's `changes.jsonl`."""
+
+    step: int
+    """The last step trained before the change."""
+    name: str
+    """A setting's key, or the name of a file of the user's code."""
+    before: Any
+    after: Any
+    """The setting's value, or the file's digest."""
+    affects_scores: bool
+    """If so, evaluations at `step` and later cannot be compared with earlier ones, nor rewards after `step`."""
+
+
+def edits(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    """Each file whose digest differs, with its digest then and now. Renaming a file is no edit."""
+    return {
+        name: (before.get(name, UNSET), digest)
+        for name, digest in now.items()
+        if (before[name] != digest if name in before else digest not in before.values())
+    }
 
 
 def changes(stored: Mapping[str, Any], given: Settings | Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from etude.runs import atomic
-from etude.runs.folder import Folder
+from etude.runs.folder import TASK_PACING, Folder
 from etude.runs.logs import Log
 
 _ATTEMPTS = re.compile(r"attempts/(?:step-(\d+)/)?tokens-(\d+)/(?:blocks-(\d+)/)?([^/.][^/]*)\.jsonl")
@@ -32,6 +32,7 @@ class Cell:
 
 class EvaluationFolder(Folder):
     kind: ClassVar[str] = "evaluation"
+    may_change: ClassVar[tuple[str, ...]] = tuple(f"tasks.*.{key}" for key in TASK_PACING)
 
     def attempts(self, cell: Cell) -> Log:
         step = "" if cell.step is None else f"step-{cell.step:06d}"

@@ -6,6 +6,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,6 +21,8 @@ from etude.runs.changes import changes
 
 FORMAT = 1
 LOCK = ".lock"
+TASK_PACING = ("timeout", "concurrency")
+"""A task's settings that say how its verifier is run, and not what it pays."""
 
 
 class Folder:
@@ -28,7 +31,7 @@ class Folder:
     may_rise: ClassVar[tuple[str, ...]] = ()
     """The settings that can be raised after the start."""
     may_change: ClassVar[tuple[str, ...]] = ()
-    """The settings and tables that say how the work is done and not what it is, in any stage."""
+    """The settings and tables that say how the work is done and not what it is, in any stage. `*` is any text."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -61,13 +64,9 @@ class Folder:
         self._read_marker()
         if not self.has_begun:
             return
-        refused = [
-            f"  {key}: {before!r} -> {now!r}"
-            for key, (before, now) in changes(self.config(), settings).items()
-            if not self._allows(key, before, now, is_final)
-        ]
-        if refused:
-            raise EtudeError("\n".join([f"{self.path} was begun with other settings:", *refused, self.remedy()]))
+        if refused := self._refused(changes(self.config(), settings), is_final):
+            lines = [f"  {key}: {before!r} -> {now!r}" for key, (before, now) in refused.items()]
+            raise EtudeError("\n".join([f"{self.path} was begun with other settings:", *lines, self.remedy()]))
 
     @contextmanager
     def claim(self, settings: Settings | Mapping[str, Any]) -> Iterator[None]:
@@ -97,26 +96,38 @@ class Folder:
         if changed := [name for name, value in fingerprints.items() if stored.get(name, value) != value]:
             raise EtudeError(f"Since {self.path} was begun, {' and '.join(changed)} changed. {self.remedy()}")
 
-    def begin(self, settings: Mapping[str, Any], fingerprints: Mapping[str, str]) -> None:
+    def begin(self, settings: Mapping[str, Any], fingerprints: Mapping[str, str], **facts: Any) -> None:
+        """`facts` are kept in the marker, beside the fingerprints."""
         atomic.sweep(self.path)
-        self.mark(fingerprints)
+        self.mark(fingerprints, **facts)
         atomic.write_text(self._config, tomli_w.dumps(settings))
 
-    def mark(self, fingerprints: Mapping[str, str]) -> None:
-        marker = {"format": FORMAT, "data": {**self._fingerprints(), **fingerprints}}
+    def mark(self, fingerprints: Mapping[str, str], **facts: Any) -> None:
+        marker = self._facts() | {"format": FORMAT, "data": {**self._fingerprints(), **fingerprints}, **facts}
         atomic.write_text(self._marker, json.dumps(marker, indent=2) + "\n")
+
+    @classmethod
+    def is_free(cls, key: str) -> bool:
+        """Whether a setting may take any value after the start."""
+        within_stage = re.sub(r"^stages\.[^.]+\.", "", key)
+        return any(fnmatchcase(f"{within_stage}.", f"{name}.*") for name in cls.may_change)
 
     def remedy(self) -> str:
         return "Choose another --out."
 
+    def _refused(self, changed: Mapping[str, tuple[Any, Any]], is_final: bool) -> dict[str, tuple[Any, Any]]:
+        return {key: values for key, values in changed.items() if not self._allows(key, *values, is_final)}
+
     def _allows(self, key: str, before: Any, now: Any, is_final: bool) -> bool:
         if key in self.may_rise and not is_final:
             return isinstance(before, int) and bool(now >= before)
-        within_stage = re.sub(r"^stages\.[^.]+\.", "", key)
-        return any(f"{within_stage}.".startswith(f"{name}.") for name in self.may_change)
+        return self.is_free(key)
 
     def _fingerprints(self) -> Mapping[str, str]:
-        return dict(self._read_marker()["data"]) if self.has_begun else {}
+        return dict(self._facts().get("data", {}))
+
+    def _facts(self) -> dict[str, Any]:
+        return self._read_marker() if self.has_begun else {}
 
     def _read_marker(self) -> dict[str, Any]:
         try:

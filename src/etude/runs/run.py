@@ -2,27 +2,46 @@
 
 import os
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from etude.core.errors import EtudeError
+from etude.core.settings import Settings
 from etude.runs import atomic, lineage
+from etude.runs.changes import Change, changes, edits
 from etude.runs.checkpoints import Checkpoints
-from etude.runs.folder import Folder
+from etude.runs.folder import TASK_PACING, Folder
 from etude.runs.logs import Log
+
+LEARNING_RATE = "optimizer.lr"
+SCORING = ("task", "blocks")
+"""The tables of a recipe whose code decides what a held-out attempt scores."""
+ACCEPTING = "--accept-changes (from Python, accept_changes=True)"
 
 
 class RunFolder(Folder):
     kind: ClassVar[str] = "run"
     may_rise: ClassVar[tuple[str, ...]] = ("steps",)
     may_change: ClassVar[tuple[str, ...]] = (
-        *("trackers", "parallel", "servers"),
+        *("checkpoint_every", "keep_checkpoints", "eval.every", "trackers", "parallel", "servers"),
         # The remedies for running out of memory or time, which would be of no use if they needed a new run.
-        *("micro_batch_tokens", "sampler_batch", "model.activation_checkpointing", "task.timeout"),
+        *(
+            "micro_batch_tokens",
+            "sampler_batch",
+            "model.activation_checkpointing",
+            "model.share_prompts",
+            "model.device",
+        ),
+        *(f"{task}.{key}" for task in ("task", "task.tasks.*") for key in TASK_PACING),
     )
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], accepts_changes: bool = False) -> None:
         super().__init__(path)
+        self.accepts_changes = accepts_changes
+        """Whether it may resume with edited code or a new learning rate."""
+        self.changes = Log(self.path / "changes.jsonl")
+        """A `Change` for each of those, in order."""
         self.metrics = Log(self.path / "metrics.jsonl")
         self.evals = Log(self.path / "evals.jsonl")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
@@ -36,7 +55,7 @@ class RunFolder(Folder):
         return Log(self.path / "rollouts" / f"eval-{step:06d}.jsonl")
 
     def stage(self, name: str) -> "RunFolder":
-        return RunFolder(self.path / "stages" / name)
+        return RunFolder(self.path / "stages" / name, self.accepts_changes)
 
     def starting_model(self, model: str) -> str:
         """Where the model of step 0 can be read, given its name in the recipe."""
@@ -53,14 +72,50 @@ class RunFolder(Folder):
                     lineage.copy_model(Path(located), draft)
         return str(self.start) if self.start.exists() else model
 
-    def resumable_step(self, checkpoint_every: int) -> int | None:
+    def resumable_step(self) -> int | None:
         """The latest checkpoint's step, or None if the run stopped before its first."""
         if steps := self.checkpoints.steps():
             self.checkpoints.check(steps[-1])
             return steps[-1]
-        if any(record["step"] > checkpoint_every for record in self.metrics):
+        if self.has_begun and max((own["step"] for own in self.metrics), default=0) > self.config()["checkpoint_every"]:
             raise EtudeError(f"{self.path} has lost its checkpoints, so it cannot resume. Choose another --out.")
         return None
+
+    def changes_at(self, step: int, recipe: Settings, code: Mapping[str, Mapping[str, str]]) -> list[Change]:
+        """What would change if the run went on from `step`. `code` holds the digests for each table of the recipe."""
+        found: dict[str, Change] = {}
+        # A run that was begun before digests were kept takes its code as it is now.
+        for table, stored in self._facts().get("code", {}).items():
+            for name, (before, after) in edits(stored, code.get(table, {})).items():
+                if name not in found or table in SCORING:
+                    found[name] = Change(
+                        step=step, name=name, before=before, after=after, affects_scores=table in SCORING
+                    )
+        if found and step and not self.accepts_changes:  # at step 0, the old code has taught the model nothing
+            raise EtudeError(
+                f"Since {self.path} was begun, {' and '.join(found)} changed. Undo the edit, or choose another --out. "
+                f"To go on with the new code, add {ACCEPTING}."
+            )
+        if self.has_begun and (rates := changes(self.config(), recipe).get(LEARNING_RATE)):
+            before, after = rates
+            found[LEARNING_RATE] = Change(
+                step=step, name=LEARNING_RATE, before=before, after=after, affects_scores=False
+            )
+        # Those made at a later checkpoint, which has since been removed, now take effect here.
+        undone = [Change(**{**change, "step": step}) for change in self.changes if change["step"] > step]
+        return [*undone, *found.values()]
+
+    def record(self, step: int, new: Sequence[Change]) -> None:
+        """Logs changes made at `step`. If they affect scores, its evaluation is set aside, to be made again."""
+        if any(change["affects_scores"] for change in new):
+            for log in (self.evals, self.eval_attempts(step)):
+                if old := [record for record in log if record.get("step", step) == step]:
+                    Log(self.path / "superseded" / log.path.name).append(old)
+        kept = [change for change in self.changes if change["step"] <= step]
+        if step:
+            kept += [dict(change) for change in new if change not in kept]  # a start that was killed may have logged it
+        with atomic.replacing(self.changes.path) as draft:
+            Log(draft).append(kept)
 
     def rewind(self, step: int, evaluated_step: int) -> None:
         """Forgets what was logged after a checkpoint, since it is about to happen again."""
@@ -74,7 +129,16 @@ class RunFolder(Folder):
 
     def remedy(self) -> str:
         going_on = f"; to go on from its weights, also set model.name={self.path}" if self.checkpoints.steps() else "."
-        return f"A run can only be given more steps. To start afresh, choose another --out{going_on}"
+        return (
+            f"A run can be given more steps, and with {ACCEPTING} another {LEARNING_RATE}. "
+            f"To start afresh, choose another --out{going_on}"
+        )
+
+    def _refused(self, changed: Mapping[str, tuple[Any, Any]], is_final: bool) -> dict[str, tuple[Any, Any]]:
+        refused = super()._refused(changed, is_final)
+        rates = changed.get(LEARNING_RATE) if self.accepts_changes else None
+        # A finished stage may inherit the run's new rate, but a new one of its own could not take effect.
+        return {key: values for key, values in refused.items() if not (key.endswith(LEARNING_RATE) and values == rates)}
 
 
 def locate_model(name: str, checkpoint: str | int | None = None) -> str:

@@ -26,7 +26,7 @@ class GridCell:
     axes: Mapping[str, str]
     """Each axis, and the label of this cell's value on it."""
     digest: str
-    """Of its settings. An outcome under other settings does not count."""
+    """Of its settings and the user's code. An outcome under others does not count."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,10 @@ class Outcome:
 class SweepFolder(Folder):
     kind: ClassVar[str] = "sweep"
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], accepts_changes: bool = False) -> None:
         super().__init__(path)
+        self.accepts_changes = accepts_changes
+        """Handed to its runs."""
         self._index = self.path / "cells.json"
 
     def cells(self) -> list[GridCell]:
@@ -62,7 +64,7 @@ class SweepFolder(Folder):
 
     def run(self, cell: GridCell) -> RunFolder:
         """It does not exist if the cell only evaluates, or has not begun."""
-        return RunFolder(self.cell_path(cell) / "run")
+        return RunFolder(self.cell_path(cell) / "run", self.accepts_changes)
 
     def log(self, cell: GridCell) -> Path:
         return self.cell_path(cell) / "log.txt"

@@ -72,6 +72,7 @@ def train(
     test_rows: Iterable[Row] | str | Path | Literal[False] | None = None,
     reward: Callable[..., Any] | str | None = None,
     out: str | Path | None = None,
+    accept_changes: bool = False,
     quiet: bool = False,
     **settings: Any,
 ) -> Run:
@@ -83,6 +84,7 @@ def train(
         test_rows: Held-out rows. By default a share of `rows` is held out, and with `False` none.
         reward: A function of `(completion, row)`, one written for TRL, or a built-in verifier's name.
         out: The run's folder. By default a new one under `runs/`.
+        accept_changes: Resume although your code or `optimizer.lr` has changed. The run records the change.
         quiet: Show no progress.
         settings: Any of a recipe's keys, such as `model="…"`, `steps=20` or `sampling={"max_tokens": 64}`.
     """
@@ -93,7 +95,7 @@ def train(
         table = override({"task": {}, **table}, {"task.name": "custom"} | task if is_custom else task)
     resolved = Recipe.resolve(table)
     out = out or _new_folder(RUNS, resolved.model.device)
-    training.train(resolved, RunFolder(out), quiet)
+    training.train(resolved, RunFolder(out, accept_changes), quiet)
     return Run(out)
 
 

@@ -12,6 +12,7 @@ from etude.core.errors import EtudeError
 from etude.core.protocols import Stateful
 from etude.core.randomness import derive_seed
 from etude.core.records import Problem
+from etude.core.settings import Component
 from etude.core.world import World
 from etude.curricula.coordinator import Coordinator
 from etude.learner.learner import Learner
@@ -22,8 +23,10 @@ from etude.models.loading import denoises, load_policy, reopened
 from etude.models.policy import Policy
 from etude.models.sharding import Sharding
 from etude.report.terminal import Display, TrainingDisplay
+from etude.runs.changes import Change
 from etude.runs.checkpoints import OPTIMIZER
 from etude.runs.run import RunFolder
+from etude.runs.user_code import code_digests
 from etude.sampling.local import local_sampler
 from etude.sampling.remote.sampler import RemoteSampler
 from etude.tasks.overlap import fingerprint, overlap
@@ -107,10 +110,15 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
         if start == model and Path(model).is_absolute() and (recipe.model.lora or recipe.objective.needs_reference):
             data["the starting model"] = model_fingerprint(start)  # checkpoints do not hold it
         run.check_data(data)
+        saved_step = world.lead(run.resumable_step)
+        code = world.lead(lambda: {key: code_digests(own) for key, own in recipe if isinstance(own, Component)})
+        changes = world.lead(lambda: run.changes_at(saved_step or 0, recipe, code))
 
         display.note(describe(recipe.model_copy(update={"model": reopened(recipe.model, start)}), world.size))
-        loop = _load_loop(recipe, start, problems, held_out, coordinator, journal)
-        world.lead(lambda: run.begin(recipe.to_table(), data))
+        loop = _load_loop(recipe, start, saved_step, problems, held_out, coordinator, journal)
+        if changes and saved_step is not None:
+            _take_changes(loop, changes)
+        world.lead(lambda: run.begin(recipe.to_table(), data, code=code))
         world.lead(lambda: run.rewind(loop.progress.step, loop.progress.evaluated_step))
 
         stack.enter_context(display)
@@ -119,9 +127,21 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
         loop.pipeline.interruption.run(loop.train())
 
 
+def _take_changes(loop: Loop, changes: Sequence[Change]) -> None:
+    """Before the new settings and digests are stored, so that a start which is killed here finds the changes again."""
+    journal, progress = loop.journal, loop.progress
+    journal.world.lead(lambda: journal.run.record(progress.step, changes))
+    journal.display.note(f"Changed after step {progress.step}: {', '.join(change['name'] for change in changes)}.")
+    if any(change["affects_scores"] for change in changes):
+        best_step = progress.best_step
+        progress.forget_scores()
+        loop.saver.save(progress.step, best_step)
+
+
 def _load_loop(
     recipe: Recipe,
     start: str,
+    saved_step: int | None,
     problems: Sequence[Problem],
     held_out: Sequence[Problem],
     coordinator: Coordinator,
@@ -129,7 +149,6 @@ def _load_loop(
 ) -> Loop:
     """The loop as it was at the run's latest checkpoint, or at step 0. Writes nothing."""
     run, world, display = journal.run, journal.world, journal.display
-    saved_step = world.lead(lambda: run.resumable_step(recipe.checkpoint_every))
     checkpoint = None if saved_step is None else run.checkpoints.path(saved_step)
     policy, reference = _load_weights(recipe, start, checkpoint, world)
     if recipe.model.share_prompts and not policy.network.shares_prompts and not recipe.objective.estimator.denoises:

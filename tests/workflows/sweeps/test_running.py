@@ -85,6 +85,27 @@ def test_a_sweep_goes_on_past_failures_and_ends_in_one_table(grid):
     assert "r1_seed-0  pending" in command(grid, axis, "steps=3", "--dry-run").stdout
 
 
+def test_an_edited_reward_is_refused_in_a_cell_that_was_done_unless_it_is_accepted(grid, monkeypatch):
+    def in_this_process(jobs, work, free):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "dup2", lambda *descriptors: None)
+            for stream in (sys.stdout, sys.stderr):
+                patch.setattr(stream, "fileno", lambda: 0, raising=False)
+            yield from [(job, work(job)) for job in jobs]
+
+    monkeypatch.setattr(workers, "run_all", in_this_process)
+    assert "100.0" in command(grid, "--cells", FIRST).stdout
+    (grid.parent / "reward.py").write_text("def reward(completion, row): return False")
+    refused = command(grid, "--cells", FIRST)
+    assert (refused.exit_code, "reward.py changed" in refused.stdout, "100.0" in refused.stdout) == (1, True, False)
+    accepted = command(grid, "--cells", FIRST, "--accept-changes")
+    folder = SweepFolder("sweeps/grid")
+    cell, outcome = folder.outcomes()[0]
+    assert (accepted.exit_code, outcome.rows[0]["pass@1"]) == (0, 0)
+    assert [change["name"] for change in folder.run(cell).changes] == ["reward.py"]
+    assert "--accept-changes" in Path(command(grid, "--slurm", "--accept-changes").stdout.strip()).read_text()
+
+
 def test_a_slurm_task_saves_when_told_to_stop_and_resumes(grid):
     """Runs the array's script as Slurm would: from elsewhere, with the task's number in its environment."""
     options = ["slurm.partition=short", "slurm.gres=false", "--slurm", "--jobs=3", "--out=all cells"]

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from etude.core.errors import EtudeError
+from etude.core.settings import flatten
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.identity import model_fingerprint
 from etude.report.accuracy import accuracy_by_domain
@@ -17,7 +18,8 @@ from etude.report.table import describe
 from etude.report.terminal import Display
 from etude.runs.evaluation import Cell, EvaluationFolder
 from etude.runs.logs import Record
-from etude.tasks.overlap import overlap
+from etude.runs.user_code import code_digests
+from etude.tasks.overlap import fingerprint, overlap
 from etude.tasks.problems import digest, domain_of
 from etude.workflows.evaluation import suite
 from etude.workflows.evaluation.own_task import training_rows
@@ -64,7 +66,8 @@ def carry_out(
         world.lead(lambda: EvaluationFolder(out).check(fixed))
     exams = suite.load(tasks, settings.split, settings.problems, bool(settings.tasks), display)
     leaks = _leaks(subject, exams, display) if settings.split == "test" else None
-    fingerprints = {key: value for label, exam in exams.items() for key, value in exam.fingerprints(label).items()}
+    fingerprints = {f"the rows of {label}": fingerprint(exam.split) for label, exam in exams.items()}
+    fingerprints |= world.lead(lambda: code_digests([tasks, settings.blocks]))
     weights = {step: model_fingerprint(name) for step, name in subject.models.items() if not settings.endpoint}
     # A run's checkpoints share a folder, so that later ones can join those already evaluated.
     folder = EvaluationFolder(out or _default_folder(fixed, fingerprints, weights.get(None)))
@@ -107,9 +110,10 @@ def _fixed_settings(settings: EvaluationSettings) -> Record:
 
 def _default_folder(fixed: Record, *fingerprints: object) -> Path:
     labels = list(fixed["tasks"])
+    shaping = {key: value for key, value in flatten(fixed).items() if not EvaluationFolder.is_free(key)}
     words = f"{Path(fixed['model']['name']).name[:60]}-{labels[0] if len(labels) == 1 else f'{len(labels)}-tasks'}"
     name = re.sub(r"[^\w.-]", "_", words)
-    return EVALS / f"{name}-{digest((fixed, fingerprints)) >> 32:08x}"
+    return EVALS / f"{name}-{digest((shaping, fingerprints)) >> 32:08x}"
 
 
 def _leaks(subject: Subject, exams: Mapping[str, Exam], display: Display) -> dict[str, Counter[str]] | None:

@@ -1,7 +1,6 @@
 """Chooses an evaluation's tasks and loads their problems, all before any model."""
 
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,15 +12,13 @@ from pydantic_core import to_jsonable_python
 
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Split, Verdict
-from etude.core.settings import flatten
 from etude.core.wording import counted
 from etude.report.terminal import Display
 from etude.runs.logs import Record
 from etude.tasks.bases.generated import PuzzleTask
 from etude.tasks.dataset import DatasetTask
 from etude.tasks.named.mix import Mix
-from etude.tasks.overlap import fingerprint
-from etude.tasks.problems import digest, domain_of
+from etude.tasks.problems import domain_of
 from etude.tasks.task import Task
 from etude.workflows import heldout
 
@@ -41,10 +38,6 @@ class Exam:
     """All the problems of the split that is evaluated."""
     problems: Sequence[Problem]
     """Those to attempt."""
-
-    def fingerprints(self, label: str) -> dict[str, str]:
-        code = digest([file.read_bytes() for file in _code_files(self.task)])
-        return {f"the rows of {label}": fingerprint(self.split), f"the code of {label}": f"{code:016x}"}
 
     def manifest(self, label: str) -> Iterator[Record]:
         """The problems to attempt, so that their attempts can be read without the task, its code or its downloads."""
@@ -120,12 +113,3 @@ def _pointed_at(task: DatasetTask, folder: Path, split: Split) -> Task:
     except EtudeError:
         return type(task).parse(given)
     return both
-
-
-def _code_files(task: Task) -> Iterator[Path]:
-    """The files of the user's own classes and verifiers, which `Task.check` has imported."""
-    for key, value in flatten(task.to_table()).items():
-        if key.rpartition(".")[2] in ("name", "verifier") and (where := str(value).rpartition(":")[0]):
-            file = where if where.endswith(".py") else getattr(sys.modules.get(where), "__file__", None)
-            if file:
-                yield Path(file)

@@ -41,8 +41,9 @@ def carry_out(job: Job, folder: SweepFolder) -> Outcome:
             training.train(recipe, run := folder.run(job.cell))
             model = str(run.path)
             gc.collect()  # frees the trained model before a checkpoint loads
-        # Named after its settings, so that the same run can be evaluated in another way later.
-        out = path / f"evaluation-{settings_digest(job.settings.get('evaluate', {}) if recipe else job.settings)[:8]}"
+        # Named after its settings and code, so that the same run can be evaluated in another way later.
+        evaluated = job.settings.get("evaluate", {}) if recipe else job.settings
+        out = path / f"evaluation-{settings_digest({**evaluated, **job.code})[:8]}"
         results = evaluation.carry_out(*resolve(model, None, changes), out, retry=True)
     except (EtudeError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -1,11 +1,12 @@
 """Reads a sweep: a recipe, and a `grid` of the settings that vary."""
 
+import functools
 import itertools
 import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from etude.core.errors import EtudeError, suggest
 from etude.core.recipes import SHIPPED, override, parse_overrides, read_recipe
 from etude.core.settings import flatten
 from etude.runs.sweep import GridCell
+from etude.runs.user_code import code_digests, references_in
 from etude.tasks.problems import digest
 
 SWEEPS = SHIPPED.with_name("sweeps")
@@ -27,6 +29,8 @@ class Job:
     cell: GridCell
     settings: Table
     """A recipe with an `evaluate` table or, where `train` is false, the settings of an evaluation."""
+    code: Mapping[str, str] = field(default_factory=dict)
+    """A digest of each of the user's files that they name."""
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,13 @@ def read_grid(sweep: str | Path, overrides: Mapping[str, Any]) -> Grid:
     if (count := math.prod(map(len, axes.values()))) > MOST_CELLS:
         raise EtudeError(f"The grid has {count:,} cells, and the limit is {MOST_CELLS:,}. Split it.")
 
-    jobs = []
+    jobs, code_of = [], functools.cache(code_digests)
     for choice in itertools.product(*axes.values()):
         settings, labels = base, dict(zip(axes, choice, strict=True))
         for changes in (*(axes[axis][labels[axis]] for axis in in_turn), last):
             settings = override(settings, changes)
-        jobs.append(Job(GridCell(_name(labels), labels, settings_digest(settings)), settings))
+        code = code_of(tuple(references_in(settings)))
+        jobs.append(Job(GridCell(_name(labels), labels, settings_digest({**settings, **code})), settings, code))
     [(name, copies)] = Counter(job.cell.name.casefold() for job in jobs).most_common(1)
     if copies > 1:
         raise EtudeError(f"Two cells would share the folder {name}. Give their values labels that differ more.")
