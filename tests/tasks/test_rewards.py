@@ -1,118 +1,137 @@
 import asyncio
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 from etude.core.errors import EtudeError
-from etude.core.records import Verdict
+from etude.core.records import Problem, Success, Verdict
+from etude.tasks.dataset import DatasetTask
 from etude.tasks.named.custom import Custom
+from etude.tasks.task import EpisodeResult, Task
+from etude.workflows.score import score
 
-CHAT = [{"role": "user", "content": "2 + 2?"}]
+STATED, INFERRED, UNKNOWN = Success
+ROW = {"prompt": "2 + 2?", "question": "2 + 2?", "answer": "#### 4"}
 
 
-def judge(verifier, prompt="2 + 2?", **settings):
-    task = Custom(train=[{"prompt": prompt, "gold": "4"}], verifier=verifier, **settings)
+def giving(value):
+    return lambda completion, row: value
+
+
+def verdict_of(verifier, completion="4", name="custom", **settings):
+    task = Task.parse({"name": name, "train": [ROW], "test": False, "verifier": verifier, **settings})
     task.check()
-    return task.judge(task.problems("train")[0], "4", (7, 8))
+    problem = task.problems("train")[0]
+    result = EpisodeResult(completion, (), task.judge_reply(problem, completion))
+    [verdict] = asyncio.run(task.judge_group(problem, [result]))
+    assert task.verify(problem, completion) == verdict
+    return verdict
 
 
 @pytest.mark.parametrize(
-    ("result", "verdict"),
+    ("values", "settings", "expected"),
     [
-        (True, Verdict(True, 1.0)),
-        (np.False_, Verdict(False, 0.0)),
-        (2, Verdict(True, 2.0)),
-        (np.float32(0.5), Verdict(False, 0.5)),
-        (Verdict(True, 0.25, {"steps": 3}), Verdict(True, 0.25, {"steps": 3.0})),
+        ([True], {}, (1, True, STATED)),
+        ([True], {"correct_at": 2}, (1, True, STATED)),
+        ([1.0], {}, (1, True, INFERRED)),
+        ([0.9], {}, (0.9, False, INFERRED)),
+        ([3.0], {}, (3, False, UNKNOWN)),
+        ([-1.0], {}, (-1, False, UNKNOWN)),
+        ([0.5], {"correct_at": 0.5}, (0.5, True, STATED)),
+        ([1.0, 0.0], {"reward_weights": [1, 2]}, (1, False, UNKNOWN)),
+        ([1.0, 0.0], {"reward_weights": [1, 2], "correct_at": 3}, (1, False, STATED)),
+        ([1.0, 1.0], {"reward_weights": [0.1, 0.7], "correct_at": 0.8}, (0.8, True, STATED)),
+        ([1.0, 1.0, 1.0], {"reward_weights": [0.1, 0.2, 0.7]}, (1, True, INFERRED)),
+        ([2.0, 0.0], {"reward_weights": [0.5, 0.5]}, (1, False, UNKNOWN)),
+        ([True, 0.0], {}, (1, False, UNKNOWN)),
+        ([True, False], {"reward_weights": [1, 2]}, (1, False, STATED)),
+        ([True, False], {"reward_weights": [1, -2]}, (1, True, STATED)),
+        ([0.5, Verdict(True, 2.0)], {}, (2.5, True, STATED)),
+        ([None, 1.0, float("nan")], {}, (1, True, INFERRED)),
     ],
 )
-def test_what_a_function_may_return(result, verdict):
-    assert judge(lambda completion, row: result) == verdict
+def test_the_sum_and_what_success_rests_on(values, settings, expected):
+    verdict = verdict_of([giving(value) for value in values], **settings)
+    assert (verdict.score, verdict.correct, verdict.success) == (pytest.approx(expected[0]), *expected[1:])
 
 
-def test_correct_at_applies_to_numbers_only():
-    assert judge(lambda completion, row: 0.5, correct_at=0.5).correct
-    assert judge(lambda completion, row: True, correct_at=2).correct
+def test_one_function_that_breaks_breaks_the_verdict():
+    assert "KeyError" in verdict_of([giving(1.0), lambda completion, row: row["absent"]]).error
 
 
-@pytest.mark.parametrize("result", [None, float("nan"), float("inf"), "1", [1], Verdict(True, float("nan"))])
-def test_no_number_is_a_broken_verdict(result):
-    assert "It must return" in judge(lambda completion, row: result).error
-    assert "It must return" in judge(lambda completions, **columns: [result]).error
+def test_each_reward_is_recorded_unweighted_under_a_name_of_its_own():
+    def brevity(completion, row):
+        return 0.25
+
+    verdict = verdict_of([brevity, giving(1), giving(None), giving(2)], reward_weights=[4, 1, 1, 1])
+    assert verdict.rewards == {"brevity": 0.25, "lambda": 1, "lambda_3": 2}
 
 
-def test_an_exception_is_a_broken_verdict_with_its_line():
-    assert "KeyError: 'absent' (" + __file__ in judge(lambda completion, row: row["absent"]).error
+@pytest.mark.parametrize(("name", "own"), [("gsm8k", "gsm8k"), ("custom", "number")])
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_built_in_verifier_is_a_term_and_decides_success(name, own, is_right):
+    completion = rf"\boxed{{{4 if is_right else 5}}}"
+    verdict = verdict_of([giving(5.0), own], completion, name, reward_weights=[1, 2])
+    assert (verdict.correct, verdict.score, verdict.success) == (is_right, 5 + 2 * is_right, STATED)
+    assert verdict.rewards == {"lambda": 5, own: is_right}
 
 
-@pytest.mark.parametrize(("prompt", "completion"), [("2 + 2?", "4"), (CHAT, [{"role": "assistant", "content": "4"}])])
-def test_a_function_for_trl_gets_what_trl_gives(prompt, completion):
-    seen = []
-
-    def reward(prompts, completions, completion_ids, gold, log_metric, **others):
-        seen.extend([prompts, completions, completion_ids, gold])
-        log_metric("length", 1)
-        return [1.0]
-
-    assert judge(reward, prompt, system="Ignored here.") == Verdict(True, 1.0, {"length": 1.0})
-    assert seen == [[prompt], [completion], [[7, 8]], ["4"]]
+def test_a_built_in_task_decides_success_also_when_it_gives_no_reward():
+    verdict = verdict_of(giving(0.25), r"\boxed{4}", "gsm8k")
+    assert (verdict.correct, verdict.score) == (True, 0.25)
 
 
-def test_an_async_function_with_only_the_columns_it_needs_keeps_one_loop():
-    loops = set()
-
-    async def reward(completions, gold):
-        loops.add(asyncio.get_running_loop())
-        return np.array([completions == gold])
-
-    assert judge(reward) == judge(reward) == Verdict.of(True)
-    assert len(loops) == 1
-
-
-def test_a_function_for_trl_must_return_one_reward():
-    assert "list of one" in judge(lambda completions, **columns: [1, 1]).error
-
-
-def test_a_function_of_another_shape_is_refused_before_training():
-    with pytest.raises(EtudeError, match=r"must take \(completion, row\)"):
-        judge(lambda completion: True)
-
-
-def test_a_python_object_that_loops_is_stopped():
-    stopped = threading.Event()
-
-    def reward(completion, row):
-        try:
-            while True:
-                pass
-        finally:
-            stopped.set()
-
-    assert "took more than 0.05 s" in judge(reward, timeout=0.05).error
-    assert stopped.wait(60)
-
-
-NAMED = """
-import os, signal, time
-
-def reward(completion, row):
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # Possible only in a main thread, and math-verify does it.
-    print("judging", completion)
-    acts = {"tower": lambda: 9**9**9**9, "sleep": lambda: time.sleep(999), "crash": lambda: os._exit(3)}
-    return acts.get(completion, lambda: completion == row["gold"])()
-"""
+def test_a_mix_asks_the_functions_of_the_problems_own_part():
+    parts = {"a": {"name": "custom", "train": [ROW], "verifier": lambda completions: [len(completions)] * 2}}
+    mix = Task.parse({"name": "mix", "tasks": parts})
+    verdicts = asyncio.run(mix.judge_group(mix.problems("train")[0], [EpisodeResult("", (), Verdict.of(False))] * 2))
+    assert [verdict.score for verdict in verdicts] == [2, 2]
 
 
 @pytest.mark.parametrize(
-    ("completion", "error"), [("tower", "took more"), ("sleep", "took more"), ("crash", "status 3")]
+    ("table", "message"),
+    [
+        ({"name": "gsm8k", "verifier": ["math", "a.py:f"]}, "'math' is neither file.py:function nor 'gsm8k'"),
+        ({"name": "gsm8k", "verifier": "a.py:f", "correct_at": 1}, "gsm8k decides what is correct"),
+        ({"name": "gsm8k", "verifier": "a.py:f", "format_reward": 1}, "format_reward would do nothing"),
+        ({"name": "gsm8k", "reward_weights": [1]}, "reward_weights would do nothing"),
+        ({"name": "custom", "verifier": ["math", "number"]}, "one built-in verifier at most"),
+        ({"name": "custom", "verifier": ["math", "math", "a.py:f"]}, "lists math twice"),
+        ({"name": "custom", "verifier": ["a.py:f", "a.py:g"], "reward_weights": 1}, "1 weights, and verifier 2"),
+        ({"name": "custom", "verifier": []}, "must be a name"),
+        ({"name": "custom", "verifier": False}, "cannot be turned off"),
+    ],
 )
-def test_a_named_function_is_killed_and_the_next_answer_is_judged(tmp_path, capsys, completion, error):
-    (tmp_path / "mine.py").write_text(NAMED)
-    task = Custom(train=[{"prompt": "?", "gold": "4"}], verifier=f"{tmp_path}/mine.py:reward", timeout=1)
-    with ThreadPoolExecutor(1) as pool:
-        broken, right = pool.map(task.judge, [task.problems("train")[0]] * 2, [completion, "4"])
-    assert error in broken.error
-    assert right == Verdict.of(True)
-    assert capsys.readouterr().err == "judging 4\n"
+def test_settings_that_cannot_work_are_refused(table, message):
+    with pytest.raises(EtudeError, match=message):
+        Task.parse(table)
+
+
+def test_a_users_task_may_give_these_settings_names_a_meaning_of_its_own():
+    class Mine(DatasetTask):
+        verifier: str = "strict"
+        timeout: int = 3
+
+        def question(self, row):
+            return "?"
+
+        def grade(self, completion, row):
+            return Verdict.of(self.verifier == "lenient")
+
+    assert Mine(verifier="lenient", timeout=5).verify(Problem("", "", "", {}), "").correct
+
+
+def test_a_subclass_that_defines_verify_has_the_last_word():
+    class Doubled(Custom):
+        def verify(self, problem, completion, tokens=()):
+            return Verdict(True, 2 * super().verify(problem, completion, tokens).score)
+
+    task, problem = Doubled(verifier=giving(0.25)), Problem("", "", "", ROW)
+    result = EpisodeResult("", (), task.judge_reply(problem, ""))
+    assert asyncio.run(task.judge_group(problem, [result])) == [Verdict(True, 0.5)]
+
+
+def test_scoring_takes_adjacent_lines_of_one_row_as_a_group(tmp_path):
+    (tmp_path / "mine.py").write_text("def size(completions): return [len(completions)] * len(completions)")
+    task = {"name": "custom", "verifier": f"{tmp_path}/mine.py:size"}
+    cases = [("line", {"task": task, "row": {"id": number}, "completion": ""}) for number in (1, 1, 1, 2, 1, 1)]
+    assert [verdict.score for verdict in score(cases, 1)] == [3, 3, 3, 1, 2, 2]

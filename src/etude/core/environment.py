@@ -99,6 +99,8 @@ class Environment(ABC):
     tools: Sequence[Tool] = ()
     limits: Limits | None = Limits()
     """None for an environment that ends at the first reply."""
+    has_answer: bool = True
+    """Whether the last reply is one to grade. If not, a reward function that reads only that reply is not asked."""
 
     async def __aenter__(self) -> Self:
         return self

@@ -13,13 +13,18 @@ from typing import Any
 from etude.core.errors import EtudeError, suggest
 
 
-def load_object(reference: str) -> Any:
-    """Imports what `reference` names. This runs the user's code, so never call it on what a stored run holds."""
+def load_object(reference: str, source: bytes | None = None) -> Any:
+    """Imports what `reference` names. This runs the user's code, so never call it on what a stored run holds.
+
+    `source` stands in for what the named file holds now.
+    """
     where, _, name = reference.rpartition(":")
-    if where.endswith(".py") and not Path(where).is_file():
+    if source is None and where.endswith(".py") and not Path(where).is_file():
         raise EtudeError(f"'{reference}' names the file {where}, which does not exist.")
     try:
-        module = _import_file(Path(where), Path(where).read_bytes()) if where.endswith(".py") else _import(where)
+        module = (
+            _import_file(Path(where), source or Path(where).read_bytes()) if where.endswith(".py") else _import(where)
+        )
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == where]
         place = f"{where}, line {lines[-1]}," if lines else f"'{where}'"

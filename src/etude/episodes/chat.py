@@ -13,10 +13,10 @@ from etude.core.randomness import derive_seed
 from etude.core.records import Completion, Finish, Problem, Prompt, Rollout, Verdict
 from etude.episodes.dialogue import as_one_message, with_instructions
 from etude.episodes.tool_formats import Plain, json_call
-from etude.episodes.turns import Arena, Speech
+from etude.episodes.turns import Arena, Speech, judge_group
 from etude.sampling.endpoint import ContextFullError, Endpoint
 from etude.tasks.prompts import messages_of
-from etude.tasks.task import Task
+from etude.tasks.task import UNTRAINED, Task, TrainerState
 
 Ask = Callable[[Mapping[str, Any]], Awaitable[Any]]
 
@@ -34,7 +34,9 @@ class ChatEpisodes:
     arena: Arena = field(default_factory=Arena)
     codec: None = None
 
-    async def attempt(self, problem: Problem, decoding: Decoding, seeds: Sequence[int]) -> list[Rollout]:
+    async def attempt(
+        self, problem: Problem, decoding: Decoding, seeds: Sequence[int], *, state: TrainerState = UNTRAINED
+    ) -> list[Rollout]:
         settings = {"model": self.endpoint.model, **decoding.model_dump(include={"max_tokens", "temperature", "top_p"})}
         settings |= decoding.model_dump(include={"top_k", "min_p"}, exclude_defaults=True)  # not in OpenAI's own API
         async with self.endpoint.client(self.address) as client:
@@ -49,7 +51,9 @@ class ChatEpisodes:
                 environment = self.task.environment(problem)
                 return await self.arena.play(environment, _Chat(self, environment, problem.prompt, ask, seed))
 
-            return await asyncio.gather(*map(play, seeds))
+            rollouts = await asyncio.gather(*map(play, seeds))
+        await judge_group(self.task, problem, rollouts, state)
+        return rollouts
 
 
 class _Chat:

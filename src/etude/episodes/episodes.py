@@ -16,8 +16,8 @@ from etude.core.randomness import derive_seed, stream
 from etude.core.records import Finish, Problem, Rollout, Tokens, Verdict
 from etude.episodes.dialogue import Dialect, Dialogue
 from etude.episodes.supplies import reward_steps, teacher_prompt, until_correct
-from etude.episodes.turns import Arena
-from etude.tasks.task import Task
+from etude.episodes.turns import Arena, judge_group
+from etude.tasks.task import UNTRAINED, EpisodeResult, Task, TrainerState
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Episodes:
         seeds: Sequence[int],
         draw: int | None = None,
         needs: Needs = NO_NEEDS,
+        state: TrainerState = UNTRAINED,
     ) -> list[Rollout]:
         """A sampled and judged rollout for each seed. `draw` is the draw's id in training, and None in evaluation."""
         dialect, asked = self._dialect(problem), replace(problem, prompt=self.planner.instruct(problem.prompt))
@@ -52,10 +53,12 @@ class Episodes:
         ]
         # Before any sampling, since it may be refused.
         teacher = needs.teacher_prompt and teacher_prompt(asked, needs.teacher_prompt, self.codec, decoding.max_tokens)
-        plays = (self._play(problem, dialect, request) for request in requests)
-        rollouts = await (until_correct(plays) if needs.until_correct else asyncio.gather(*plays))
+        play = functools.partial(self._play_group, problem, dialect, state)
+        rollouts = await (until_correct(play([one]) for one in requests) if needs.until_correct else play(requests))
         if needs.step_rewards:
-            await reward_steps(rollouts, functools.partial(self._judge, problem), self.codec, decoding.max_tokens)
+            await reward_steps(
+                rollouts, functools.partial(self._judge, problem, state), self.codec, decoding.max_tokens
+            )
         if teacher:
             for rollout in rollouts:
                 rollout.extras[TeacherPrompt] = teacher
@@ -100,12 +103,21 @@ class Episodes:
             extras=extras,
         )
 
+    async def _play_group(
+        self, problem: Problem, dialect: Dialect, state: TrainerState, requests: Sequence[Request]
+    ) -> list[Rollout]:
+        rollouts = await asyncio.gather(*(self._play(problem, dialect, request) for request in requests))
+        await judge_group(self.task, problem, rollouts, state)
+        return rollouts
+
     async def _play(self, problem: Problem, dialect: Dialect, request: Request) -> Rollout:
         dialogue = Dialogue(dialect, self.sampler, request, self.planner.answer)
         return await self.arena.play(self.task.environment(problem), dialogue)
 
-    async def _judge(self, problem: Problem, tokens: Tokens) -> Verdict:
-        return await asyncio.to_thread(self.task.judge, problem, *self.planner.answer(tokens))
+    async def _judge(self, problem: Problem, state: TrainerState, tokens: Tokens) -> Verdict:
+        text, shown = self.planner.answer(tokens)
+        verdict = await asyncio.to_thread(self.task.judge_reply, problem, text, shown)
+        return (await self.task.judge_group(problem, [EpisodeResult(text, shown, verdict)], state))[0]
 
     def _dialect(self, problem: Problem) -> Dialect:
         environment = self.task.environment(problem)

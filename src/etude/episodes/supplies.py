@@ -11,11 +11,11 @@ from etude.core.records import Problem, Rollout, Tokens, Verdict
 from etude.tasks import prompts
 
 
-async def until_correct(tries: Iterable[Awaitable[Rollout]]) -> list[Rollout]:
+async def until_correct(tries: Iterable[Awaitable[list[Rollout]]]) -> list[Rollout]:
     """The sampler batches each try with those of the step's other problems."""
     rollouts: list[Rollout] = []
     for attempt in tries:
-        rollouts.append(await attempt)
+        rollouts += await attempt
         if rollouts[-1].verdict.correct:
             break
     return rollouts

@@ -12,9 +12,10 @@ from typing import Protocol
 
 from etude.core.environment import Call, Environment, Limits, Message, Observation, Reply, Transcript
 from etude.core.errors import EtudeError, suggest
-from etude.core.records import Finish, Rollout, Tokens, Verdict
+from etude.core.records import Finish, Problem, Rollout, Tokens, Verdict
 from etude.episodes.floor import Floor
 from etude.episodes.tool_formats import UNREADABLE
+from etude.tasks.task import EpisodeResult, Task, TrainerState
 
 _ONE_TURN = Limits(turns=1, seconds=None)
 
@@ -62,7 +63,19 @@ class Arena:
                 rollout.finish, verdict = Finish.CRASHED, Verdict.of(False)
             rollout.verdict = replace(verdict, metrics={**verdict.metrics, "turns": len(episode.steps)})
             rollout.extras[Transcript] = Transcript(episode.messages, episode.artefacts)
+        if rollout.judged and rollout.finish not in (Finish.TIMEOUT, Finish.CRASHED):
+            tokens, messages = (rollout.tokens, episode.messages) if limits else (episode.last.tokens, ())
+            result = EpisodeResult(episode.last.text, tokens, rollout.verdict, messages, environment.has_answer)
+            rollout.extras[EpisodeResult] = result
         return rollout
+
+
+async def judge_group(task: Task, problem: Problem, rollouts: Sequence[Rollout], state: TrainerState) -> None:
+    """Gives the rollouts that `Arena.play` returned their final verdicts. Those that were not graded keep theirs."""
+    graded = [rollout for rollout in rollouts if EpisodeResult in rollout.extras]
+    verdicts = await task.judge_group(problem, [rollout.extras.pop(EpisodeResult) for rollout in graded], state)
+    for rollout, verdict in zip(graded, verdicts, strict=True):
+        rollout.verdict = verdict
 
 
 class _SpeakerError(Exception):
@@ -72,7 +85,7 @@ class _SpeakerError(Exception):
 class _Episode:
     def __init__(self, environment: Environment, speaker: Speaker, limits: Limits) -> None:
         self._environment, self._speaker, self._limits = environment, speaker, limits
-        self._last = Speech("", Reply(""), Finish.STOP)
+        self.last = Speech("", Reply(""), Finish.STOP)
         self.steps: list[tuple[Call | str, Observation]] = []
         self.messages: list[Message] = []
         self.artefacts: dict[str, str] = {}
@@ -103,7 +116,7 @@ class _Episode:
             return Finish.TIMEOUT, Verdict.of(False)
         if finish is Finish.PROMPT_TOO_LONG:
             return finish, Verdict.of(False)
-        verdict = await self._environment.grade(self._last.text, self._last.tokens)
+        verdict = await self._environment.grade(self.last.text, self.last.tokens)
         if not isinstance(verdict, Verdict) or not math.isfinite(verdict.score):
             raise EtudeError(f"The environment's `grade` must give a Verdict with a finite score, not {verdict!r:.80}.")
         return finish, verdict
@@ -119,7 +132,7 @@ class _Episode:
                 raise _SpeakerError(error) from error
             if speech is None:
                 return Finish.CONTEXT_FULL if told else Finish.PROMPT_TOO_LONG
-            self._last, told = speech, []
+            self.last, told = speech, []
             self.messages.append(speech.reply.message())
             actions: Sequence[Call | str] = speech.reply.calls or [speech.text]
             for action in actions:

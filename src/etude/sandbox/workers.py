@@ -5,20 +5,32 @@ a terminal's Ctrl-C, and ends with everything it started when its owner does, ho
 """
 
 import atexit
+import builtins
 import contextlib
+import io
 import os
 import pkgutil
 import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
+import weakref
+from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import IO, Any
+
+import psutil
 
 START_SECONDS = 120.0
+EXIT_SECONDS = 3.0
 STALL_FACTOR = 20
 """A call that waits this many times its CPU allowance was held up by the machine, and not by its input."""
+LEAKED_BYTES, LEAKED_HANDLES = 512 << 20, 200
+"""A worker is replaced once it holds this much more than after its first call, and twice as much."""
+SHOWN_BYTES = 1 << 20
+"""Of what one call prints, the end is shown."""
 
 
 class LimitError(Exception):
@@ -29,31 +41,44 @@ class WorkerError(Exception):
     """A worker could not start, died or stalled, or its function raised."""
 
 
+class NoReplyError(WorkerError):
+    """A call outlasted the wait for it."""
+
+
 class Workers:
     """Calls `module:function` in up to `size` processes, started on demand. Any thread may call it."""
 
-    def __init__(self, function: str, *, size: int, seconds: float, memory: int) -> None:
-        """`seconds` is CPU time a call, so that a busy machine changes no result. `memory` is bytes a worker."""
-        self.function, self.size, self.seconds, self.memory = function, size, seconds, memory
+    def __init__(
+        self, function: str, *, size: int, seconds: float, memory: int, user_code: tuple[Any, ...] | None = None
+    ) -> None:
+        """`seconds` is CPU time a call (0 for any), so that a busy machine changes no result. `memory` is in bytes.
+
+        With `user_code`, each worker first calls `function(*user_code)` for the function to serve. What that prints is
+        shown, what it writes to files is flushed after each call, and it is given time to exit.
+        """
+        self.function, self.size, self.seconds, self.memory, self.user_code = function, size, seconds, memory, user_code
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
         atexit.register(self.close)
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any, wait: float | None = None) -> Any:
+        """`wait` is the most seconds on the clock for the call itself."""
         with self._slots:
-            worker = self._idle_worker() or _Worker(self.function, self.seconds, self.memory)
+            worker = self._idle_worker() or _Worker(self.function, self.seconds, self.memory, self.user_code)
             try:
-                result = worker.call(arguments)
+                result = worker.call(arguments, wait or self.seconds * STALL_FACTOR)
             except BaseException:
                 worker.kill()
                 raise
-            self._idle.append(worker)
+            if worker.is_leaking():
+                _dismiss([worker])
+            else:
+                self._idle.append(worker)
             return result
 
     def close(self) -> None:
         """Ends the idle workers. A later call starts a new one."""
-        while worker := self._idle_worker():
-            worker.kill()
+        _dismiss(list(iter(self._idle_worker, None)))
 
     def _forget(self) -> None:
         self._slots = threading.Semaphore(self.size)
@@ -68,33 +93,59 @@ class Workers:
         return None
 
 
+def _dismiss(workers: Collection["_Worker"]) -> None:
+    for worker in workers:
+        worker.connection.close()
+    for worker in workers:
+        if worker.user_code is not None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                worker.process.wait(EXIT_SECONDS)
+        worker.kill()
+
+
 class _Worker:
-    def __init__(self, function: str, seconds: float, memory: int) -> None:
-        self.seconds, self.is_ready = seconds, False
+    def __init__(self, function: str, seconds: float, memory: int, user_code: tuple[Any, ...] | None) -> None:
+        self.seconds, self.user_code, self.is_ready = seconds, user_code, False
+        self._first_usage: tuple[int, int] | None = None
+        # A file, unlike a pipe, never makes the worker wait, and keeps what it printed before it hung or died.
+        self._output = None if user_code is None else tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.connection, connection = Pipe()
         lifeline, self.lifeline = Pipe(duplex=False)
         descriptors = connection.fileno(), lifeline.fileno()
         with connection, lifeline:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", __file__, function, *map(str, (seconds, memory, *descriptors))],
+                [sys.executable, "-P", "-u", __file__, function, *map(str, (seconds, memory, *descriptors))],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stdout=self._output or subprocess.DEVNULL,
+                stderr=subprocess.STDOUT,
                 pass_fds=descriptors,
                 start_new_session=True,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONHASHSEED": "0"},
             )
 
-    def call(self, arguments: tuple[Any, ...]) -> Any:
+    def call(self, arguments: tuple[Any, ...], wait: float) -> Any:
         try:
             if not self.is_ready:
-                self.is_ready = self._receive(START_SECONDS)
+                self.connection.send(None if self.user_code is None else (self.user_code, _open_paths()))
+                self.is_ready = self._receive(max(START_SECONDS, wait))
             self.connection.send(arguments)
-            return self._receive(self.seconds * STALL_FACTOR)
+            result = self._receive(wait)
         except (EOFError, ConnectionError):
             if (status := self.kill()) == -signal.SIGPROF:
                 raise LimitError(f"took more than {self.seconds:g} s") from None
             raise WorkerError(f"a worker ended with status {status}") from None
+        self._show_output()
+        return result
+
+    def is_leaking(self) -> bool:
+        try:
+            process = psutil.Process(self.process.pid)
+            usage = process.memory_info().rss, process.num_fds() + process.num_threads()
+        except psutil.Error:  # It has died, which the next call finds.
+            return False
+        self._first_usage = self._first_usage or usage
+        limits = zip(self._first_usage, (LEAKED_BYTES, LEAKED_HANDLES), strict=True)
+        return any(now > first + max(first, leak) for now, (first, leak) in zip(usage, limits, strict=True))
 
     def kill(self) -> int:
         if self.process.returncode is None:
@@ -102,11 +153,22 @@ class _Worker:
                 os.killpg(self.process.pid, signal.SIGKILL)
         self.connection.close()
         self.lifeline.close()
-        return self.process.wait()
+        status = self.process.wait()
+        if self._output:
+            self._show_output()
+            self._output.close()
+            self._output = None
+        return status
+
+    def _show_output(self) -> None:
+        if self._output and (size := self._output.tell()):
+            self._output.seek(max(0, size - SHOWN_BYTES))
+            sys.stderr.write(self._output.read().decode(errors="replace"))
+            self._output.truncate(self._output.seek(0))
 
     def _receive(self, seconds: float) -> Any:
         if not self.connection.poll(seconds):
-            raise WorkerError(f"a worker gave no reply in {seconds:g} s")
+            raise NoReplyError(f"a worker gave no reply in {seconds:g} s")
         match self.connection.recv():
             case "result", result:
                 return result
@@ -114,6 +176,32 @@ class _Worker:
                 raise LimitError(cause)
             case _, cause:
                 raise WorkerError(cause)
+
+
+def _open_paths() -> set[str]:
+    return {file.path for file in psutil.Process().open_files()}
+
+
+def _watch_files(shared: Collection[str]) -> Callable[[], None]:
+    """Returns what flushes every file that the worker has opened, so that a kill loses nothing of earlier calls.
+
+    The owner imported the user's module too. A file that it holds open, such as a log, is appended to and not emptied.
+    """
+    files, plain_open = weakref.WeakSet[IO[Any]](), io.open
+
+    def watched_open(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
+        if "w" in mode and not isinstance(file, int) and os.fsdecode(os.path.realpath(file)) in shared:
+            mode = mode.replace("w", "a")
+        files.add(opened := plain_open(file, mode, *arguments, **keywords))
+        return opened
+
+    def flush() -> None:
+        for file in list(files):
+            with contextlib.suppress(ValueError):  # It is closed.
+                file.flush()
+
+    builtins.open = io.open = watched_open
+    return flush
 
 
 def _serve(reference: str, seconds: float, memory: int, connection: Connection, lifeline: Connection) -> None:
@@ -125,7 +213,11 @@ def _serve(reference: str, seconds: float, memory: int, connection: Connection, 
     os.set_inheritable(connection.fileno(), False)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     try:
-        function = pkgutil.resolve_name(reference)
+        function, flush = pkgutil.resolve_name(reference), None
+        if setup := connection.recv():
+            user_code, shared = setup
+            flush = _watch_files(shared)
+            function = function(*user_code)
         with contextlib.suppress(ValueError):  # macOS has no such limit, and a job's own may be lower.
             resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
         connection.send(("result", True))
@@ -134,7 +226,11 @@ def _serve(reference: str, seconds: float, memory: int, connection: Connection, 
             signal.setitimer(signal.ITIMER_PROF, seconds)  # The kernel ends the process when it runs out.
             result = function(*arguments)
             signal.setitimer(signal.ITIMER_PROF, 0)
+            if flush:
+                flush()
             connection.send(("result", result))
+    except (EOFError, ConnectionError):  # The owner has no more calls.
+        return
     except MemoryError:
         connection.send(("limit", f"needed more than {memory >> 20} MiB"))
     except Exception as error:

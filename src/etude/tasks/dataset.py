@@ -15,17 +15,17 @@ from etude.core.cells import ROW_FAULTS, bad_row, require
 from etude.core.environment import Message
 from etude.core.errors import EtudeError
 from etude.core.paths import LocalPath
-from etude.core.records import Problem, Prompt, Row, Split, Tokens, Verdict
+from etude.core.records import Problem, Prompt, Row, Split, Verdict
 from etude.tasks import prompts, sources
 from etude.tasks.examples import first_turns, given_turns
 from etude.tasks.problems import Problems, RowStore, copy_numbers, digest, domain_of, prompt_digest
+from etude.tasks.rewards import RewardedTask
 from etude.tasks.sources import Hub, Rows, RowSource
-from etude.tasks.task import Task
 
 __all__ = ["DatasetTask", "Hub"]
 
 
-class DatasetTask(Task):
+class DatasetTask(RewardedTask):
     """A task whose problems are rows. A subclass says where they are, what they ask and how an answer is graded:
 
         class Capitals(DatasetTask):
@@ -136,7 +136,7 @@ class DatasetTask(Task):
 
         return replace(problems, build=build, context=digest((self.system, examples)))
 
-    def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
+    def verify_own(self, problem: Problem, completion: str) -> Verdict:
         try:
             return self.weigh(self.grade(completion, problem.row))
         except KeyError as error:  # A row given to `etude score` has not been through the checks of loading.
@@ -156,6 +156,7 @@ class DatasetTask(Task):
         self._source("train")
         self._source("test")
         given_turns(self.examples, self._ask)
+        super().check()
 
     def header_names(self) -> tuple[str, ...]:
         """The names by which a CSV file's header is recognised."""

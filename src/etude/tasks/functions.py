@@ -68,19 +68,19 @@ class Toolbox(Environment):
         judge: Callable[[str, Tokens], Verdict],
     ) -> None:
         self._functions = {function.tool.name: function for function in functions}
-        self._row, self._judge, self._has_answered = row, judge, False
+        self._row, self._judge, self.has_answer = row, judge, False
         self.tools, self.limits = [function.tool for function in functions], limits
 
     async def call(self, call: Call) -> Observation:
         return await self._functions[call.name](call, self._row)
 
     async def respond(self, text: str) -> Observation:
-        self._has_answered = True
+        self.has_answer = True
         return Observation(ends=True)
 
     async def grade(self, text: str, tokens: Tokens) -> Verdict:
         # A verifier that takes the last number would otherwise find an answer among a call's arguments.
-        return await asyncio.to_thread(self._judge, text, tokens) if self._has_answered else Verdict.of(False)
+        return await asyncio.to_thread(self._judge, text, tokens) if self.has_answer else Verdict.of(False)
 
 
 def _model(name: str, parameters: Iterable[inspect.Parameter]) -> type[BaseModel]:

@@ -1,168 +1,212 @@
-"""Calls a user's reward function, written for etude or for TRL, and reads what it returns."""
+"""A task's reward as a weighted sum of its own verifier and the user's functions, and what counts as success."""
 
 import asyncio
-import contextlib
-import ctypes
 import functools
 import inspect
-import io
 import math
-import os
-import resource
-import signal
-import sys
-import threading
-import traceback
-import weakref
-from collections.abc import Callable, Collection
-from dataclasses import replace
-from typing import Any
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
 
-from etude.core.errors import EtudeError
-from etude.core.records import Prompt, Row, Tokens, Verdict
-from etude.core.references import load_object
-from etude.sandbox.workers import LimitError, WorkerError, Workers
+from pydantic import BeforeValidator, PlainValidator, PositiveFloat, PositiveInt, model_validator
 
-Reward = Callable[..., Any]
-
-_load_once = functools.cache(load_object)
-_starting_loop = threading.Lock()
+from etude.core.paths import anchor_reference
+from etude.core.records import Problem, Prompt, Success, Tokens, Verdict
+from etude.core.threads import run_blocking
+from etude.tasks.problems import domain_of
+from etude.tasks.reward_functions import Reward, RewardFunction, Score
+from etude.tasks.task import UNTRAINED, EpisodeResult, Task, TrainerState, guarded
 
 
-class TimedReward:
-    """A reward function under a deadline. However it fails, the result is a broken verdict.
+def listed(given: Any) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, list | tuple) else (given,)
 
-    One that is named runs in worker processes, which can be killed. A Python object may not survive being sent to
-    one, so it runs in a thread, which can only be interrupted between two Python instructions.
+
+def _as_verifiers(given: Any) -> Any:
+    if given is None:
+        return None
+    if not (entries := listed(given)) or not all(callable(entry) or isinstance(entry, str) for entry in entries):
+        raise ValueError(f"must be a name, file.py:function or a list of those, not {given!r:.80}.")
+    return tuple(map(anchor_reference, entries)) if len(entries) > 1 else anchor_reference(entries[0])
+
+
+Verifiers = Annotated[str | Reward | tuple[str | Reward, ...] | None, PlainValidator(_as_verifiers)]
+
+
+class RewardedTask(Task):
+    """A task whose reward the user can replace or add to.
+
+    An episode ends with the task's own verdict. The user's functions follow once its whole group has been played.
     """
 
-    def __init__(self, reward: str | Reward, seconds: float) -> None:
-        self.reward, self.seconds = reward, seconds
-        size = min(os.cpu_count() or 1, 8)
-        self._workers = Workers(f"{__name__}:serve", size=size, seconds=seconds, memory=resource.RLIM_INFINITY)
-        weakref.finalize(self, self._workers.close)
+    verifier: Verifiers = None
+    """The reward, in place of the task's own: `file.py:function`, or a list, in which the task's name is its own."""
+    reward_weights: Annotated[tuple[float, ...], BeforeValidator(listed)] | None = None
+    """A weight for each entry of `verifier`. By default all are 1."""
+    correct_at: float | None = None
+    """The least reward that counts as correct, where only your own functions give it."""
+    timeout: PositiveFloat = 60.0
+    """The seconds that your function may take for each completion before its verdict counts as broken."""
+    concurrency: PositiveInt | None = None
+    """The most calls of each of your functions at once. By default 256 if it is async, or else one a core, up to 8."""
+
+    # What a subclass defines.
+
+    @abstractmethod
+    def verify_own(self, problem: Problem, completion: str) -> Verdict:
+        """The verdict of the task's own verifier."""
+
+    @property
+    def own_verifier(self) -> str | None:
+        """Its name in `verifier`. It decides what is correct, listed or not. None if the task has none."""
+        return domain_of(self.name)
+
+    def prompt_for_rewards(self, problem: Problem) -> Prompt:
+        return problem.prompt
+
+    # What the base provides.
+
+    @property
+    def verifiers(self) -> tuple[str | Reward, ...]:
+        return () if self.verifier is None or self._is_redefined("verifier") else listed(self.verifier)
+
+    @property
+    def has_functions(self) -> bool:
+        return any(map(is_function, self.verifiers))
+
+    @property
+    def takes_groups(self) -> bool:
+        return any(function and function.takes_groups for function in self._terms.values())
 
     def check(self) -> None:
-        function = load_object(self.reward) if isinstance(self.reward, str) else self.reward
-        name = self.reward if isinstance(self.reward, str) else getattr(function, "__name__", "the function")
-        if not callable(function):
-            raise EtudeError(f"task.verifier: {name} is not a function.")
-        signature = inspect.signature(function)
-        if not _is_for_trl(signature):
-            try:
-                signature.bind("completion", "row")
-            except TypeError:
-                raise EtudeError(
-                    f"task.verifier: {name} takes {signature}. "
-                    "It must take (completion, row), or (completions, **columns) as in TRL."
-                ) from None
+        _ = self._terms  # Imports the functions, and checks how they are called.
 
-    def __call__(self, completion: str, row: Row, prompt: Prompt, tokens: Tokens, correct_at: float) -> Verdict:
-        arguments = completion, row, prompt, tokens, correct_at
-        try:
-            if not isinstance(self.reward, str):
-                return _in_thread(functools.partial(_guarded, self.reward, *arguments), self.seconds)
-            reply: tuple[Verdict, str] = self._workers(self.reward, self.seconds, *arguments)
-        except LimitError:
-            return Verdict.broken(f"The verifier took more than {self.seconds:g} s. Mend it, or raise task.timeout.")
-        except WorkerError as error:
-            return Verdict.broken(f"The verifier's process failed: {error}.")
-        verdict, printed = reply
-        sys.stderr.write(printed)
-        return verdict
+    def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
+        if not self.has_functions:
+            return self.verify_own(problem, completion)
+        result = EpisodeResult(completion, tokens, self._own_verdict(problem, completion))
+        return run_blocking(self._apply(problem, [result], UNTRAINED))[0]
+
+    def judge_reply(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
+        return self._own_verdict(problem, completion) if self._awaits_group else self.judge(problem, completion, tokens)
+
+    async def judge_group(
+        self, problem: Problem, results: Sequence[EpisodeResult], state: TrainerState = UNTRAINED
+    ) -> list[Verdict]:
+        judge = self._apply if self._awaits_group and results else super().judge_group
+        return await judge(problem, results, state)
+
+    @property
+    def _awaits_group(self) -> bool:
+        """A subclass that defines `verify` has the last word on each completion, and calls the functions from there."""
+        return self.has_functions and type(self).verify is RewardedTask.verify
+
+    def _own_verdict(self, problem: Problem, completion: str) -> Verdict:
+        return guarded(self.verify_own, problem, completion) if self.own_verifier else Verdict.of(False)
+
+    async def _apply(self, problem: Problem, results: Sequence[EpisodeResult], state: TrainerState) -> list[Verdict]:
+        async def scores(function: RewardFunction | None) -> list[Score]:
+            if function is None:
+                return [Score(result.verdict) for result in results]
+            return await function(self.prompt_for_rewards(problem), problem.row, results, state)
+
+        by_function = await asyncio.gather(*map(scores, self._terms.values()))
+        return [self._combine(result.verdict, own) for result, *own in zip(results, *by_function, strict=True)]
+
+    def _combine(self, own: Verdict, scores: Sequence[Score]) -> Verdict:
+        """As in TRL, a function that gives None adds nothing, and a completion that all give None is left out."""
+        weights = self.reward_weights or [1.0] * len(scores)
+        terms = [
+            (score.value, weight) for score, weight in zip(scores, weights, strict=True) if score.value is not None
+        ]
+        verdicts = [value for value, _ in terms if isinstance(value, Verdict)]
+        if broken := next((verdict for verdict in (own, *verdicts) if verdict.error is not None), None):
+            return broken
+        if not terms:
+            return Verdict.broken("The verifier returned None or NaN. It must return a bool, a number or a Verdict.")
+        total = math.fsum(weight * _number(value) for value, weight in terms)
+        correct, success = (own.correct, Success.STATED) if self.own_verifier else self._success(terms, total)
+        sources: list[Score | Verdict] = [*scores, *verdicts, own]
+        named = zip(self._terms, scores, strict=True)
+        return Verdict(
+            correct,
+            total,
+            {name: value for each in sources for name, value in each.metrics.items()},
+            rewards={name: _number(score.value) for name, score in named if score.value is not None},
+            success=success,
+        )
+
+    def _success(self, terms: Sequence[tuple[bool | float | Verdict, float]], total: float) -> tuple[bool, Success]:
+        """Whether a completion that only the user's functions judge is correct, and on what grounds."""
+        values = [value for value, _ in terms]
+        verdicts = [value for value in values if isinstance(value, Verdict)]
+        if self.correct_at is not None and (len(self._terms) > 1 or isinstance(values[0], float)):
+            return total >= self.correct_at or math.isclose(total, self.correct_at), Success.STATED
+        if verdicts:
+            return all(verdict.correct for verdict in verdicts), Success.STATED
+        if all(isinstance(value, bool) for value in values):  # A negative weight marks a check that should fail.
+            return all(value == (weight > 0) for value, weight in terms if weight), Success.STATED
+        # With a format reward beside correctness, a total of 1 is not full marks, even if none has been higher yet.
+        full_marks = math.fsum(weight for _, weight in terms if weight > 0)
+        if math.isclose(full_marks, 1) and all(0 <= each <= 1 + 1e-9 for each in (total, *map(_number, values))):
+            return math.isclose(total, 1), Success.INFERRED
+        return False, Success.UNKNOWN
+
+    @functools.cached_property
+    def _terms(self) -> dict[str, RewardFunction | None]:
+        """By the name under which each is logged. None stands for the task's own verifier."""
+        terms: dict[str, RewardFunction | None] = {}
+        seen = Counter[str]()
+        for entry in self.verifiers:
+            function = RewardFunction(entry, self.timeout, self.concurrency) if is_function(entry) else None
+            base = name = function.name if function else str(entry)
+            while name in terms:
+                seen[base] += 1
+                name = f"{base}_{seen[base] + 1}"
+            terms[name] = function
+        return terms
+
+    @model_validator(mode="after")
+    def _check_rewards(self) -> Self:
+        names = [entry for entry in self.verifiers if not is_function(entry)]
+        if stranger := next((name for name in names if name != self.own_verifier), None):
+            raise ValueError(
+                f"verifier {stranger!r} is neither file.py:function nor {self._describe_own(str(stranger))}"
+            )
+        if len(names) > 1:
+            raise ValueError(f"verifier lists {self.own_verifier} twice. Give it a weight in reward_weights instead.")
+        if not self.has_functions:
+            self._refuse_changed("without a function of yours in verifier", "reward_weights", "timeout", "concurrency")
+        elif self.reward_weights is not None and len(self.reward_weights) != len(self.verifiers):
+            raise ValueError(
+                f"reward_weights has {len(self.reward_weights)} weights, and verifier {len(self.verifiers)} entries. "
+                "Give one weight for each."
+            )
+        if self.own_verifier:
+            self._refuse_changed(f"when {self.own_verifier} decides what is correct", "correct_at")
+        if self.verifiers and not names:
+            self._refuse_changed("when only your own functions give the reward", "partial_credit", "format_reward")
+        return self
+
+    def _describe_own(self, stranger: str) -> str:
+        return f"'{self.own_verifier}', which stands for the task's own."
+
+    def _refuse_changed(self, when: str, *keys: str) -> None:
+        for key in keys:
+            if key in type(self).model_fields and self.is_changed(key) and not self._is_redefined(key):
+                raise ValueError(f"{key} would do nothing {when}. Remove it.")
+
+    def _is_redefined(self, key: str) -> bool:
+        """Whether a user's subclass has a setting of this name, with a meaning of its own."""
+        owner = next(kind for kind in type(self).__mro__ if key in inspect.get_annotations(kind))
+        return not owner.__module__.startswith("etude.")
 
 
-def serve(reference: str, seconds: float, *arguments: Any) -> tuple[Verdict, str]:
-    """Runs in a worker. Returns the verdict and what the function printed."""
-    # The pool counts only CPU time. Its signal also ends a function that waits for ever.
-    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGPROF))
-    timer.start()
-    try:
-        with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.redirect_stderr(printed):
-            return _guarded(_load_once(reference), *arguments), printed.getvalue()
-    finally:
-        timer.cancel()
+def is_function(entry: str | Reward) -> bool:
+    """Whether an entry of `verifier` is the user's, and not the name of one that is built in."""
+    return not isinstance(entry, str) or ":" in entry
 
 
-def _in_thread(work: Callable[[], Verdict], seconds: float) -> Verdict:
-    verdicts: list[Verdict] = []
-    thread = threading.Thread(target=lambda: verdicts.append(work()), daemon=True)
-    thread.start()
-    thread.join(seconds)
-    if not verdicts:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
-        raise LimitError
-    return verdicts[0]
-
-
-def _guarded(reward: Reward, *arguments: Any) -> Verdict:
-    try:
-        return _call(reward, *arguments)
-    except EtudeError as error:
-        return Verdict.broken(str(error))
-    except (Exception, SystemExit) as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = "" if frame.filename == __file__ else f" ({frame.filename}, line {frame.lineno})"
-        return Verdict.broken(f"{type(error).__name__}: {error}{place}")
-
-
-def _call(reward: Reward, completion: str, row: Row, prompt: Prompt, tokens: Tokens, correct_at: float) -> Verdict:
-    signature = inspect.signature(reward)
-    if not _is_for_trl(signature):
-        return _verdict(_settled(reward(completion, row)), correct_at)
-    metrics: dict[str, float] = {}
-    arguments = {column: [value] for column, value in row.items()} | {
-        "prompts": [prompt],
-        "completions": [completion if isinstance(prompt, str) else [{"role": "assistant", "content": completion}]],
-        "completion_ids": [list(tokens)],
-        "trainer_state": None,
-        "log_metric": lambda name, value: metrics.update({name: float(value)}),
-        "log_extra": lambda column, values: None,
-    }
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-        arguments = {name: value for name, value in arguments.items() if name in signature.parameters}
-    rewards = _settled(reward(**arguments))
-    if not isinstance(rewards, Collection) or len(rewards) != 1:
-        raise EtudeError(f"The verifier returned {rewards!r:.80} for one completion. It must return a list of one.")
-    verdict = _verdict(next(iter(rewards)), correct_at)
-    return replace(verdict, metrics={**metrics, **verdict.metrics})
-
-
-def _is_for_trl(signature: inspect.Signature) -> bool:
-    kinds = [parameter.kind for parameter in signature.parameters.values()]
-    return bool({"completions", "completion_ids"} & signature.parameters.keys()) or (
-        inspect.Parameter.VAR_KEYWORD in kinds and (len(kinds) == 1 or "prompts" in signature.parameters)
-    )
-
-
-def _settled(result: Any) -> Any:
-    if not inspect.iscoroutine(result):
-        return result
-    with _starting_loop:
-        loop = _event_loop()
-    return asyncio.run_coroutine_threadsafe(result, loop).result()
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all calls, since an async client that a function keeps is tied to the loop of its first use."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def _verdict(result: Any, correct_at: float) -> Verdict:
-    if isinstance(result, Verdict):
-        metrics = {name: _finite(value) for name, value in result.metrics.items()}
-        return Verdict(bool(result.correct), _finite(result.score), metrics, result.error)
-    result = result.item() if hasattr(result, "item") else result  # numpy's and torch's scalars
-    if isinstance(result, bool):
-        return Verdict.of(result)
-    score = _finite(result)
-    return Verdict(score >= correct_at, score)
-
-
-def _finite(value: Any) -> float:
-    if not (hasattr(value, "__float__") and math.isfinite(value)):
-        raise EtudeError(f"The verifier returned {value!r:.80}. It must return a bool, a finite number or a Verdict.")
-    return float(value)
+def _number(value: bool | float | Verdict) -> float:
+    return value.score if isinstance(value, Verdict) else float(value)

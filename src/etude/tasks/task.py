@@ -2,13 +2,42 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from etude.core.environment import Environment, Message, Reply
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Split, Tokens, Verdict
 from etude.core.settings import Component
+
+
+@dataclass(frozen=True, slots=True)
+class EpisodeResult:
+    """An episode that its environment has graded, as the user's reward functions see it."""
+
+    reply: str
+    """The last one."""
+    tokens: Tokens
+    verdict: Verdict
+    messages: Sequence[Message] = ()
+    """All that followed the prompt, if the environment allows several turns."""
+    has_answer: bool = True
+    environment: object | None = None
+    """The user's own object, for functions that take TRL's `environments`."""
+
+
+@dataclass(frozen=True, slots=True)
+class TrainerState:
+    """How far training has come, under the names that TRL's reward functions read."""
+
+    global_step: int
+    """The steps that were trained before the one that the completions are for."""
+    max_steps: int
+    epoch: float = 0.0
+
+
+UNTRAINED = TrainerState(0, 1)
 
 
 class Task(Component):
@@ -37,12 +66,33 @@ class Task(Component):
 
     def judge(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
         """`verify`, with a verifier's breakage recorded in the verdict."""
-        try:
-            return self.verify(problem, completion, tokens)
-        except EtudeError as error:
-            return Verdict.broken(str(error))
-        except Exception as error:
-            return Verdict.broken(f"{type(error).__name__}: {error}")
+        return guarded(self.verify, problem, completion, tokens)
+
+    # Rollouts are judged in two steps, so that a reward can compare the completions of a group.
+
+    def judge_reply(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
+        """The first step: the verdict with which an episode ends."""
+        return self.judge(problem, completion, tokens)
+
+    async def judge_group(
+        self, problem: Problem, results: Sequence[EpisodeResult], state: TrainerState = UNTRAINED
+    ) -> list[Verdict]:
+        """The second step: the final verdicts on all of a problem's episodes."""
+        return [result.verdict for result in results]
+
+    @property
+    def takes_groups(self) -> bool:
+        """Whether a verdict may depend on the other completions of its group."""
+        return False
+
+
+def guarded(verify: Callable[..., Verdict], *arguments: Any) -> Verdict:
+    try:
+        return verify(*arguments)
+    except EtudeError as error:
+        return Verdict.broken(str(error))
+    except Exception as error:
+        return Verdict.broken(f"{type(error).__name__}: {error}")
 
 
 class _Question(Environment):
@@ -52,4 +102,4 @@ class _Question(Environment):
         self._task, self._problem = task, problem
 
     async def grade(self, text: str, tokens: Tokens) -> Verdict:
-        return await asyncio.to_thread(self._task.judge, self._problem, text, tokens)
+        return await asyncio.to_thread(self._task.judge_reply, self._problem, text, tokens)

@@ -18,13 +18,13 @@ from etude.core.randomness import derive_seed
 from etude.core.recipes import override
 from etude.core.records import Finish, Problem, Prompt, Tokens
 from etude.core.settings import Settings
+from etude.core.threads import run_blocking
 from etude.core.views import MASK
 from etude.models.loading import denoises, load_policy
 from etude.models.settings import InferenceSettings
 from etude.report.terminal import Display
 from etude.sampling.local import local_sampler
 from etude.workflows.assembly import learnt_planner
-from etude.workflows.interruption import run_blocking
 from etude.workflows.opening import model_table
 from etude.workflows.pairing import refuse_unless_diffusion
 

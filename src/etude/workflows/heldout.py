@@ -11,6 +11,7 @@ from etude.episodes.chat import ChatEpisodes
 from etude.episodes.episodes import Episodes
 from etude.runs.attempts import attempt_record
 from etude.runs.logs import Record
+from etude.tasks.task import TrainerState
 from etude.workflows.interruption import Interruption
 
 
@@ -36,12 +37,13 @@ async def attempt_all(
     seed: int,
     wave: int,
     interruption: Interruption,
+    state: TrainerState,
 ) -> AsyncIterator[list[Record]]:
     """The attempts, about `wave` a process at a time. Fixed waves bound memory, and keep the batches the same."""
 
     async def attempt(problem: Problem) -> list[Record]:
         seeds = [derive_seed(seed, "eval", problem.id, sample) for sample in range(samples)]
-        rollouts = await episodes.attempt(problem, decoding, seeds)
+        rollouts = await episodes.attempt(problem, decoding, seeds, state=state)
         return [attempt_record(problem, sample, rollout, episodes.codec) for sample, rollout in enumerate(rollouts)]
 
     world = interruption.world

@@ -5,10 +5,10 @@ import os
 import signal
 import threading
 from collections.abc import Awaitable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any, TypeVar
 
+from etude.core.threads import main_thread, run_blocking
 from etude.core.world import ALONE, AbandonedError, World
 
 Result = TypeVar("Result")
@@ -46,6 +46,7 @@ class Interruption:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+            main_thread.admit_calls()
         if self._signal:
             raise Interrupted(self._signal)
 
@@ -77,11 +78,4 @@ class Interruption:
         self._signal = number
         if work := self._work:
             work.get_loop().call_soon_threadsafe(work.cancel)
-
-
-def run_blocking(job: Coroutine[Any, Any, Result]) -> Result:
-    """`asyncio.run`, also in a notebook, whose own event loop holds the main thread."""
-    if asyncio._get_running_loop() is None:
-        return asyncio.run(job)
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, job).result()
+        main_thread.cancel_calls()

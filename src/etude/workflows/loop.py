@@ -77,7 +77,7 @@ class Loop:
         with self._saving_if_stopped():
             await self.pipeline.publish(step, drain=True)
             self.journal.mllog.evaluation_begins(step)
-            attempts = await self.pipeline.examine(self.held_out, decoding, settings.samples)
+            attempts = await self.pipeline.examine(self.held_out, decoding, settings.samples, step)
             refuse_if_all_broken(attempts)
         domains = [{"step": step, **figures, **decoding.to_table()} for figures in accuracy_by_domain(attempts)]
         figure = self.progress.take_evaluation(settings, domains)

@@ -14,6 +14,7 @@ from etude.core.world import Value
 from etude.curricula.coordinator import Coordinator
 from etude.episodes.episodes import Episodes
 from etude.runs.logs import Record
+from etude.tasks.task import TrainerState
 from etude.workflows.heldout import attempt_all
 from etude.workflows.interruption import Interruption
 from etude.workflows.recipe import Recipe
@@ -45,7 +46,7 @@ class Pipeline:
             await self.publish(step - 1, drain=not recipe.update_in_flight)
         for ahead in range(step, min(step + recipe.max_lag, recipe.steps) + 1):
             if ahead not in self._batches:
-                self._batches[ahead] = self._begin(recipe.prompts_per_step, step)
+                self._batches[ahead] = self._begin(recipe.prompts_per_step, step, ahead)
         groups: list[Group] = []
         while True:
             groups += world.reunite(await self.interruption.together(asyncio.gather(*self._batches[step])))
@@ -53,7 +54,7 @@ class Pipeline:
             if not (count := self.coordinator.shortfall(recipe.prompts_per_step, groups)):
                 del self._batches[step]
                 return groups
-            self._batches[step] = self._begin(count, step)
+            self._batches[step] = self._begin(count, step, step)
 
     def observe(self, step: int, groups: Sequence[Group]) -> list[Group]:
         """Shows a step's groups to the curriculum and the block schedule. Returns those that are to be trained on."""
@@ -68,9 +69,11 @@ class Pipeline:
         with ThreadPoolExecutor(1) as thread:
             return await asyncio.wrap_future(thread.submit(work, *arguments))
 
-    async def examine(self, problems: Sequence[Problem], decoding: Decoding, samples: int) -> list[Record]:
+    async def examine(self, problems: Sequence[Problem], decoding: Decoding, samples: int, step: int) -> list[Record]:
         seed, wave = self.recipe.seed, 4 * self.recipe.sampler_batch
-        waves = attempt_all(self.episodes, problems, decoding, samples, seed, wave, self.interruption)
+        waves = attempt_all(
+            self.episodes, problems, decoding, samples, seed, wave, self.interruption, self._state(step)
+        )
         return [attempt async for attempts in waves for attempt in attempts]
 
     async def publish(self, version: int, drain: bool) -> None:
@@ -92,17 +95,20 @@ class Pipeline:
         await asyncio.gather(*self._tasks(), return_exceptions=True)
         await self.episodes.sampler.aclose()
 
-    def _begin(self, count: int, step: int) -> Batch:
+    def _begin(self, count: int, step: int, for_step: int) -> Batch:
         draws = self.interruption.world.share(self.coordinator.draw(count, step - 1))
-        return [asyncio.create_task(self._roll_out(draw)) for draw in draws]
+        return [asyncio.create_task(self._roll_out(draw, self._state(for_step - 1))) for draw in draws]
 
-    async def _roll_out(self, draw: Draw) -> Group:
+    async def _roll_out(self, draw: Draw, state: TrainerState) -> Group:
         recipe, problem = self.recipe, self.problems[draw.index]
         if recipe.objective.supervised:
             return Group(draw, problem, [self.episodes.demonstrate(problem, recipe.sampling, draw.id)])
         seeds = [derive_seed(recipe.seed, "rollout", draw.id, sample) for sample in range(recipe.group_size)]
-        rollouts = await self.episodes.attempt(problem, recipe.sampling, seeds, draw.id, recipe.objective.needs)
+        rollouts = await self.episodes.attempt(problem, recipe.sampling, seeds, draw.id, recipe.objective.needs, state)
         return Group(draw, problem, rollouts)
+
+    def _state(self, trained: int) -> TrainerState:
+        return TrainerState(trained, self.recipe.steps, trained * self.recipe.prompts_per_step / len(self.problems))
 
     def _tasks(self) -> Batch:
         return [task for batch in self._batches.values() for task in batch]

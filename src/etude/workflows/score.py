@@ -1,5 +1,6 @@
 """Judges completions that were made elsewhere, with the verifiers that training uses."""
 
+import asyncio
 import json
 import os
 from collections import deque
@@ -12,7 +13,7 @@ from etude.core.records import Problem, Verdict
 from etude.core.rows import PlacedRow
 from etude.tasks.dataset import DatasetTask
 from etude.tasks.named.mix import Mix
-from etude.tasks.task import Task
+from etude.tasks.task import EpisodeResult, Task
 
 _KINDS = {"task": (str | Mapping, "a name or a table"), "row": (Mapping, "an object"), "completion": (str, "text")}
 _AHEAD = 64  # cases per job that may be judged while a slow one holds the output back
@@ -21,22 +22,48 @@ _AHEAD = 64  # cases per job that may be judged while a slow one holds the outpu
 def score(cases: Iterable[PlacedRow], jobs: int | None = None) -> Iterator[Verdict]:
     """A verdict for each case of `task`, `row` and `completion`, in order. A bad case raises when its turn comes."""
     jobs = jobs or os.cpu_count() or 1
-    tasks: dict[str, Task] = {}
-    pending: deque[Future[Verdict]] = deque()
+    pending: deque[Future[list[Verdict]]] = deque()
     pool = ThreadPoolExecutor(jobs)
     try:
         try:
-            for place, case in cases:
-                task = _task_of(case, place, tasks)
-                pending.append(pool.submit(task.judge, Problem(place, task.name, "", case["row"]), case["completion"]))
+            for group in _groups(cases):
+                pending.append(pool.submit(_judge, *group))
                 while pending and (pending[0].done() or len(pending) > _AHEAD * jobs):
-                    yield pending.popleft().result()
+                    yield from pending.popleft().result()
         except EtudeError:
-            yield from (future.result() for future in pending)
+            yield from (verdict for future in pending for verdict in future.result())
             raise
-        yield from (future.result() for future in pending)
+        yield from (verdict for future in pending for verdict in future.result())
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _groups(cases: Iterable[PlacedRow]) -> Iterator[tuple[Task, Problem, list[str]]]:
+    """Each case alone, but for a reward that takes groups: there, adjacent cases of one task and row go together."""
+    tasks: dict[str, Task] = {}
+    group: tuple[Task, Problem, list[str]] | None = None
+    try:
+        for place, case in cases:
+            task = _task_of(case, place, tasks)
+            if group and not (group[0] is task and group[1].row == case["row"]):
+                yield group
+                group = None
+            group = group or (task, Problem(place, task.name, "", case["row"]), [])
+            group[2].append(case["completion"])
+            if not task.takes_groups:
+                yield group
+                group = None
+    except EtudeError:
+        yield from filter(None, [group])
+        raise
+    yield from filter(None, [group])
+
+
+def _judge(task: Task, problem: Problem, completions: list[str]) -> list[Verdict]:
+    if not task.takes_groups:
+        return [task.judge(problem, completion) for completion in completions]
+    results = [EpisodeResult(completion, (), task.judge_reply(problem, completion)) for completion in completions]
+    return asyncio.run(task.judge_group(problem, results))
 
 
 def _task_of(case: Mapping[str, Any], place: str, tasks: dict[str, Task]) -> Task:

@@ -12,6 +12,7 @@ from pydantic import Field
 from etude.core.errors import EtudeError
 from etude.core.recipes import override
 from etude.core.settings import Settings
+from etude.core.threads import run_blocking
 from etude.models.hardware import choose_device
 from etude.models.loading import load_adapter, load_policy
 from etude.models.policy import Policy
@@ -22,7 +23,6 @@ from etude.runs.run import RunFolder
 from etude.sampling.remote.routes import application
 from etude.sampling.remote.settings import TOKEN_VARIABLE
 from etude.sampling.remote.worker import RefusedError, Worker
-from etude.workflows.interruption import run_blocking
 from etude.workflows.opening import model_table
 
 

@@ -15,11 +15,9 @@ from etude.core.references import load_object
 from etude.core.values import read_json
 from etude.tasks.functions import FunctionTool, Toolbox
 from etude.tasks.named.custom import Custom
-
-
-def _listed(given: Any) -> Sequence[Any]:
-    return given if isinstance(given, list | tuple) else [given]
-
+from etude.tasks.problems import domain_of
+from etude.tasks.reward_functions import Reward
+from etude.tasks.rewards import listed
 
 Reference = Annotated[object, BeforeValidator(anchor_reference)]
 """`file.py:object`, `module:object`, or from Python the object itself."""
@@ -29,10 +27,10 @@ class Agent(Custom):
     """Rows as for `custom`. For supervised training, a row's `transcript` holds the messages after its prompt."""
 
     name: str = "agent"
-    tools: Annotated[tuple[Reference, ...], BeforeValidator(_listed)] = ()
+    tools: Annotated[tuple[Reference, ...], BeforeValidator(listed)] = ()
     """Typed functions, or lists of them. The first reply without a call goes to `verifier`."""
     world: Reference | None = None
-    """In place of `tools` and `verifier`: an `Environment` class, which is made from each row."""
+    """In place of `tools`: an `Environment` class, which is made from each row and grades its episode."""
     limits: Limits | None = None
     """In place of the world's own."""
 
@@ -41,8 +39,19 @@ class Agent(Custom):
         if bool(self.tools) == bool(self.world):
             raise ValueError("needs either tools (file.py:function) or a world (file.py:Class).")
         if self.world:
-            self._refuse_changed("in a world that grades itself", "verifier", "answer_column", "format_reward")
+            self._refuse_changed("in a world that grades itself", "answer_column", "format_reward")
         return self
+
+    @property
+    def verifiers(self) -> tuple[str | Reward, ...]:
+        return (domain_of(self.name),) if self.world and not self.is_changed("verifier") else super().verifiers
+
+    @property
+    def own_verifier(self) -> str | None:
+        return domain_of(self.name) if self.world else super().own_verifier
+
+    def _describe_own(self, stranger: str) -> str:
+        return f"'{self.own_verifier}', the world's own grade." if self.world else super()._describe_own(stranger)
 
     def check(self) -> None:
         super().check()
@@ -71,7 +80,7 @@ class Agent(Custom):
     def environment(self, problem: Problem) -> Environment:
         if not self.world:
             return Toolbox(
-                self._functions, problem.row, self.limits or Limits(), functools.partial(self.judge, problem)
+                self._functions, problem.row, self.limits or Limits(), functools.partial(self.judge_reply, problem)
             )
         try:
             environment: Environment = self._world(problem.row)
@@ -85,7 +94,7 @@ class Agent(Custom):
 
     @functools.cached_property
     def _functions(self) -> list[FunctionTool]:
-        return [FunctionTool(function) for tool in self.tools for function in _listed(_loaded(tool))]
+        return [FunctionTool(function) for tool in self.tools for function in listed(_loaded(tool))]
 
     @functools.cached_property
     def _world(self) -> Any:

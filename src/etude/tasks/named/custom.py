@@ -3,30 +3,24 @@
 import functools
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from pydantic import Field, PlainValidator, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from etude.core.cells import cell, is_blank
 from etude.core.errors import EtudeError, suggest
-from etude.core.paths import anchor_reference
-from etude.core.records import Problem, Prompt, Row, Split, Tokens, Verdict
+from etude.core.records import Problem, Prompt, Row, Split, Verdict
 from etude.core.values import read_json
 from etude.tasks import prompts
 from etude.tasks.bases.choice import lettered, with_options
 from etude.tasks.dataset import DatasetTask
 from etude.tasks.problems import Problems
-from etude.tasks.rewards import Reward, TimedReward
+from etude.tasks.reward_functions import Reward
+from etude.tasks.rewards import Verifiers, listed
 from etude.tasks.standard import BUILTINS, Builtin, Case
 
 _VERL_ANSWER = "reward_model.ground_truth"
-
-
-def _as_verifier(value: Any) -> Any:
-    if callable(value) or (isinstance(value, str) and (value in BUILTINS or ":" in value)):
-        return anchor_reference(value)
-    raise ValueError(f"{value!r} is neither file.py:function nor built in. {suggest(str(value), BUILTINS)}")
 
 
 class Custom(DatasetTask):
@@ -35,8 +29,8 @@ class Custom(DatasetTask):
     format_metric: ClassVar[str] = "answered"
 
     name: str = "custom"
-    verifier: Annotated[str | Reward, PlainValidator(_as_verifier)] = "math"
-    """math, number, exact or choice; or `file.py:function`, which takes `(completion, row)` or is written for TRL."""
+    verifier: Verifiers = "math"
+    """math, number, exact or choice; or `file.py:function`; or a list of functions and at most one of those four."""
     prompt_column: str = "prompt"
     """The column that holds the prompt. In these three settings, `a.b` reaches into a nested column."""
     answer_column: str = "answer"
@@ -47,32 +41,39 @@ class Custom(DatasetTask):
     """Without `test`, the share of distinct prompts that is held out of training, rounded down."""
     max_holdout: PositiveInt = 500
     """The most distinct prompts to hold out."""
-    correct_at: float = 1.0
-    """The least number from your function that counts as correct."""
-    timeout: PositiveFloat = 60.0
-    """The seconds that your function may take on one completion before its verdict counts as broken."""
 
     @model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:
-        if self._builtin:
-            self._refuse_changed("with a built-in verifier", "correct_at", "timeout")
-        else:
-            self._refuse_changed("when your own function gives the reward", "answer_column", "format_reward")
+        if not self.verifiers:
+            raise ValueError("verifier cannot be turned off. Name a built-in one, or file.py:function.")
+        if not self._builtin:
+            self._refuse_changed("when your own function gives the reward", "answer_column")
         if self.holdout and (self.test is not None or self.train is False):
             self._refuse_changed("when test is set", "holdout", "max_holdout")
         return self
 
-    def _refuse_changed(self, when: str, *keys: str) -> None:
-        for key in keys:
-            if self.is_changed(key):
-                raise ValueError(f"{key} would do nothing {when}. Remove it.")
+    @property
+    def verifiers(self) -> tuple[str | Reward, ...]:
+        return () if self.verifier is None else listed(self.verifier)
+
+    @property
+    def own_verifier(self) -> str | None:
+        return next((entry for entry in self.verifiers if isinstance(entry, str) and entry in BUILTINS), None)
+
+    def _describe_own(self, stranger: str) -> str:
+        if stranger in BUILTINS:
+            return f"usable beside {self.own_verifier}. List one built-in verifier at most."
+        return f"built in. {suggest(stranger, BUILTINS)}"
+
+    def prompt_for_rewards(self, problem: Problem) -> Prompt:
+        """The row's own, as in TRL."""
+        prompt = cell(problem.row, self.prompt_column)
+        return "" if is_blank(prompt) else _as_prompt(prompt)
 
     def check(self) -> None:
         if self.train is None and self.test is None:
             raise EtudeError("The custom task needs rows. Set task.train, or task.test to evaluate only.")
         super().check()
-        if not self._builtin:
-            self._reward.check()
 
     def split_problems(self, split: Split) -> Problems:
         if self.test is not None:
@@ -113,22 +114,13 @@ class Custom(DatasetTask):
                 return content
         return None if is_blank(solution) else str(solution)
 
-    def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
-        if self._builtin:
-            return super().verify(problem, completion, tokens)
-        return self._call(completion, problem.row, tokens)
-
     def grade(self, completion: str, row: Row) -> Verdict:
         if not self._builtin:
-            return self._call(completion, row, ())
+            return self.verify(Problem("", self.name, "", row), completion)
         case = self._case(row, str(cell(row, self.prompt_column) or ""))
         correct = self._builtin.is_correct(completion, case)
         answered = correct or self._builtin.answer(completion, case) is not None
         return Verdict(correct, float(correct), {self.format_metric: float(answered)})
-
-    def _call(self, completion: str, row: Row, tokens: Tokens) -> Verdict:
-        prompt = cell(row, self.prompt_column)
-        return self._reward(completion, row, "" if is_blank(prompt) else _as_prompt(prompt), tokens, self.correct_at)
 
     def _case(self, row: Row, question: str = "") -> Case:
         is_verl = self.answer_column == "answer" and "answer" not in row and "reward_model" in row
@@ -139,16 +131,12 @@ class Custom(DatasetTask):
         return Case(text.strip(), question, self._options(row))
 
     def _options(self, row: Row) -> dict[str, str]:
-        choices = row.get("choices") if self.verifier == "choice" else None
+        choices = row.get("choices") if self.own_verifier == "choice" else None
         return {} if choices is None else lettered(choices)
 
     @functools.cached_property
     def _builtin(self) -> Builtin | None:
-        return BUILTINS.get(self.verifier) if isinstance(self.verifier, str) else None
-
-    @functools.cached_property
-    def _reward(self) -> TimedReward:
-        return TimedReward(self.verifier, self.timeout)
+        return BUILTINS.get(self.own_verifier or "")
 
 
 def _filled(row: Row, column: str, setting: str) -> Any:

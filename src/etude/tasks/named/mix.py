@@ -13,7 +13,7 @@ from etude.core.environment import Environment, Message
 from etude.core.errors import EtudeError, suggest
 from etude.core.records import Problem, Split, Tokens, Verdict
 from etude.tasks.problems import Problems, domain_of
-from etude.tasks.task import Task
+from etude.tasks.task import UNTRAINED, EpisodeResult, Task, TrainerState
 
 MAX_PROBLEMS = 20_000_000
 """The longest that repeating rows may make a weighted mix."""
@@ -84,6 +84,16 @@ class Mix(Task):
     def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
         task, original = self.origin(problem)
         return task.verify(original, completion, tokens)
+
+    async def judge_group(
+        self, problem: Problem, results: Sequence[EpisodeResult], state: TrainerState = UNTRAINED
+    ) -> list[Verdict]:
+        task, original = self.origin(problem)
+        return await task.judge_group(original, results, state)
+
+    def judge_reply(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
+        task, original = self.origin(problem)
+        return task.judge_reply(original, completion, tokens)
 
     def environment(self, problem: Problem) -> Environment:
         task, original = self.origin(problem)

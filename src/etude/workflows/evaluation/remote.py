@@ -4,11 +4,11 @@ import asyncio
 from typing import Any
 
 from etude.core.errors import EtudeError
+from etude.core.threads import run_blocking
 from etude.episodes.chat import ChatEpisodes
 from etude.sampling.endpoint import base_address
 from etude.tasks.task import Task
 from etude.workflows.evaluation.settings import EvaluationSettings
-from etude.workflows.interruption import run_blocking
 from etude.workflows.pairing import refuse_unless_diffusion
 
 _OWN_SIDE = ("name", "tool_format", "describe_tools")

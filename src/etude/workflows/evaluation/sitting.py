@@ -20,6 +20,7 @@ from etude.runs.evaluation import Cell, EvaluationFolder
 from etude.runs.logs import Log, Record
 from etude.sampling.local import local_sampler
 from etude.tasks.problems import Problems
+from etude.tasks.task import TrainerState
 from etude.workflows import heldout
 from etude.workflows.assembly import learnt_planner, own_blocks
 from etude.workflows.evaluation.remote import chat_episodes
@@ -89,8 +90,16 @@ class Sitting:
         done = before = sum(map(len, made.values()))
         started, has_warned = time.perf_counter(), False
         self.display.advance(f"{cell}:", done, total, None, {})
+        state = TrainerState(cell.step or 0, cell.step or 1)  # as at the end of a run of that many steps
         waves = heldout.attempt_all(
-            episodes, problems, decoding, settings.samples, settings.seed, 4 * settings.sampler_batch, self.interruption
+            episodes,
+            problems,
+            decoding,
+            settings.samples,
+            settings.seed,
+            4 * settings.sampler_batch,
+            self.interruption,
+            state,
         )
         async for wave in waves:
             new = [attempt for attempt in wave if attempt["sample"] not in made.get(attempt["problem"], ())]
