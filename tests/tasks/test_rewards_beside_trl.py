@@ -34,7 +34,12 @@ def assert_same(named, total, expected, weights):
 
 def test_the_rewards_that_trl_ships(model, tmp_path):
     row = {"prompt": [{"role": "user", "content": "Half of 7?"}], "solution": r"\frac{7}{2}"}
-    texts = [r"<think>7/2</think> $\boxed{3.5}$", r"$\boxed{\frac{14}{4}}$", r"<think>\boxed{3.5}</think> \boxed{3}", ""]
+    texts = [
+        r"<think>7/2</think> $\boxed{3.5}$",
+        r"$\boxed{\frac{14}{4}}$",
+        r"<think>\boxed{3.5}</think> \boxed{3}",
+        "",
+    ]
     tokens = [[5, 6, 7, 5, 6, 7], [5], [8] * 9, [1]]
     functions = [
         rewards.accuracy_reward,
