@@ -10,7 +10,8 @@ from etude import EtudeError
 from etude.core.environment import Call, Reply, Transcript
 from etude.core.records import Finish
 from etude.episodes.tool_formats import FORMATS
-from etude.tasks.task import Task
+from etude.episodes.turns import judge_group
+from etude.tasks.task import UNTRAINED, Task
 from tests.episodes.scripted import codec, episode, play
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -145,3 +146,32 @@ def test_sft_on_transcripts_teaches_a_model_to_use_the_tools(tmp_path):
     rows = map(json.loads, Path(SHOP["train"]).read_text().splitlines())
     for attempt, row in zip(results.attempts(), rows, strict=True):
         assert [message["content"] for message in attempt["transcript"]] == [m["content"] for m in row["transcript"]]
+
+
+def judged_group(table, episodes):
+    task = Task.parse(table)
+    problem = task.problems("train")[0]
+    rollouts = [play(task.environment(problem), replies, problem.prompt) for replies in episodes]
+    asyncio.run(judge_group(task, problem, rollouts, UNTRAINED))
+    return [rollout.verdict for rollout in rollouts]
+
+
+def test_a_reward_for_trl_sees_calls_and_results_and_one_for_a_reply_sees_only_an_answer():
+    seen = []
+
+    def calls(completions, **columns):
+        seen.extend(completions)
+        return [sum(len(message.get("tool_calls", ())) for message in messages) for messages in completions]
+
+    table = SHOP | {"verifier": ["math", calls, lambda completion, row: True], "limits": {"turns": 2}}
+    answered, unfinished = judged_group(table, [[call("basket"), "\\boxed{12}"], [call("basket")] * 2])
+    assert [message["content"] for message in seen[0]] == ["", '{"apple": 4}', "\\boxed{12}"]
+    assert (answered.correct, answered.rewards) == (True, {"math": 1, "calls": 1, "lambda": 1})
+    assert (unfinished.correct, unfinished.rewards) == (False, {"math": 0, "calls": 2, "lambda": 0})
+    assert answered.metrics["turns"] == 2
+
+
+def test_a_worlds_grade_is_one_of_several_rewards():
+    table = GUESSING | {"verifier": ["agent", lambda completions: [0.5]], "limits": {"turns": 1}}
+    [verdict] = judged_group(table, [["No idea."]])
+    assert (verdict.correct, verdict.rewards) == (False, {"agent": 0, "lambda": 0.5})
