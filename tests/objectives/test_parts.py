@@ -1,15 +1,23 @@
+import asyncio
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
+from etude.blocks.named.fixed import Fixed
 from etude.core.decoding import Decoding
+from etude.core.environment import Environment, Observation
 from etude.core.errors import EtudeError
-from etude.core.records import Finish
+from etude.core.records import Finish, Verdict
 from etude.core.views import Parameters
 from etude.models.readout import Scores
 from etude.objectives.objective import Objective
 from etude.objectives.surrogates import Divergence, Row
 from etude.report.measures import step_measures
+from etude.sampling.local import local_sampler
+from etude.tasks.task import Task
+from etude.workflows.assembly import episodes_by
 from tests import tiny
 from tests.objectives import toy
 
@@ -73,6 +81,34 @@ def test_dapos_penalty_starts_near_the_limit():
     ]
     objective.credit([tiny.group(rollouts)], DECODING)
     assert [rollout.reward for rollout in rollouts] == pytest.approx([1, 0.5, 0, -0.25])
+
+
+class Chatter(Environment):
+    def __init__(self, row):
+        pass
+
+    async def respond(self, text):
+        return Observation("go on")
+
+    async def grade(self, text, tokens):
+        return Verdict.of(False)
+
+
+@pytest.mark.parametrize(("turns", "context", "limit"), [(3, 256, 30), (30, 100, 78)])
+def test_an_episode_is_measured_against_what_its_turns_and_context_allow(model, tmp_path, turns, context, limit):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "say"}')
+    table = {"train": tmp_path / "rows.jsonl", "world": Chatter, "limits": {"turns": turns, "stop_loops": False}}
+    task, policy = Task.parse({"name": "agent", **table}), tiny.policy(model(), context=context)
+    episodes = episodes_by(local_sampler(policy, 2), task, policy, DECODING, Fixed(), 0)
+    rollouts = asyncio.run(episodes.attempt(task.problems("train")[0], DECODING, [0, 1], 0))
+    lengths = [sum(rollout.sampled) for rollout in rollouts]
+    assert (len(rollouts[0].prompt), min(lengths) > DECODING.max_tokens) == (22, True)
+
+    objective = Objective.parse({"name": "dr_grpo", "length_penalty": True})
+    objective.credit([tiny.group(rollouts)], DECODING)
+    assert [rollout.reward for rollout in rollouts] == pytest.approx([-length / limit for length in lengths])
+    flat = replace(tiny.group(rollouts), advantages=[0, 0])
+    assert [term.loss({}).count for term in objective.terms(flat, DECODING, np.random.default_rng(0))] == [limit] * 2
 
 
 def test_rloo_weights_the_whole_completion_by_its_lead_over_the_others():

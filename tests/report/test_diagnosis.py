@@ -94,6 +94,12 @@ def test_one_hard_problem_does_not_make_a_solved_task_look_collapsed():
     assert faults([0.97] * 20 + [0.5] * 5) == ["entropy_collapse"]
 
 
+@pytest.mark.parametrize(("ending", "key"), [("context_full", "model.context"), ("max_tokens", "sampling.max_tokens")])
+def test_the_advice_on_truncation_names_the_limit_that_was_met(ending, key):
+    steps = [{"step": n, "truncated": 1.0, f"endings/{ending}": 1.0} for n in range(1, 11)]
+    assert f"Raise {key}" in Diagnosis.of(steps, 100).faults["truncation"].advice
+
+
 def test_perfect_steps_are_a_fault_only_once_they_last():
     rates = [0.2] * 5 + [1.0] * 25 + [0.8] * 5
     steps = [

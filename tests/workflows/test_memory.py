@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from etude.models.outline import outline
-from etude.workflows.memory import describe_memory
+from etude.workflows.memory import describe_memory, estimate
 from etude.workflows.recipe import Recipe
 from tests import tiny
 
@@ -36,6 +36,15 @@ def test_an_8b_model_needs_lora_or_several_gpus(tmp_path):
     assert "It fits" in verdict(1)
     assert "It does not fit. Use LoRA, or shard" in verdict(1, lora=False)
     assert "It fits" in verdict(8, lora=False)
+
+
+def test_a_row_holds_every_reply_of_an_episode(model):
+    def row(task):
+        return estimate(Recipe.resolve({"task": task, "model": model("mamba"), "sampling": {"max_tokens": 10}}), 1).row
+
+    repairs = {"name": "bugs", "limits": {"turns": 5}}
+    assert row("arithmetic") == 256 + 10
+    assert row(repairs) == row({"name": "mix", "tasks": ["arithmetic", repairs]}) == 256 + 50
 
 
 def test_a_model_that_is_not_on_the_machine_is_not_fetched():

@@ -129,6 +129,8 @@ class Rollout:
     verdict: Verdict
     passes: int = 0
     """Forward passes that sampling it took."""
+    budget: int | None = None
+    """The most tokens that the policy could have sampled over an episode's turns. None for a single reply."""
     shaping: dict[str, float] = field(default_factory=dict)
     """Rewards from outside the task, by source. They move advantages, never pass rates."""
     extras: dict[type, Any] = field(default_factory=dict)

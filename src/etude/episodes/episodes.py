@@ -112,7 +112,10 @@ class Episodes:
 
     async def _play(self, problem: Problem, dialect: Dialect, request: Request) -> Rollout:
         dialogue = Dialogue(dialect, self.sampler, request, self.planner.answer)
-        return await self.arena.play(self.task.environment(problem), dialogue)
+        rollout = await self.arena.play(self.task.environment(problem), dialogue)
+        if limits := dialect.limits:
+            rollout.budget = min(limits.turns * request.decoding.max_tokens, self.codec.context - len(request.prompt))
+        return rollout
 
     async def _judge(self, problem: Problem, state: TrainerState, tokens: Tokens) -> Verdict:
         text, shown = self.planner.answer(tokens)

@@ -41,7 +41,7 @@ class Objective(Component):
     estimator: Estimator = Exact()
     surrogate: Surrogate = Clip()
     reduction: Reduction = "token"
-    """Divide by: all tokens; each row's tokens, then rows; rows; rows times `sampling.max_tokens`; groups."""
+    """Divide by: all tokens; each row's tokens, then rows; rows; rows times their token limit; groups."""
     correction: Correction | None = None
     kl: Kl | None = None
     reference_sync: ReferenceSync | None = None
@@ -121,7 +121,7 @@ class Objective(Component):
         """The groups with their rewards shaped and their advantages filled in."""
         if self.length_penalty:
             for rollout in (rollout for group in groups for rollout in group.judged):
-                rollout.shaping["length"] = -self.length_penalty.of(rollout, decoding.max_tokens)
+                rollout.shaping["length"] = -self.length_penalty.of(rollout, _limit(rollout, decoding))
         return self.advantage.assign(groups)
 
     def updates(self, groups: Sequence[Group], decoding: Decoding, random: np.random.Generator) -> list[Update]:
@@ -141,7 +141,7 @@ class Objective(Component):
         for (rollout, advantage), whole in zip(counted, estimated, strict=True):
             estimates = [part for estimate in whole for part in self._split(estimate)]
             tokens = sum(each.tokens if isinstance(each, Estimate) else 1 for each in estimates)
-            count = {"constant": decoding.max_tokens, "group": 1 / len(counted)}.get(self.reduction, 1)
+            count = {"constant": _limit(rollout, decoding), "group": 1 / len(counted)}.get(self.reduction, 1)
             for estimate in estimates:
                 share = functools.partial(Share, rollout, advantage, count / len(estimates), tokens)
                 if isinstance(estimate, Lesson):
@@ -224,6 +224,11 @@ class Objective(Component):
             kept = bounded_exp(metrics["sampler_gap"]).mean() <= self.max_mismatch
             return Loss(total * kept, count * kept, {**metrics, "mismatch_masked": ~kept})
         return Loss(total, count, metrics)
+
+
+def _limit(rollout: Rollout, decoding: Decoding) -> int:
+    """The most tokens that the rollout could have sampled. `max_tokens` limits only one reply of an episode."""
+    return rollout.budget or decoding.max_tokens
 
 
 def _slices(terms: Sequence[Term | Deferred], count: int) -> list[Sequence[Term | Deferred]]:

@@ -44,12 +44,12 @@ class LengthPenalty(Settings):
     """Taken from the reward before advantages. Pass rates do not see it."""
 
     weight: float = Field(1.0, ge=0)
-    """The penalty at `sampling.max_tokens`. It rises linearly from 0."""
+    """The penalty at the limit: `sampling.max_tokens`, or all that an episode's turns and context allow."""
     free: float = Field(0.0, ge=0, lt=1)
-    """The share of `sampling.max_tokens` that costs nothing."""
+    """The share of that limit that costs nothing."""
     truncated: float = Field(0.0, ge=0)
     """A further penalty for being cut off."""
 
-    def of(self, rollout: Rollout, max_tokens: int) -> float:
-        excess = max(0.0, sum(rollout.sampled) / max_tokens - self.free) / (1 - self.free)
+    def of(self, rollout: Rollout, limit: int) -> float:
+        excess = max(0.0, sum(rollout.sampled) / limit - self.free) / (1 - self.free)
         return self.weight * min(excess, 1.0) + self.truncated * rollout.finish.truncated

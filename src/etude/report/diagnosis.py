@@ -125,6 +125,11 @@ def _truncation(now: Sequence[Record], long: Sequence[Record]) -> str | None:
     is_stuck = share == 1 or (share > 0.5 and not _average(now, "grad_norm") and not _is_solved(now))
     earlier, later = (_average(half, "truncated") for half in (long[: len(long) // 2], long[len(long) // 2 :]))
     if is_stuck or (min(share, later) > 0.5 and later > earlier - 0.05 and not _is_solved(long)):
+        if sum(_values(now, "endings/context_full")) > sum(_values(now, "endings/max_tokens")):
+            return (
+                f"{share:.0%} of episodes were cut off before they ended, most because they filled the context. "
+                "Raise model.context, or lower task.limits.observation."
+            )
         return (
             f"{share:.0%} of completions were cut off before they ended, so the verifier sees unfinished answers. "
             "Raise sampling.max_tokens, or ask for shorter answers."

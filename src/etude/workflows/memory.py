@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from etude.core.environment import Limits
 from etude.learner.micro_batches import ACCELERATOR_BUDGET, CPU_BUDGET
 from etude.models.cpu import LARGEST_PACKED_MODEL
 from etude.models.hardware import choose_device, choose_dtype
@@ -13,6 +14,8 @@ from etude.models.loading import reopened
 from etude.models.outline import Outline, is_at_hand, outline
 from etude.models.readout import ACCELERATOR_CHUNK, CPU_CHUNK
 from etude.runs.run import locate_model
+from etude.tasks.named.mix import Mix
+from etude.tasks.task import Task
 from etude.workflows.recipe import Recipe
 
 GIB = 2**30
@@ -51,7 +54,12 @@ class Estimate:
     def row(self) -> int:
         """Tokens in a prompt and its completion."""
         recipe = self.recipe
-        return recipe.model.context or min(PROMPT_TOKENS + recipe.sampling.max_tokens, self.model.context or 2**62)
+        return recipe.model.context or min(PROMPT_TOKENS + self._replies, self.model.context or 2**62)
+
+    @property
+    def _replies(self) -> int:
+        """The most tokens that a rollout samples."""
+        return _turns(self.recipe.task) * self.recipe.sampling.max_tokens
 
     @property
     def _slices(self) -> int:
@@ -59,11 +67,7 @@ class Estimate:
 
     @property
     def _prompt(self) -> int:
-        return (
-            min(PROMPT_TOKENS, self.row // 2)
-            if self.recipe.model.context
-            else max(0, self.row - self.recipe.sampling.max_tokens)
-        )
+        return min(PROMPT_TOKENS, self.row // 2) if self.recipe.model.context else max(0, self.row - self._replies)
 
     def _trained(self) -> float:
         return self.model.in_adapter if self.recipe.model.lora else self.model.parameters / self._slices
@@ -134,6 +138,13 @@ class Estimate:
                 cache, prefill = 0, tokens
         logits = 12 * min(positions * model.vocabulary, CPU_CHUNK if self.on_cpu else ACCELERATOR_CHUNK)
         return self.element * (cache + prefill * (4 * model.width + 3 * model.mlp_width)) + logits
+
+
+def _turns(task: Task) -> int:
+    """The most replies in a rollout, as far as the task's settings say."""
+    if isinstance(task, Mix):
+        return max(map(_turns, task.tasks.values()), default=1)
+    return (task.limits or Limits()).turns if hasattr(task, "limits") else 1
 
 
 def estimate(recipe: Recipe, processes: int, for_gpu: bool = False) -> Estimate:
