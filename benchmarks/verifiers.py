@@ -95,7 +95,7 @@ def runaways():
     ends = {
         kind: runaway("mbpp", PROGRAM, right.format(code), right.format(""), limit) for kind, code in RUNAWAYS.items()
     }
-    tower = runaway("math", {"answer": "7"}, r"\boxed{9^{9^{9^{9}}}}", r"\boxed{\sqrt{49}}", maths.SECONDS)
+    tower = runaway("math", {"answer": "7"}, r"\boxed{9^{9^{9^{9}}}}", r"\boxed{\sqrt{49}=7}", maths.SECONDS)
     return ends | {"tower_of_powers": tower}
 
 

@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO, cast
+from typing import Any, BinaryIO, TextIO, cast
 
 from etude.core.errors import EtudeError
 from etude.core.records import Row
@@ -157,9 +157,31 @@ def _parquet_rows(file: BinaryIO, name: str) -> Iterator[PlacedRow]:
 
     try:
         batches = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False).iter_batches(256)
-        yield from numbered((row for batch in batches for row in batch.to_pylist()), name)
+        yield from numbered(arrow_rows(batches), name)
     except pyarrow.ArrowException as error:
         raise EtudeError(f"{name} is not a whole Parquet file. Copy or save it again. ({error})") from None
+
+
+def arrow_rows(batches: Iterable[Any]) -> Iterator[Row]:
+    """The rows of Arrow tables. A float32 becomes the decimal that it prints as: 0.1, and not 0.10000000149."""
+    import pyarrow
+
+    def retyped(field: Any, new: Any) -> Any:
+        """`field` with `new` for each float32 in it, however deep."""
+        if field.type == pyarrow.float32():
+            return field.with_type(new)
+        if isinstance(field.type, pyarrow.StructType):
+            return field.with_type(pyarrow.struct([retyped(inner, new) for inner in field.type]))
+        if isinstance(field.type, pyarrow.ListType):
+            return field.with_type(pyarrow.list_(retyped(field.type.value_field, new)))
+        return field
+
+    for batch in batches:
+        printed, widened = (
+            pyarrow.schema([retyped(field, new) for field in batch.schema])
+            for new in (pyarrow.string(), pyarrow.float64())
+        )
+        yield from batch.cast(printed).cast(widened).to_pylist()
 
 
 def numbered(rows: Iterable[Row], name: str) -> Iterator[PlacedRow]:

@@ -11,7 +11,7 @@ from pydantic import PlainValidator
 from etude.core.errors import EtudeError, nearest
 from etude.core.paths import anchor_source, nameable
 from etude.core.records import Row, Split
-from etude.core.rows import SUFFIXES, PlacedRow, numbered, read_rows, suffix_of
+from etude.core.rows import SUFFIXES, PlacedRow, arrow_rows, numbered, read_rows, suffix_of
 
 _HUB_ID = re.compile(r"(?P<id>[\w.-]+/[\w.-]+)(:(?P<config>[^:]*)(:(?P<split>.+))?)?")
 _SPLIT_NAMES = ("train", "test", "validation", "val", "dev")
@@ -43,7 +43,9 @@ def _as_source(value: Any) -> str | Rows | bool | None:
     if isinstance(value, str | Path):
         return nameable(str(anchor_source(value)))
     if hasattr(value, "iterrows"):  # A pandas frame iterates over its column names.
-        return Rows(value.to_dict("records"))
+        narrow = value.select_dtypes("float32").columns  # Widened through text, 0.1 stays 0.1.
+        widened = value.astype(dict.fromkeys(narrow, str)).astype(dict.fromkeys(narrow, float))
+        return Rows(widened.to_dict("records"))
     if isinstance(value, Iterable) and not isinstance(value, Mapping | bytes):
         return Rows(list(value) if isinstance(value, Iterator) else value)
     raise ValueError(f"should be a file, a folder, a hub id, a list of rows or false, not {type(value).__name__}.")
@@ -72,6 +74,8 @@ def locate(source: str, layout: Hub, split: Split, setting: str) -> Hub | list[P
 
 def read(source: Hub | list[Path] | Rows, columns: Collection[str], setting: str) -> Iterator[PlacedRow]:
     match source:
+        case Rows(rows) if getattr(rows, "format", {}).get("type", "") is None:  # A `Dataset` without a transform.
+            yield from numbered(_dataset_rows(rows), setting)
         case Rows():
             yield from numbered(source.rows, setting)
         case Hub():
@@ -163,5 +167,8 @@ def _hub_split(hub: Hub, offline: bool) -> Iterator[PlacedRow]:
         table = datasets.load_dataset(hub.id, hub.config, split=hub.split)
     finally:
         datasets.config.HF_HUB_OFFLINE = was_offline
-    batches = table.with_format("arrow").iter(256)
-    return numbered((row for batch in batches for row in batch.to_pylist()), f"{hub.id} ({hub.split})")
+    return numbered(_dataset_rows(table), f"{hub.id} ({hub.split})")
+
+
+def _dataset_rows(dataset: Any) -> Iterator[Row]:
+    return arrow_rows(dataset.with_format("arrow").iter(256))

@@ -1,14 +1,20 @@
 """The verifiers that a user's own rows can name."""
 
+import re
 import string
 import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from etude.core.errors import EtudeError
 from etude.tasks.verifiers import maths, numbers
 from etude.tasks.verifiers.answers import find_answer, last_box, unmarked_reply
 from etude.tasks.verifiers.choices import find_choice
+
+_DECIMAL_COMMA = re.compile(r"[-+$€]? ?(?![1-9]\d{0,2},\d{3}(?!\d))\d+(?:\.\d{3})*,\d+(?: ?[^\d,]*)?")
+_ASKS_SEVERAL = re.compile(r"\b(?:commas?|(?:find|enter) all|list|solutions|roots|values)\b", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|VALUE|REF|NUM|NULL|SPILL|ERROR)!|NAME\?)")
 
 
 class Case(NamedTuple):
@@ -30,6 +36,18 @@ class Builtin:
 def _result(case: Case) -> str:
     """The gold, or the result of a gold that is a worked solution."""
     return last_box(case.gold) or case.gold.rpartition("####")[2].strip()
+
+
+def _maths_gold(case: Case) -> str:
+    """`_result`, unless a spreadsheet may have meant something else by it than LaTeX does."""
+    if _DECIMAL_COMMA.fullmatch(case.gold) and not _ASKS_SEVERAL.search(case.question):
+        raise EtudeError(
+            f"The gold answer {case.gold[:80]!r} may be one number or two. "
+            "Write a decimal with a point, as in 3.5, and a list with a space, as in 3, 5."
+        )
+    if _SPREADSHEET_ERROR.fullmatch(case.gold):
+        raise EtudeError(f"The gold answer {case.gold!r} is a spreadsheet's error. Mend it or remove the row.")
+    return _result(case)
 
 
 def _options(case: Case) -> Mapping[str, str]:
@@ -58,8 +76,8 @@ _BOX = "Put your final answer in \\boxed{}."
 BUILTINS = {
     "math": Builtin(
         _BOX,
-        lambda case: case.gold.isdecimal() or maths.read_gold(_result(case)),
-        lambda completion, case: maths.is_correct(completion, _result(case), case.question),
+        lambda case: case.gold.isdecimal() or maths.read_gold(_maths_gold(case)),
+        lambda completion, case: maths.is_correct(completion, _maths_gold(case), case.question),
     ),
     "number": Builtin(
         _BOX,

@@ -87,3 +87,17 @@ def test_an_unreadable_gold_is_an_error(gold):
 def test_integers_are_exact_at_any_size(number):
     assert is_correct(rf"\boxed{{{number:,}}}", str(number))
     assert not is_correct(rf"\boxed{{{number + 1:,}}}", str(number))
+
+
+@pytest.mark.parametrize(
+    ("question", "gold", "right", "undone"),
+    [
+        ("What is 1,440 / 12?", "120", "120.0", "1440/12"),
+        ("What is 7.5 divided by 3?", "2.5", "5/2", r"\frac{7.5}{3}"),
+        ("Write 0.75 as a fraction.", "3/4", r"\frac34", "0.750"),
+        ("What is 3 * 10^4?", "30000", "30,000", r"3 \times 10^4"),
+    ],
+)
+def test_the_questions_own_numbers_are_no_result(question, gold, right, undone):
+    assert is_correct(f"<answer>{right}</answer>", gold, question)
+    assert not is_correct(f"<answer>{undone}</answer>", gold, question)

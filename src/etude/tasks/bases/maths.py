@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from etude.core.cells import require
-from etude.core.records import Row, Verdict
+from etude.core.records import Row, Split, Verdict
 from etude.tasks.bases.tagged import TaggedTask, ask_for
 from etude.tasks.verifiers import maths
 
@@ -15,6 +15,12 @@ class MathsTask(TaggedTask):
     def gold(self, row: Row) -> str:
         require(row, ["answer"])
         return str(row["answer"])
+
+    def keep(self, row: Row, split: Split) -> bool:
+        """Refuses an unreadable gold in a source that the user named. In the task's own it gives broken verdicts."""
+        if isinstance(getattr(self, split), str):
+            maths.read_gold(self.gold(row))
+        return True
 
     def check_row(self, row: Row) -> None:
         if not isinstance(row[self.columns[0]], str):

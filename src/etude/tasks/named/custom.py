@@ -103,7 +103,7 @@ class Custom(DatasetTask):
 
     def check_row(self, row: Row) -> None:
         if self._builtin:
-            self._builtin.check(self._case(row))
+            self._builtin.check(self._case(row, str(cell(row, self.prompt_column) or "")))
         if self.solution_column:
             _filled(row, self.solution_column, "solution_column")
 

@@ -20,7 +20,8 @@ class Math(MathsTask):
 
     def keep(self, row: Row, split: Split) -> bool:
         """Leaves out a training row whose solution ends in an empty box, rather than refuse the data set for it."""
-        return split == "test" or not is_blank(row.get("answer")) or _result(row) != ""
+        has_gold = split == "test" or not is_blank(row.get("answer")) or _result(row) != ""
+        return has_gold and super().keep(row, split)
 
     def check_row(self, row: Row) -> None:
         super().check_row(row)

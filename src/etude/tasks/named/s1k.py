@@ -18,6 +18,9 @@ class S1k(MathsTask):
     def default_source(self, split: Split) -> Hub | None:
         return Hub("simplescaling/s1K") if split == "train" else None
 
+    def keep(self, row: Row, split: Split) -> bool:
+        return True  # A proof is no readable gold, and still teaches.
+
     def check_row(self, row: Row) -> None:
         self.solution(row)
 

@@ -86,7 +86,17 @@ _WORD_UNIT = rf"(?:{_SHORT_UNIT}|(?!{FUNCTIONS})[a-zA-Z]{{4,}}+)\.?"
 _TEXT_UNIT = re.compile(rf"(?: ?/)? ?{TEXT.pattern}{_UNIT_END}")
 _BARE_UNIT = re.compile(rf"(?:(?<=[\d}}])|(?<=\\pi)) {_WORD_UNIT}(?:[ /](?:per|[hs]|{_WORD_UNIT})){{0,4}}{_UNIT_END}")
 _UNIT_NAME = re.compile(r"(?:[a-zA-Z]{2,}+|[mshglLNJKWVCF])(?:[ ./-]++[a-zA-Z]++|\^\{?[23]\}?)*+\.?")
-_NO_UNIT = re.compile(rf"{QUALIFIER.pattern}|\b(?:and|pi|[ap]\.?m)\b", re.IGNORECASE)
+_MONTH = "january|february|march|april|may|june|july|august|september|october|november|december"
+_NO_UNIT = re.compile(rf"{QUALIFIER.pattern}|\b(?:and|pi|[ap]\.?m|{_MONTH})\b", re.IGNORECASE)
+
+# Text that would parse as arithmetic: a time, a date, a range or a score, a version, a code such as B12, and N/A.
+_LABEL = re.compile(
+    r"\d{1,2}:\d\d ?[aApP]\.? ?[mM]\.?|\d+(?: ?- ?\d+)+|\d+(?:/\d+){2}|\d+(?:\.\d+){2,}|[A-Z]+\d[A-Za-z\d]*|N/A"
+)
+_ATOM = re.compile(r"(?:\\sqrt ?)?\d+(?:\.\d+)?|\\(?:pi|infty)\b|(?<![\\a-zA-Z])[a-ch-z](?![a-zA-Z\d])")
+_TERM = r"#(?: ?\^ ?#)?+ ?+"
+_SUM = rf" ?+-?+ ?+{_TERM}(?:[-+*/]?+ ?+{_TERM})*+"
+_COMPOUND = re.compile(rf"\\frac\{{{_SUM}\}}\{{{_SUM}\}}|\\sqrt ?\{{{_SUM}\}}|\({_SUM}\)|(?<=\^)\{{{_SUM}\}}")
 
 
 def read_form(answer: str, *, thousands: bool = True) -> Form:
@@ -100,6 +110,26 @@ def read_form(answer: str, *, thousands: bool = True) -> Form:
         joined = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
         text = text if "," in joined.replace(", ", "") else joined
     return _read_list(text)
+
+
+def is_words(value: str) -> bool:
+    """Whether a single value is text. Up to three letters in alphabetical order, such as `abc`, may be variables."""
+    if _LABEL.fullmatch(value):
+        return True
+    if re.search(r"[\\^_+*/]", value):
+        return False
+    words = re.findall(r"[^\W\d]{3,}", value)
+    return any(len(word) > 3 or word.istitle() or list(word) != sorted(word) for word in words)
+
+
+def is_elementary(value: str) -> bool:
+    """Whether a value is well-formed school algebra, as most golds are. Parsing one takes a hundred times as long."""
+    if re.search(r"#|\d +\d|\d{301}|\^ ?\\", value):
+        return False
+    shape, count = _ATOM.subn("#", value)
+    while count:
+        shape, count = _COMPOUND.subn("#", shape)
+    return re.fullmatch(_SUM, shape) is not None
 
 
 def _without_units(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The rule for maths answers: exact equality of value, in the gold's form.
+"""The rule for maths answers: exact equality of value, in the gold's form, and worked out as far as the gold is.
 
 Forms, numbers and words are compared here. Only expressions that are spelt differently go to a worker.
 """
@@ -7,14 +7,15 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from etude.core.errors import EtudeError
 from etude.sandbox.workers import LimitError, Workers
 from etude.tasks.verifiers.answers import find_answers
-from etude.tasks.verifiers.forms import NAME, Form, Ordered, Relation, Unordered, read_form
-from etude.tasks.verifiers.numbers import asks_percentage, read_number, readings
+from etude.tasks.verifiers.copying import is_copy, occurs
+from etude.tasks.verifiers.forms import NAME, Form, Ordered, Relation, Unordered, is_elementary, is_words, read_form
+from etude.tasks.verifiers.numbers import asks_percentage, is_worked_out, read_number, readings
 
 SECONDS = 2.0
 """The CPU time in which an expression must be shown equal to the gold."""
@@ -27,22 +28,27 @@ _workers = Workers(
 _IN_BASE = re.compile(r"\(?(-?[\dA-F][\dA-F.]*)\)?_(?:\{ ?(\d+) ?\}|(\d+))")
 _LETTERS = re.compile(r"\(? ?([a-zA-Z]+) ?\)?")
 _PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3}")
-_CLOCK = re.compile(r"\d{1,2}:\d\d ?[aApP]\.? ?[mM]\.?")
+_VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-df-hj-zA-Z]")
+_USUAL_VARIABLES = "abcd mn pqr uvw xyz"
+_ASKS_FACTORS = re.compile(r"\bfactor(?:i[sz]e|ed|i[sz]ation)?\b", re.IGNORECASE)
+_ASKS_EXPANSION = re.compile(r"\b(?:expand|distribute|multiply)", re.IGNORECASE)
+_ASKS_PRODUCT = re.compile(r"\b(?:simplif|product|standard form)", re.IGNORECASE)
+_BRACKETED = re.compile(r"\(([^()]+)\)")
 
 
 def is_correct(completion: str, gold: str, question: str = "") -> bool:
     """Whether the completion's final answer equals `gold`. Raises if the gold is unreadable or a worker is broken."""
-    _readable_gold(gold)
+    read_gold(gold)
     answers = find_answers(completion)
     return bool(answers) and all(equal(answer, gold, question) for answer in answers)
 
 
 def equal(answer: str, gold: str, question: str = "") -> bool:
     """Whether a bare answer equals `gold`. The question tells whether a percent sign or a base is in place."""
-    expected = _readable_gold(gold)
+    expected = read_gold(gold)
     value = read_number(expected) if isinstance(expected, str) else None
     if value is not None and _PROSE.search(answer) and value in readings(answer, question):
-        return True  # a number among words, such as "She has 18 left"
+        return is_worked_out(answer, gold, question)  # a number among words, such as "She has 18 left"
     try:
         forms = dict.fromkeys(read_form(answer, thousands=thousands) for thousands in (True, False))
         return any(_Comparison(question).same(expected, form) for form in forms)
@@ -50,21 +56,17 @@ def equal(answer: str, gold: str, question: str = "") -> bool:
         return False
 
 
-def read_gold(gold: str) -> Form:
-    """The gold's form. This much of it can be checked without a worker."""
-    try:
-        return read_form(gold)
-    except ValueError as error:
-        raise EtudeError(f"The gold answer {gold[:80]!r} cannot be read: {error}.") from None
-
-
 @functools.lru_cache(maxsize=1 << 16)
-def _readable_gold(gold: str) -> Form:
-    form = read_gold(gold)
-    for value in _values(form):
-        is_literal = _numbers(value) or _is_words(value) or _IN_BASE.fullmatch(value) or _LETTERS.fullmatch(value)
-        if not (is_literal or _holds("readable", value, "")):
-            raise EtudeError(f"The gold answer {gold[:80]!r} cannot be read: {value[:80]!r} is no expression.")
+def read_gold(gold: str) -> Form:
+    """The gold's form. Raises if one of its values is neither a number, words nor an expression."""
+    try:
+        form = read_form(gold)
+        for value in _values(form):
+            is_literal = _numbers(value) or is_words(value) or _IN_BASE.fullmatch(value) or _LETTERS.fullmatch(value)
+            if not (is_literal or is_elementary(value) or _holds("readable", value, "")):
+                raise ValueError(f"{value[:80]!r} is no expression")
+    except (ValueError, LimitError) as error:
+        raise EtudeError(f"The gold answer {gold[:80]!r} cannot be read: {error}. Mend it or remove the row.") from None
     return form
 
 
@@ -76,6 +78,8 @@ def _holds(check: str, gold: str, answer: str) -> bool:
 @dataclass(frozen=True)
 class _Comparison:
     question: str
+    is_result: bool = True
+    """False for a step on the way to the result, which need not be worked out."""
 
     def same(self, gold: Form, answer: Form) -> bool:
         match gold, answer:
@@ -89,7 +93,8 @@ class _Comparison:
                 return False
             case _, Relation("=", sides):
                 # Every link of a chain must hold, or "1 + 1 = 18" would pass for 18.
-                return all(self.same(gold, side) for side in sides[_is_name(sides[0]) :])
+                links, step = sides[_is_name(sides[0]) :], replace(self, is_result=False)
+                return all(step.same(gold, link) for link in links) and any(self.same(gold, link) for link in links)
             case Unordered(expected), Unordered(found):
                 return self._same_unordered(expected, found)
             case Ordered(brackets, expected), Ordered(others, found):
@@ -97,7 +102,7 @@ class _Comparison:
             case (Ordered("()", expected), Unordered(found)) | (Unordered(expected), Ordered("()", found)):
                 return (_names_each(expected) or _names_each(found)) and self._same_ordered(expected, found)
             case str(), Ordered(":", (str(top), str(bottom))):
-                return self._same_value(gold, f"({top})/({bottom})")
+                return self._same_value(gold, rf"\frac{{{top}}}{{{bottom}}}")
             case str(), str():
                 return self._same_value(gold, answer)
         return False
@@ -121,22 +126,49 @@ class _Comparison:
         """Whether one is the other with terms moved across, or scaled."""
         match gold.sides, answer.sides:
             case (str(left), str(right)), (str(other_left), str(other_right)) if gold.sign == answer.sign:
-                check = "multiple" if gold.sign in ("=", "!=") else "positive multiple"
-                return gold == answer or _holds(check, f"({left})-({right})", f"({other_left})-({other_right})")
+                is_symmetric = gold.sign in ("=", "!=")
+                if is_symmetric and _is_name(left) and (left in answer.sides or not _VARIABLE.search(right)):
+                    # The gold is solved for a variable, so "2x = 10" does not pass for "x = 5".
+                    values = {other_left: other_right, other_right: other_left}
+                    return left in values and self.same(right, values[left])
+                check = "multiple" if is_symmetric else "positive multiple"
+                is_same = gold == answer or _holds(check, f"({left})-({right})", f"({other_left})-({other_right})")
+                given, solved = other_left + gold.sign + other_right, left + gold.sign + right
+                return is_same and not is_copy(given, solved, self.question)
         return False
 
     def _same_value(self, gold: str, answer: str) -> bool:
-        if _is_words(gold) or (_LETTERS.fullmatch(gold) and _LETTERS.fullmatch(answer)):
-            if _spelling(gold) == _spelling(answer):
-                return True
-            if _is_words(gold):
-                return False
+        is_text = is_words(gold) or self._is_short_word(gold)
+        if (is_text or (_LETTERS.fullmatch(gold) and _LETTERS.fullmatch(answer))) and _spelling(gold) == _spelling(
+            answer
+        ):
+            return True
+        if is_text:
+            return False
         if _IN_BASE.fullmatch(gold) or _IN_BASE.fullmatch(answer):
             return self._same_in_base(gold, answer)
         expected, found = _numbers(gold), _numbers(answer, percent_is_unit=asks_percentage(self.question))
         if expected and found:
-            return bool(found & (_numbers(gold, percent_is_unit=False) if "%" in answer and "%" in gold else expected))
-        return gold == answer or _holds("equal", gold, answer)
+            expected = _numbers(gold, percent_is_unit=False) if "%" in answer and "%" in gold else expected
+            return bool(found & expected) and (not self.is_result or is_worked_out(answer, gold, self.question))
+        return gold == answer or (_holds("equal", gold, answer) and (not self.is_result or self._is_done(gold, answer)))
+
+    def _is_done(self, gold: str, answer: str) -> bool:
+        """Whether an expression that equals the gold leaves no work undone that the gold has done."""
+        question, check, bracketed = self.question, "worked out", _BRACKETED.findall(answer)
+        if _ASKS_EXPANSION.search(question):
+            check = "expanded"
+        elif not question or _ASKS_PRODUCT.search(question) or any(occurs(part, question) for part in bracketed):
+            check = "multiplied out"
+        is_unfactored = _ASKS_FACTORS.search(question) and not _holds("factored", gold, answer)
+        return not (is_copy(answer, gold, question) or is_unfactored) and _holds(check, gold, answer)
+
+    def _is_short_word(self, gold: str) -> bool:
+        """Whether a few letters are a word, such as `no`, and not a product of variables, such as `xy`."""
+        if not (letters := _LETTERS.fullmatch(gold)) or len(letters[1]) == 1:
+            return False
+        variables = set(re.findall(r"(?<![\\a-zA-Z])[a-z](?![a-zA-Z])", self.question))
+        return not (letters[1] in _USUAL_VARIABLES or variables.issuperset(letters[1]))
 
     def _same_in_base(self, gold: str, answer: str) -> bool:
         (digits, base), (other_digits, other_base) = _digits_and_base(gold), _digits_and_base(answer)
@@ -161,14 +193,6 @@ def _numbers(value: str, *, percent_is_unit: bool = True) -> set[Fraction]:
     if not value.endswith("%"):
         return {number}
     return {number / 100, number} if percent_is_unit else {number / 100}
-
-
-def _is_words(value: str) -> bool:
-    """Whether it is text. Up to three letters in alphabetical order, such as `abc`, are a product of variables."""
-    if re.search(r"[\\^_+*/]", value):
-        return False
-    words = re.findall(r"[^\W\d]{3,}", value)
-    return bool(_CLOCK.fullmatch(value)) or any(len(word) > 3 or list(word) != sorted(word) for word in words)
 
 
 def _spelling(words: str) -> str:

@@ -1,10 +1,12 @@
 """The rule for answers that are one number: read it exactly on each side, and compare the values."""
 
+import math
 import re
 from fractions import Fraction
 
 from etude.core.errors import EtudeError
 from etude.tasks.verifiers.answers import find_answers
+from etude.tasks.verifiers.copying import is_copy, symbols
 from etude.tasks.verifiers.notation import plain
 
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3}){1,99}(?!\d)|\d{1,300}+)(?:\.\d{1,300}+)?|\.\d{1,300}+)"
@@ -33,6 +35,7 @@ SCALES = {
 }
 _SCALE = re.compile(rf" ?(%|(?:{'|'.join(SCALES)})(?=s?\b))s?", re.IGNORECASE)
 _ASKS_PERCENTAGE = re.compile(r"(?<![\d\\])(?<!\d )\\?(?:percent|%)|probability|chance|likel", re.IGNORECASE)
+_ASKS_NOTATION = re.compile(r"decimal|fraction|percent|mixed number|scientific|standard form", re.IGNORECASE)
 
 QUALIFIER = re.compile(
     r"\b(?:sqrt|sin|cos|tan|log|ln|exp|pi|wrong|incorrect"
@@ -73,6 +76,21 @@ def asks_percentage(question: str) -> bool:
     return _ASKS_PERCENTAGE.search(question) is not None
 
 
+def is_worked_out(answer: str, gold: str, question: str) -> bool:
+    """Whether a number that equals the gold is a result, and not what the question gave to divide or to rewrite."""
+    found, expected = _NUMBER.search(plain(answer)), _NUMBER.search(plain(gold))
+    if not (found and expected) or sorted(symbols(found[0])) == sorted(symbols(expected[0])):
+        return True
+    if top := found["top"] or found["over"]:
+        terms = [term.lstrip("-") for term in (top, found["bottom"] or found["under"])]
+        numerator, denominator = (Fraction(term.replace(",", "")) for term in terms)
+        if "." in "".join(terms) or math.gcd(int(numerator), int(denominator)) > 1:
+            given = [symbols(term)[0] in symbols(question) for term in terms]
+            if all(given) or (any(given) and numerator % denominator == 0):
+                return False
+    return not ((found["power"] or _ASKS_NOTATION.search(question)) and is_copy(found[0], expected[0], question))
+
+
 def read_gold(gold: str) -> set[Fraction]:
     """The values that count as `gold`, which is a number or a worked answer that ends in `#### number`."""
     text = gold.rpartition("####")[2]
@@ -85,7 +103,10 @@ def is_correct(completion: str, gold: str, question: str = "") -> bool:
     """Whether the completion's final answer is the number `gold`."""
     values = read_gold(gold)
     answers = find_answers(completion)
-    return bool(answers) and all(values & readings(answer, question) for answer in answers)
+    return bool(answers) and all(
+        values & readings(answer, question) and is_worked_out(answer, gold.rpartition("####")[2], question)
+        for answer in answers
+    )
 
 
 def _value(match: re.Match[str]) -> Fraction | None:

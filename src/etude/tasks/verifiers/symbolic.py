@@ -7,12 +7,24 @@ import functools
 import random
 import re
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import Any, Literal
 
 import sympy  # type: ignore[import-untyped]
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy  # type: ignore[import-untyped]
 
-Check = Literal["readable", "equal", "multiple", "positive multiple"]
+from etude.tasks.verifiers import operations
+
+Check = Literal[
+    "readable", "equal", "multiple", "positive multiple", "worked out", "multiplied out", "expanded", "factored"
+]
+
+_EXCUSED = {
+    "worked out": {"common factor", "product of polynomials"},
+    "multiplied out": {"common factor"},
+    "expanded": set[str](),
+}
+"""The operations that an answer may leave undone under each check, though the gold has none of them."""
 
 _DIGITS = (20, 400)
 """Irrational values are equal if they agree this far: first cheaply, then beyond any decimal that `_read` takes."""
@@ -26,13 +38,13 @@ _REWRITES = [
         (r"(\\sqrt(?:\[\w+\])?) ?(\d+|[a-zA-Z]|\\pi)", r"\1{\2}"),
         (r"\^ ?(-\d+|-[a-zA-Z])", r"^{\1}"),
         (r"\{([^{}]+)\\choose([^{}]+)\}", r"\\binom{\1}{\2}"),
-        (r"(?<![\d.^_])(\d+) ?\\frac\{(\d+)\}\{(\d+)\}(?! ?\^)", r"(\1+\\frac{\2}{\3})"),  # a mixed number
         (r"(?<![\d.^_])(\d+(?:\.\d+)?)[eE]([-+]?\d+)$", r"\1*10^{\2}"),
         (r"(?<![\\a-zA-Z])([a-z]{0,2}d) ?(?=[a-zA-Z]|\\(?:pi|sqrt))", r"\1*"),  # a product, not a differential
         (r"([_^])(\d) ", r"\1{\2} "),
         (r"%", r"*\\frac{1}{100}"),
     )
 ]
+_MIXED = re.compile(r"(?<![\d.^_])(\d+) ?\\frac\{(\d+)\}\{(\d+)\}(?! ?\^)")
 _RECURRING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar) ?\{?(\d+)\}?")
 _MISREAD = re.compile(r"\d +\d|\d{301}|\d_|!!|'|\^ ?\{?T|\\approx|\\variable")
 
@@ -48,12 +60,17 @@ class _Parser(_Latex2Sympy):  # type: ignore[misc]
 
 
 def holds(check: Check, gold: str, answer: str) -> bool:
-    """Whether the gold can be read, or the answer is equal to it, or is a constant multiple of it."""
+    """Whether the gold can be read, or the answer is equal to it, a constant multiple of it, or taken as far as it."""
     try:
         expected = _read(gold)
         if check == "readable":
             return True
-        pairs = list(_samples(expected, _read(answer)))
+        found = _read(answer)
+        if check in _EXCUSED:
+            return operations.pending(answer, found) - _EXCUSED[check] <= operations.pending(gold, expected)
+        if check == "factored":
+            return operations.count_factors(found) >= operations.count_factors(expected)
+        pairs = list(_samples(expected, found))
         if check != "equal":
             factor = sympy.cancel(pairs[0][1] / pairs[0][0])
             if not (factor.is_positive or (check == "multiple" and factor.is_nonzero)):
@@ -72,6 +89,7 @@ def _read(text: str) -> Any:
     text = text.replace("°", r"*\pi/180" if re.search(r"\\(sin|cos|tan|cot|sec|csc)", text) else "")
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
+    text = _MIXED.sub(lambda mixed: rf"(\frac{{{int(mixed[1]) * int(mixed[3]) + int(mixed[2])}}}{{{mixed[3]}}})", text)
     if _MISREAD.search(text):
         raise ValueError("the parser would misread it, or it has too many digits")
     expression = _Parser(config=ConversionConfig(lowercase_symbols=False)).parse(text)
@@ -82,12 +100,14 @@ def _read(text: str) -> Any:
         for root in expression.atoms(sympy.Pow)
         if root.base.is_Rational and root.base < 0 and root.exp.is_Rational and root.exp.p * root.exp.q % 2
     }
-    return expression.xreplace({sympy.Symbol("i"): sympy.I, **real_roots})
+    with sympy.evaluate(False):  # What the answer left undone must stay so.
+        return expression.xreplace({sympy.Symbol("i"): sympy.I, **real_roots})
 
 
 def _recurring_as_fraction(match: re.Match[str]) -> str:
     whole, fixed, repeated = match.groups()
-    return rf"({whole or 0}.{fixed or 0}+\frac{{{repeated}}}{{{'9' * len(repeated)}{'0' * len(fixed)}}})"
+    value = Fraction(f"0{whole}.{fixed}0") + Fraction(int(repeated), (10 ** len(repeated) - 1) * 10 ** len(fixed))
+    return rf"(\frac{{{value.numerator}}}{{{value.denominator}}})"
 
 
 def _samples(gold: Any, answer: Any) -> Iterator[tuple[Any, Any]]:
