@@ -30,7 +30,7 @@ from etude.core.records import Problem
 from etude.core.rows import read_rows
 from etude.core.text import read_text
 from etude.curricula.curriculum import Curriculum
-from etude.episodes.tool_formats import FORMATS, UNREADABLE
+from etude.episodes.tool_formats import FORMATS, UNREADABLE, WrittenFormat
 from etude.tasks.swe import outcomes, patches, rows, tools
 from etude.tasks.task import Task
 from etude.tasks.verifiers import answers, code, countdown
@@ -166,6 +166,16 @@ EDITS = [
     {"command": "str_replace", "path": "/testbed/f.py", "old_str": "return", "new_str": "yield"},
     {"command": "insert", "path": "/testbed/f.py", "insert_line": 1, "new_str": " pass"},
 ]
+SPELT = {
+    "glm": ["</think><tool_call>execute_bash\n<arg_key>command</arg_key>\n<arg_value>ls</arg_value>\n</tool_call>"],
+    "llama": ['<|python_tag|>{"name": "execute_bash", "parameters": {"command": "ls"}}'],
+    "mistral": [
+        '[TOOL_CALLS]execute_bash[ARGS]{"command": "ls"}',
+        '[TOOL_CALLS] [{"name": "finish", "arguments": {}}]',
+    ],
+    "harmony": ['<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant to=functions.finish<|message|>{"a": "b"}'],
+}
+"""Calls in the formats that only a chat template writes."""
 PATCH = """diff --git a/src/a.py b/src/a.py
 index 1a..2b 100644
 --- a/src/a.py
@@ -185,10 +195,10 @@ REPORT = "== short test summary info ==\n\x1b[32mPASSED\x1b[0m t.py::A::b[1 - 2]
 
 def read_calls(format, text):
     reply = format.read(text)
-    assert text.startswith(reply.text)
     pickle.dumps(reply)  # as it passes between processes
     json.dumps([call.arguments for call in reply.calls], allow_nan=False)  # as it is stored
-    if known := [call for call in reply.calls if call != UNREADABLE]:
+    if isinstance(format, WrittenFormat) and (known := [call for call in reply.calls if call != UNREADABLE]):
+        assert text.startswith(reply.text)
         assert [call.name for call in format.read(format.write(Reply("", known))).calls] == [c.name for c in known]
 
 
@@ -197,7 +207,7 @@ def tool_targets():
     replies = [Reply("<think>Hm.</think> So:", calls[:2]), *(Reply("", [call]) for call in calls)]
     formats = {name: kind([tools.tool(name) for name in tools.ARGUMENTS]) for name, kind in FORMATS.items()}
     return {
-        f"calls.{name}": Target(partial(read_calls, format), list(map(format.write, replies)))
+        f"calls.{name}": Target(partial(read_calls, format), SPELT.get(name) or list(map(format.write, replies)))
         for name, format in formats.items()
     }
 

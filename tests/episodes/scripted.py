@@ -54,7 +54,7 @@ class Script:
         self.kept.add(request.episode)
         codec, tokens = self.dialect.codec, next(self.replies)
         if not isinstance(tokens, tuple):
-            tokens = codec.encode_answer(tokens if isinstance(tokens, str) else self.dialect.format.write(tokens))
+            tokens = codec.encode_answer(tokens) if isinstance(tokens, str) else self.dialect.write(tokens.message())
         finish = Finish.STOP if tokens[-1] in codec.stop_tokens else Finish.MAX_TOKENS
         return Generation(tokens, [-1.0] * len(tokens), [0] * len(tokens), finish, len(tokens))
 

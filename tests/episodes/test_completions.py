@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from etude.core.environment import Call, Environment, Observation, Reply, Tool
+from etude.core.environment import Call, Environment, Limits, Observation, Reply, Tool
 from etude.core.records import Verdict
 from etude.models.codec import TokenizerCodec
 from etude.models.settings import InferenceSettings
@@ -24,6 +24,7 @@ class Listener(Environment):
 
 def heard(replies, prompt="Go.", cue="", special=(), **settings):
     tokenizer, listener = scripted.tokenizer(), Listener()
+    listener.limits = Limits(turns=len(replies))
     tokenizer.chat_template = scripted.TEMPLATE.replace("assistant\n{% endif %}", f"assistant\n{cue}{{% endif %}}")
     tokenizer.add_tokens(list(special), special_tokens=True)
     codec = TokenizerCodec(tokenizer, InferenceSettings(name="scripted", **settings), (), None)

@@ -1,5 +1,8 @@
 import enum
+import functools
+import json
 import pickle
+from typing import Any, Literal
 
 import pytest
 from hypothesis import given
@@ -7,9 +10,11 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from etude.core.environment import Call, Reply, Tool
-from etude.episodes.tool_formats import FORMATS, UNREADABLE
+from etude.core.records import Completion
+from etude.episodes.tool_formats import FORMATS, UNREADABLE, WrittenFormat
 from etude.tasks.functions import FunctionTool
 from etude.tasks.swe.tools import tool
+from tests.episodes import templates
 
 TEXT = {"type": "string"}
 KINDS = {"path": TEXT, "line": {"type": "integer"}, "span": {"anyOf": [{"type": "array"}, {"type": "null"}]}}
@@ -17,32 +22,125 @@ TOOLS = [
     Tool("run", "Runs it.", {"properties": {"command": TEXT, "timeout": {"type": "number"}}}, fence="bash"),
     Tool("edit", "Edits it.", {"properties": KINDS, "required": ["path", "line"]}),
 ]
+TEMPLATES = {"glm": "glm4moe", "llama": "llama3_1", "mistral": "mistral_medium_3_5", "harmony": "gptoss"}
+"""Of the formats that only a template writes."""
+ONE_CALL = ("llama", "harmony")
 PIECES = ["<tool_call>", "</tool_call>", "<function=run>", "</function>", "<parameter=command>", "</parameter>"]
-PIECES += ["```", "```bash", "\n", '{"name": "run"', ', "arguments": ', "}", "[", "NaN", "</think>", "ls"]
+PIECES += ["```", "```bash", "\n", '{"name": "run"', ', "arguments": ', "}", "[", "NaN", "<think>", "</think>", "ls"]
+PIECES += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "[TOOL_CALLS]", "run", "[ARGS]", "{", '"', "\\"]
+PIECES += [" to=functions.", "<|message|>", "<|end|><|start|>assistant", "<|python_tag|>"]
+TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "<|message|>", " to=functions.edit"]
 
-values = st.text(" \n\t`<>&\"'{}\\aé1", max_size=20)
+values = st.lists(st.sampled_from([*" \n\t`<>&\"'{}\\aé1", *TAGS]), max_size=12).map("".join)
 calls = st.one_of(
     st.builds(lambda command: Call("run", {"command": command}), values),
     st.builds(lambda path, line: Call("edit", {"path": path, "line": line, "span": [1, -1]}), values, st.integers()),
 )
+RUN = Call("run", {"command": "ls"})
 
 
-def read(name, text):
-    return FORMATS[name](TOOLS).read(text)
+def read(name, text, tools=TOOLS):
+    return FORMATS[name](tools).read(text)
+
+
+@functools.cache
+def codec(name):
+    return templates.codec(templates.tokenizer(templates.source(TEMPLATES[name])))
+
+
+def write(name, reply, tools=TOOLS):
+    if issubclass(FORMATS[name], WrittenFormat):
+        return FORMATS[name](tools).write(reply)
+    return codec(name).as_written(reply.message())
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@given(reply=st.builds(Reply, st.sampled_from(["", "Let me look."]), st.lists(calls, min_size=1, max_size=3)))
-def test_what_is_written_is_read_back(name, reply):
-    assert read(name, FORMATS[name](TOOLS).write(reply)) == reply
+@given(text=st.sampled_from(["", "Let me look."]), made=st.lists(calls, min_size=1, max_size=3))
+def test_what_is_written_is_read_back(name, text, made):
+    made = made[:1] if name in ONE_CALL else made
+    reply = read(name, write(name, Reply(text, made)))
+    assert list(reply.calls) == made
+    assert reply.text.removeprefix("\n<think></think>").strip() == ("" if name == "llama" else text)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@given(call=calls, share=st.floats(0, 1))
+def test_a_call_that_was_cut_off_runs_whole_or_not_at_all(name, call, share):
+    text = write(name, Reply("", [call]))
+    cut = text[: int(share * len(text))]
+    if name != "plain" or "```" not in str(call.arguments):  # half of a longer fence is a fence
+        assert list(read(name, cut).calls) in ([], [UNREADABLE], [call])
 
 
 @pytest.mark.parametrize("name", FORMATS)
 @given(text=st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
 def test_any_text_is_a_reply(name, text):
     reply = read(name, text)
-    assert text.startswith(reply.text)
+    assert text.startswith(reply.text) or name == "harmony"
     assert reply.calls or reply.text == text
+    json.dumps([call.arguments for call in reply.calls], allow_nan=False)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "harmony"])
+@pytest.mark.parametrize(
+    ("opened", "text", "count"),
+    [
+        (False, "<think>Perhaps\nCALL", 0),
+        (False, "[THINK]Perhaps\nCALL", 0),
+        (True, "CALL", 0),
+        (False, "<think>\nCALL\n</think>No.", 0),
+        (False, "<think>a</think>\n<think>\nCALL", 0),
+        (True, "\nCALL\n</think>CALL", 1),
+        (False, "<think>\nCALL\n</think>\n\nCALL", 1),
+    ],
+)
+def test_a_call_in_the_reasoning_is_a_draft(name, opened, text, count):
+    call = write(name, Reply("", [RUN])).removeprefix("\n<think></think>\n")
+    assert list(read(name, Completion(text.replace("CALL", call), starts_in_reasoning=opened)).calls) == [RUN] * count
+
+
+class Size(BaseModel):
+    width: int
+
+
+Floor = enum.StrEnum("Floor", {"first": "1", "second": "2"})
+
+
+@pytest.mark.parametrize("name", ["qwen3_xml", "glm", "plain"])
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Size | None, {"width": 4}),
+        (Size | None, None),
+        (list[Size] | None, [{"width": 4}]),
+        (str | None, None),
+        (str | None, "007"),
+        (str, "null"),
+        (int | None, None),
+        (bool | None, False),
+        (list[str] | str, ["a"]),
+        (Floor, "1"),
+        (Literal[1, "all"] | None, "all"),
+        (Literal[1, 2], 2),
+        (Any, {"a": [1]}),
+    ],
+)
+def test_raw_text_is_read_as_the_type_that_a_function_takes(name, kind, value):
+    def use(given):
+        """Uses it."""
+
+    use.__annotations__["given"] = kind
+    tools, call = [FunctionTool(use).tool], Call("use", {"given": value})
+    text = write(name, Reply("", [call]), tools)
+    assert '"given"' not in text
+    assert list(read(name, text, tools).calls) == [call]
+
+
+@given(st.permutations(["path", "line", "span", "other"]), st.integers(0, 2), st.sampled_from(["", "\n"]))
+def test_an_argument_never_swallows_the_next(keys, unclosed, gap):
+    ends = [gap + "</parameter>" * (place != unclosed) for place in range(4)]
+    body = gap.join(f"<parameter={key}>{gap}1{end}" for key, end in zip(keys, ends, strict=True))
+    assert read("qwen3_xml", f"<tool_call><function=edit>{body}</function></tool_call>").calls == [UNREADABLE]
 
 
 @pytest.mark.parametrize("tag", ["<parameter=timeout>", "<parameter=command>", "</parameter>", "<function=edit>"])
@@ -53,13 +151,13 @@ def test_a_line_of_an_xml_value_may_be_a_tag(tag):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_end_of_a_thought_is_only_text_in_an_argument(name):
-    reply = Reply("", [Call("run", {"command": "grep '</think>' a"})])
-    assert read(name, FORMATS[name](TOOLS).write(reply)) == reply
+    call = Call("run", {"command": "grep '</think>' a"})
+    assert read(name, write(name, Reply("", [call]))).calls == [call]
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_deeply_nested_argument_can_pass_between_processes(name):
-    text = FORMATS[name](TOOLS).write(Reply("", [Call("edit", {"path": "a", "span": [7]})]))
+    text = write(name, Reply("", [Call("edit", {"path": "a", "span": [7]})]))
     reply = read(name, text.replace("[7]", "[" * 600 + "]" * 600))
     assert len(pickle.loads(pickle.dumps(reply)).calls) == 1
 
@@ -89,6 +187,27 @@ def test_xml_values_are_raw_and_converted_by_the_schema():
         ),
         ("qwen3_xml", "<tool_call><function=run><function=edit><parameter=path>a</parameter></function>", [UNREADABLE]),
         ("qwen3_xml", "<tool_call><function=run><parameter=a></parameter>\n<function=edit></function>", [UNREADABLE]),
+        ("qwen3_xml", "<tool_call><function=run><parameter=command>\nls\n</function></tool_call>" * 2, [RUN, RUN]),
+        (
+            "qwen3_xml",
+            "<tool_call><function=run><parameter=command>a</tool_call>"
+            "<tool_call><function=run><parameter=command>ls</parameter></function></tool_call>",
+            [UNREADABLE],
+        ),
+        ("glm", "<tool_call>run</tool_call>", [Call("run", {})]),
+        (
+            "glm",
+            "<tool_call>edit<arg_key>path</arg_key><arg_value>a"
+            "<arg_key>line</arg_key><arg_value>1</arg_value></tool_call>",
+            [UNREADABLE],
+        ),
+        ("llama", '{"name": "Ada", "born": 1815}', []),
+        ("llama", '<|python_tag|>{"type": "function", "name": "run", "parameters": {"command": "ls"}}', [RUN]),
+        ("llama", '{"name": "run", "parameters": {}}; {"name": "edit", "parameters": {}}', [UNREADABLE]),
+        ("mistral", '[TOOL_CALLS] [{"name": "run", "arguments": {"command": "ls"}}, 7]\n\nSo.', [RUN, UNREADABLE]),
+        ("mistral", '[TOOL_CALLS]run[CALL_ID]a1b2c3d4e[ARGS]{"command": "ls"}', [RUN]),
+        ("harmony", '<|channel|>commentary to=functions.run <|constrain|>json<|message|>{"command":"ls"}', [RUN]),
+        ("harmony", '<|channel|>analysis<|message|>Send to=functions.run<|message|>{"command":"ls"}', []),
         ("plain", "```bash\nrm -r a", []),
         ("plain", "```python\nprint(1)\n```\n```run\nls\n```", [Call("run", {"command": "ls"})]),
     ],

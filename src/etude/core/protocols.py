@@ -23,16 +23,36 @@ class Codec(Protocol):
     """A model's text format."""
 
     stop_tokens: frozenset[int]
-    tool_format: str
     describes_tools: bool
 
-    def encode_prompt(self, prompt: Prompt, *, raw: bool = False, tools: Sequence[Tool] = ()) -> Tokens: ...
+    @property
+    def tool_format(self) -> str:
+        """The name of the format in which its calls are read."""
+
+    @property
+    def has_own_calls(self) -> bool:
+        """Whether its template lists tools and writes calls and results, in a format that etude reads or not."""
+
+    def encode_prompt(self, prompt: Prompt, *, raw: bool = False, tools: Sequence[Tool] = ()) -> Tokens:
+        """The ids that a reply follows. Of a prompt that fills the context, only the first `context`."""
+
+    def check_turns(self) -> None:
+        """Refuses a model that would not see what follows its replies."""
 
     def extend(self, tokens: Tokens, calls: Sequence[Call], observations: Sequence[Message]) -> Tokens:
         """Ids that end in a reply with these calls, then the observations and the start of the next reply."""
 
-    def encode_answer(self, answer: str) -> Tokens:
-        """The ids that the model would sample to give `answer` and stop."""
+    def as_written(self, reply: Message) -> str:
+        """A worked reply as the model would write it, with any calls and reasoning as its template spells them."""
+
+    def encode_answer(self, answer: str, calls: Sequence[Call] = (), *, is_last: bool = True) -> Tokens:
+        """The ids that the model would sample to give `answer` and stop.
+
+        Some models stop with another token after `calls`, or when the conversation is to go on.
+        """
+
+    def parse_response(self, text: str, tools: Sequence[Tool]) -> Message:
+        """A reply as transformers reads it by the tokenizer's `response_template`."""
 
     def pad(self, tokens: Tokens, length: int) -> Tokens:
         """An answer as it stands on a diffusion model's finished canvas."""

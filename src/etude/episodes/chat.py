@@ -6,13 +6,15 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from etude.core import reasoning
 from etude.core.decoding import Decoding
 from etude.core.environment import Environment, Message, Reply
 from etude.core.errors import EtudeError
+from etude.core.messages import paired, with_json_arguments
 from etude.core.randomness import derive_seed
 from etude.core.records import Completion, Finish, Problem, Prompt, Rollout, Verdict
-from etude.episodes.dialogue import as_one_message, with_instructions
-from etude.episodes.tool_formats import Plain, json_call
+from etude.episodes.dialogue import as_one_message, in_plain_format
+from etude.episodes.tool_formats import Hermes, Plain, reply_of
 from etude.episodes.turns import Arena, Speech, judge_group
 from etude.sampling.endpoint import ContextFullError, Endpoint
 from etude.tasks.prompts import messages_of
@@ -62,10 +64,12 @@ class _Chat:
     def __init__(self, episodes: ChatEpisodes, environment: Environment, prompt: Prompt, ask: Ask, seed: int) -> None:
         self._ask, self._plain = ask, Plain(environment.tools) if episodes.is_plain else None
         self._seeds = (derive_seed(seed, "turn", turn) % 2**31 for turn in itertools.count())
+        self._runs_calls = bool(environment.limits)
         self._tools = [] if self._plain else [tool.schema() for tool in environment.tools]
-        if self._plain and environment.tools and episodes.describes_tools:
-            prompt = with_instructions(prompt, self._plain.instructions())
-        self._messages = messages_of(prompt)
+        messages = messages_of(prompt)
+        if self._plain:
+            messages = in_plain_format(messages, self._plain, bool(environment.tools) and episodes.describes_tools)
+        self._messages = list(map(with_json_arguments, paired(messages)))
         self._call_ids: list[str] = []
         self._texts: list[str] = []
         self._tokens = 0
@@ -76,9 +80,11 @@ class _Chat:
             self._messages += [{"role": "tool", "tool_call_id": id, "content": own["content"]} for id, own in results]
         elif observations:
             self._messages.append(as_one_message(observations))
-        tools = {"tools": self._tools} if self._tools else {}
+        options: dict[str, Any] = {"tools": self._tools} if self._tools else {}
+        if self._messages[-1]["role"] == "assistant":  # in the words of vLLM and SGLang
+            options |= {"continue_final_message": True, "add_generation_prompt": False}
         try:
-            answer = await self._ask({"messages": self._messages, "seed": next(self._seeds), **tools})
+            answer = await self._ask({"messages": self._messages, "seed": next(self._seeds), **options})
         except ContextFullError:
             return None
         try:
@@ -94,11 +100,18 @@ class _Chat:
         text, given = choice["message"].get("content") or "", choice["message"].get("tool_calls") or []
         if not isinstance(text, str):
             raise TypeError
-        calls = [json_call(call["function"]["name"], call["function"]["arguments"]) for call in given]
+        finish = Finish.MAX_TOKENS if choice.get("finish_reason") == "length" else Finish.STOP
+        if self._messages[-1]["role"] == "assistant":
+            text = self._messages.pop()["content"] + text
+        if reasoning.unclosed(text):  # the server read calls that were only drafts
+            given = []
+        message = {"role": "assistant", "content": text, **({"tool_calls": given} if given else {})}
+        reply = self._plain.read(text) if self._plain and not given else reply_of(message)
+        if not self._runs_calls:  # the calls are the answer, and the verifier reads text
+            text = Hermes(()).write(reply) if given else text
+            reply = Reply(text)
         self._call_ids = [call["id"] for call in given]
-        self._messages.append({"role": "assistant", "content": text, **({"tool_calls": given} if given else {})})
+        self._messages.append(message)
         self._texts.append(text)
         self._tokens += int((answer.get("usage") or {}).get("completion_tokens") or 0)
-        reply = self._plain.read(text) if self._plain and not calls else Reply(text, calls)
-        finish = Finish.MAX_TOKENS if choice.get("finish_reason") == "length" else Finish.STOP
         return Speech(Completion(text, ended=not finish.truncated), reply, finish)

@@ -11,35 +11,67 @@ from etude.core.randomness import derive_seed
 from etude.core.records import Completion, Finish, Prompt, Rollout, Tokens, Verdict
 from etude.core.routing import Routes
 from etude.core.supports import Supports
-from etude.episodes.tool_formats import FORMATS, Plain, json_call
+from etude.episodes.tool_formats import FORMATS, Plain, ResponseTemplate, ToolFormat, WrittenFormat, reply_of
 from etude.episodes.turns import Speech, clipped
 from etude.tasks.prompts import messages_of
 
 
 class Dialect:
-    """How one model writes and reads an episode in one environment."""
+    """How one model writes and reads an episode in one environment, or a single reply in none."""
 
-    def __init__(self, codec: Codec, environment: Environment) -> None:
-        self.codec, self.limits = codec, environment.limits
-        self.format = FORMATS[codec.tool_format](environment.tools)
-        self._described = environment.tools if codec.describes_tools else ()
+    def __init__(self, codec: Codec, environment: Environment | None = None) -> None:
+        tools, self.limits = (environment.tools, environment.limits) if environment else ((), None)
+        self.codec, self._described = codec, tools if codec.describes_tools else ()
+        self._runs_calls = bool(tools and self.limits)
+        if self.limits and self.limits.turns > 1:
+            codec.check_turns()
+        if codec.tool_format == "response_template":
+            self.format: ToolFormat = ResponseTemplate(tools, codec.parse_response)
+        elif codec.tool_format == "plain" and not self._runs_calls and codec.has_own_calls:
+            self.format = ToolFormat(tools)  # no call has to be read, so the model can keep to its own
+        else:
+            self.format = FORMATS[codec.tool_format](tools)
 
     def opening(self, prompt: Prompt) -> Tokens:
-        if self._described and isinstance(self.format, Plain):
-            return self.codec.encode_prompt(with_instructions(prompt, self.format.instructions()))
-        return self.codec.encode_prompt(prompt, tools=self._described)
+        messages = messages_of(prompt)
+        if isinstance(self.format, Plain):
+            return self.codec.encode_prompt(in_plain_format(messages, self.format, bool(self._described)))
+        return self.codec.encode_prompt(messages, tools=self._described)
+
+    def read(self, text: Completion) -> Reply:
+        return self.format.read(text) if self._runs_calls else Reply(text)
+
+    def write(self, message: Message, begun: str = "", *, is_last: bool = True) -> Tokens:
+        """The ids that the model would sample to give this reply, of which the prompt already holds `begun`."""
+        reply = reply_of(message)
+        if isinstance(self.format, WrittenFormat):
+            message = {**message, "content": self.format.write(reply), "tool_calls": None}
+        [message] = messages_of([message])
+        text = message["content"].removeprefix(begun) if begun else self.codec.as_written(message)
+        if "tool_calls" in message and self.format.tools and self.codec.tool_format != "plain":
+            names = [call.name for call in reply.calls]
+            if all(names) and names != [call.name for call in self.format.read(text).calls]:
+                raise EtudeError(
+                    f"The model's chat template does not write the calls of {', '.join(names):.200} so that the format "
+                    f"{self.codec.tool_format} reads them all back. Set model.tool_format=plain."
+                )
+        return self.codec.encode_answer(text, reply.calls if self.format.is_native else (), is_last=is_last)
 
     def extend(self, tokens: Tokens, calls: Sequence[Call], observations: Sequence[Message]) -> Tokens:
         if self.format.is_native:
             return self.codec.extend(tokens, calls, observations)
         return self.codec.extend(tokens, (), [as_one_message(observations)])
 
-    def worked(self, transcript: Sequence[Message]) -> tuple[Tokens, list[bool], str]:
+    def worked(self, transcript: Sequence[Message], begun: str = "") -> tuple[Tokens, list[bool], str]:
         """The episode's ids had the policy written these replies, which ids are the replies', and their text."""
         tokens: Tokens = ()
         is_own: list[bool] = []
-        texts, reply, told = [], Reply(""), []
-        for message in transcript:
+        calls: Sequence[Call] = ()
+        texts, told = [], []
+        last = max((place for place, own in enumerate(transcript) if own["role"] == "assistant"), default=0)
+        if last:
+            self.codec.check_turns()
+        for place, message in enumerate(transcript):
             if message["role"] != "assistant":
                 content = message["content"]
                 told.append(
@@ -49,24 +81,35 @@ class Dialect:
             if bool(tokens) != bool(told):
                 raise EtudeError("A transcript starts with a reply, and has a result or a message between any two.")
             if told:
-                tokens, told = self.extend(tokens, reply.calls, told), []
-            functions = (call["function"] for call in message.get("tool_calls") or ())
-            reply = Reply(message.get("content") or "", [json_call(f["name"], f["arguments"]) for f in functions])
-            texts.append(self.format.write(reply))
-            own = self.codec.encode_answer(texts[-1])
+                tokens, told, begun = self.extend(tokens, calls, told), [], ""
+            own, calls = self.write(message, begun, is_last=place == last), reply_of(message).calls
+            texts.append(begun + self.codec.decode(own))
             is_own += [False] * (len(tokens) - len(is_own)) + [True] * len(own)
             tokens += own
         return tokens, is_own, "\n".join(texts)
+
+    def before(self, tokens: Tokens, prompt: Tokens, begun: str) -> str:
+        """What stands before the text of `tokens` in a reply that the prompt began."""
+        if not begun:
+            return ""
+        # Some tokenizers drop a text's first space, which here parts two words.
+        last, joined = self.codec.decode(prompt[-1:]), self.codec.decode(prompt[-1:] + tokens[:1])
+        return begun + " " * (joined == f"{last} {self.codec.decode(tokens[:1])}")
 
 
 class Dialogue:
     """A `Speaker` that samples token ids. Sampled ids are decoded only to find calls, and never encoded again."""
 
     def __init__(
-        self, dialect: Dialect, sampler: Sampler, first: Request, answer: Callable[[Tokens], tuple[str, Tokens]]
+        self,
+        dialect: Dialect,
+        sampler: Sampler,
+        first: Request,
+        answer: Callable[[Tokens], tuple[str, Tokens]],
+        begun: str = "",
     ) -> None:
-        """`answer` gives what the environment is shown of a reply's ids."""
-        self._dialect, self._sampler, self._answer = dialect, sampler, answer
+        """`answer` gives what the environment is shown of a reply's ids. The prompt holds `begun` of the first."""
+        self._dialect, self._sampler, self._answer, self._begun = dialect, sampler, answer, begun
         self._first = replace(first, episode=first.seed) if dialect.limits else first
         self._seeds = itertools.chain([first.seed], (derive_seed(first.seed, "turn", n) for n in itertools.count(1)))
         self._calls: Sequence[Call] = ()
@@ -99,11 +142,12 @@ class Dialogue:
             self._extras[Supports] = Supports(supports.each + generation.extras[Supports].each)
         if isinstance(routes, Routes):
             self._extras[Routes] = routes.extended(generation.extras[Routes], len(prompt) + len(generation.tokens))
-        self._texts.append(dialect.codec.decode(generation.tokens))
+        before, self._begun = dialect.before(generation.tokens, prompt, self._begun), ""
+        self._texts.append(before + dialect.codec.decode(generation.tokens))
         text, shown = self._answer(generation.tokens)
         ended, in_reasoning = not generation.finish.truncated, dialect.codec.opens_reasoning(prompt)
-        text = Completion(text, ended=ended, starts_in_reasoning=in_reasoning)
-        reply = dialect.format.read(text)
+        text = Completion(before + text, ended=ended, starts_in_reasoning=in_reasoning)
+        reply = dialect.read(text)
         self._calls = reply.calls
         return Speech(text, reply, generation.finish, shown)
 
@@ -125,11 +169,21 @@ class Dialogue:
         )
 
 
-def with_instructions(prompt: Prompt, instructions: str) -> list[Message]:
-    """In the system message if there is one, since not every template takes one. Otherwise before the question."""
-    first, *rest = messages_of(prompt)
-    parts = (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
-    return [{**first, "content": "\n\n".join(parts)}, *rest]
+def in_plain_format(messages: Sequence[Message], plain: Plain, with_instructions: bool) -> list[Message]:
+    """A prompt with its calls as fenced blocks and their results as the user's."""
+    written: list[Message] = []
+    for is_reply, group in itertools.groupby(messages, lambda message: message["role"] == "assistant"):
+        run = list(group)
+        if is_reply:
+            written += ({**own, "content": plain.write(reply_of(own)), "tool_calls": None} for own in run)
+        else:
+            written += [as_one_message(run)] if any(own["role"] == "tool" for own in run) else run
+    first, *rest = messages_of(written)
+    if not with_instructions:
+        return [first, *rest]
+    # In the system message if there is one, since not every template takes one. Otherwise before the question.
+    parts = [first["content"], plain.instructions()]
+    return [{**first, "content": "\n\n".join(parts if first["role"] == "system" else parts[::-1])}, *rest]
 
 
 def as_one_message(observations: Sequence[Message]) -> Message:

@@ -43,7 +43,7 @@ def teacher_prompt(problem: Problem, template: str, codec: Codec, max_tokens: in
         raise EtudeError(f"{where}: it has no {missing[0]}. Remove {{{missing[0]}}}, or use rows that have one.")
     tokens = codec.encode_prompt(prompts.fill(template, problem.prompt, row))
     if len(tokens) + max_tokens > codec.context:
-        raise EtudeError(f"{where}: {len(tokens)} tokens leave no room for the canvas. Shorten it, or max_tokens.")
+        raise EtudeError(f"{where}: it leaves no room for the canvas. Shorten it, or max_tokens.")
     return TeacherPrompt(tokens)
 
 

@@ -36,8 +36,10 @@ class InferenceSettings(Settings):
     """Put prompts in the model's chat template, if it has one."""
     chat_options: dict[str, bool | int | str] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
-    tool_format: Literal["auto", "qwen3_xml", "hermes", "plain"] = "auto"
-    """How replies spell tool calls. `auto` follows the chat template, and is `plain` if that knows neither."""
+    tool_format: Literal[
+        "auto", "qwen3_xml", "hermes", "glm", "llama", "mistral", "harmony", "response_template", "plain"
+    ] = "auto"
+    """How replies spell tool calls. `auto` follows the chat template, and is `plain` if that has no known format."""
     describe_tools: bool = True
     """List an environment's tools in the prompt. A model that was trained on them can do without."""
 

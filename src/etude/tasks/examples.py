@@ -8,7 +8,7 @@ from etude.core.environment import Message
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Prompt, Row
 from etude.core.rows import numbered, read_rows
-from etude.tasks.prompts import messages_of
+from etude.tasks.prompts import begun_reply, messages_of
 
 _COLUMNS = ("question", "solution")
 
@@ -42,4 +42,6 @@ def first_turns(training: Sequence[Problem], shots: int, task: str) -> list[Mess
 
 def _turns(prompt: Prompt, answer: str) -> list[Message]:
     asked = [message for message in messages_of(prompt) if message["role"] != "system"]
+    if begun := begun_reply(prompt):
+        asked, answer = asked[:-1], begun + answer.removeprefix(begun)
     return [*asked, {"role": "assistant", "content": answer}]

@@ -1,12 +1,13 @@
-"""Builds prompts from a question, a template, a system prompt and few-shot examples."""
+"""Builds prompts from a question or chat, a template, a system prompt and few-shot examples."""
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TypeGuard
 
 from etude.core.environment import Message
 from etude.core.errors import suggest
+from etude.core.messages import normalised
 from etude.core.records import Prompt, Row
 
 # The braces of a LaTeX command are not a field, or `\boxed{answer}` would give the answer away.
@@ -21,6 +22,7 @@ def fields_in(template: str) -> frozenset[str]:
 def fill(template: str, question: Prompt, row: Row) -> Prompt:
     """`template` with `{question}` and `{column}` filled in. Of a chat, it rewrites the last user message."""
     if not isinstance(question, str):
+        question = messages_of(question)
         last = max(index for index, message in enumerate(question) if message["role"] == "user")
         rewritten = {**question[last], "content": fill(template, question[last]["content"], row)}
         return [*question[:last], rewritten, *question[last + 1 :]]
@@ -40,16 +42,26 @@ def fill(template: str, question: Prompt, row: Row) -> Prompt:
 
 
 def messages_of(prompt: Prompt) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    """Each `normalised`."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not len(prompt):
+        raise ValueError("there are no messages.")
+    return [normalised(message) for message in prompt]
 
 
 def is_chat(value: object) -> TypeGuard[list[Message]]:
-    """Whether it is a list of one or more messages, each with text for its role and content."""
-    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
+    """Whether it is a list of one or more messages."""
+    try:
+        return isinstance(value, list) and bool(messages_of(value))
+    except ValueError:
+        return False
 
 
-def _is_message(value: object) -> bool:
-    return isinstance(value, Mapping) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+def begun_reply(prompt: Prompt) -> str:
+    """The start of the reply, if the prompt ends with one for the model to continue."""
+    last = messages_of(prompt)[-1]
+    return str(last["content"]) if last["role"] == "assistant" else ""
 
 
 def with_context(prompt: Prompt, system: str | None, examples: Sequence[Message]) -> Prompt:

@@ -20,10 +20,12 @@ from etude.core.records import Finish, Problem, Prompt, Tokens
 from etude.core.settings import Settings
 from etude.core.threads import run_blocking
 from etude.core.views import MASK
+from etude.episodes.dialogue import Dialect
 from etude.models.loading import denoises, load_policy
 from etude.models.settings import InferenceSettings
 from etude.report.terminal import Display
 from etude.sampling.local import local_sampler
+from etude.tasks.prompts import begun_reply, messages_of
 from etude.workflows.assembly import learnt_planner
 from etude.workflows.opening import model_table
 from etude.workflows.pairing import refuse_unless_diffusion
@@ -60,20 +62,24 @@ def generate(
     watch: Callable[[str], None] | None = None,
 ) -> Completion:
     """`watch` is shown a diffusion model's canvas after each pass."""
+    try:
+        prompt = prompt if isinstance(prompt, str) else messages_of(prompt)
+    except ValueError as error:
+        raise EtudeError(f"In the prompt, {error}") from error
     settings = GenerateSettings.parse(override(model_table(model, checkpoint), overrides))
     refuse_unless_diffusion(denoises(settings.model), settings.sampling, settings.blocks)
     policy = load_policy(settings.model)
     planner = learnt_planner(settings.blocks, policy, settings.model.name, Display().warn)
-    tokens = policy.codec.encode_prompt(planner.instruct(prompt), raw=raw)
+    dialect, asked = Dialect(policy.codec), planner.instruct(prompt)
+    tokens = policy.codec.encode_prompt(asked, raw=True) if raw else dialect.opening(asked)
     if len(tokens) >= policy.codec.context:
-        raise EtudeError(
-            f"The prompt has {len(tokens)} tokens, which fills the model's context of {policy.codec.context}."
-        )
+        raise EtudeError(f"The prompt fills the model's context of {policy.codec.context} tokens.")
     [choice] = planner.plan(Occasion(Problem("prompt", "generate", prompt, {}), tokens, settings.sampling.max_tokens))
     show = (lambda canvas: watch(_with_masks(canvas, policy.codec))) if watch else None
     request = Request(tokens, settings.sampling, derive_seed(settings.seed, "generate"), choice.plan, watch=show)
     generation = run_blocking(local_sampler(policy, batch_size=1).sample(request))
-    return Completion(planner.answer(generation.tokens)[0], generation.tokens, generation.passes, generation.finish)
+    text = dialect.before(generation.tokens, tokens, begun_reply(prompt)) + planner.answer(generation.tokens)[0]
+    return Completion(text, generation.tokens, generation.passes, generation.finish)
 
 
 def _with_masks(canvas: Tokens, codec: Codec) -> str:

@@ -9,7 +9,6 @@ import etude
 from etude import EtudeError
 from etude.core.environment import Call, Reply, Transcript
 from etude.core.records import Finish
-from etude.episodes.tool_formats import FORMATS
 from etude.episodes.turns import judge_group
 from etude.tasks.task import UNTRAINED, Task
 from tests.episodes.scripted import codec, episode, play
@@ -36,7 +35,7 @@ def call(name, **arguments):
     return Reply("", [Call(name, arguments)])
 
 
-@pytest.mark.parametrize("tool_format", FORMATS)
+@pytest.mark.parametrize("tool_format", ["hermes", "qwen3_xml", "plain"])
 def test_typed_functions_are_tools(tool_format):
     replies = [call("basket"), call("price", item="pear"), call("price", item="apple"), "\\boxed{12}"]
     rollout, told = first_episode(SHOP, replies, tool_format=tool_format)

@@ -1,0 +1,109 @@
+"""Messages and tools as OpenAI's API and data sets write them, to and from the one form that etude uses."""
+
+import itertools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from etude.core.environment import Message, Tool
+from etude.core.values import read_json
+
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+def normalised(given: object) -> Message:
+    """With text as its content, a table as each call's arguments, and no nulls. A `ValueError` names a fault."""
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise ValueError(f'a message must have a "role" and a "content", unlike {given!r:.80}.')
+    # A table of messages gives each the fields of all, as nulls.
+    message = {key: value for key, value in given.items() if value is not None}
+    calls = message.pop("tool_calls", ())
+    if not isinstance(calls, list | tuple | np.ndarray):
+        raise ValueError(f"a message's tool_calls must be a list, not {calls!r:.80}.")
+    if len(calls):
+        message["tool_calls"] = [_call(call) for call in calls]
+    elif "content" not in message:
+        raise ValueError(f"a message has neither content nor tool calls: {given!r:.80}.")
+    return {**message, "content": _text(message.get("content", ""))}
+
+
+def paired(messages: Sequence[Message]) -> list[Message]:
+    """With an id on each call, and that id and the tool's name on each result. Some templates and servers insist."""
+    done: list[Message] = []
+    waiting: dict[str, str] = {}
+    count = itertools.count()
+    for message in messages:
+        if "tool_calls" in message:
+            # Mistral's template takes only nine letters or digits.
+            calls = [{"id": f"call{next(count):05}", **call} for call in message["tool_calls"]]
+            message, waiting = {**message, "tool_calls": calls}, {own["id"]: own["function"]["name"] for own in calls}
+        elif message["role"] == "tool" and waiting:
+            given = str(message.get("tool_call_id"))
+            answered = given if given in waiting else next(iter(waiting))
+            message = {"name": waiting.pop(answered), **message, "tool_call_id": answered}
+        done.append(message)
+    return done
+
+
+def with_json_arguments(message: Message) -> Message:
+    """As OpenAI's API and some templates take a message's calls."""
+
+    def spelt(function: Mapping[str, Any]) -> dict[str, Any]:
+        return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [{**call, "function": spelt(call["function"])} for call in message.get("tool_calls", ())]
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def tools_of(value: object) -> list[Tool]:
+    """From function schemas, in a list or as its JSON text. Any other value, such as names or prose, holds none."""
+    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"', value):
+        value = read_json(value)
+    listed = list(value) if isinstance(value, list | tuple | np.ndarray) else []
+    if not any(isinstance(item, Mapping) and item.keys() & {"function", "parameters"} for item in listed):
+        return []
+    return [_tool(_without_nulls(item)) for item in listed]
+
+
+def _text(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple | np.ndarray):
+        raise ValueError(f"a message's content must be text or a list of text parts, not {content!r:.80}.")
+    texts = []
+    for part in content:
+        match part:
+            case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                raise ValueError(f"a message has a part that is not text, and etude reads only text: {part!r:.80}.")
+    return "".join(texts)
+
+
+def _call(given: object) -> Message:
+    match given:
+        case {"function": {"name": str(name), **function}, **rest}:
+            arguments = function.get("arguments") or {}
+            if isinstance(arguments := read_json(arguments) if isinstance(arguments, str) else arguments, Mapping):
+                known = {"id": str(rest["id"])} if rest.get("id") else {}
+                return {**known, "type": "function", "function": {"name": name, "arguments": dict(arguments)}}
+    raise ValueError(f'a tool call must be {{"function": {{"name", "arguments"}}}}, not {given!r:.80}.')
+
+
+def _tool(schema: object) -> Tool:
+    match schema:
+        case {"function": {"name": str(name), **rest}} | {"name": str(name), **rest}:
+            description, parameters = rest.get("description", ""), rest.get("parameters", _NO_PARAMETERS)
+            if isinstance(description, str) and isinstance(parameters, Mapping):
+                return Tool(name, description, parameters)
+    raise ValueError(f'a tool must be a schema with "name", "description" and "parameters", not {schema!r:.80}.')
+
+
+def _without_nulls(value: object) -> Any:
+    """A table of schemas gives each the parameters of all, as nulls."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(own) for key, own in value.items() if own is not None or key == "default"}
+    return [_without_nulls(item) for item in value] if isinstance(value, list | tuple | np.ndarray) else value

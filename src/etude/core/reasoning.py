@@ -1,0 +1,20 @@
+"""The tags between which models reason before they reply."""
+
+import re
+
+TAGS = {
+    "<think>": "</think>",
+    "<seed:think>": "</seed:think>",  # Seed-OSS
+    "[THINK]": "[/THINK]",  # Mistral
+    "<|START_THINKING|>": "<|END_THINKING|>",  # Command A
+    "<|channel>thought": "<channel|>",  # Gemma 4
+}
+START = re.compile("|".join(map(re.escape, TAGS)))
+END = re.compile("|".join(map(re.escape, TAGS.values())))
+
+
+def unclosed(text: str) -> str:
+    """The reasoning in which `text` ends, from its tag on. Empty if it ends outside any."""
+    last = END.split(text)[-1]
+    start = START.search(last)
+    return last[start.start() :] if start else ""
