@@ -167,7 +167,7 @@ def test_recipes_are_valid(page, desk):
 
 def test_the_rewards_tell_right_from_wrong():
     functions = {}
-    for code in [blocks(ROOT / "README.md", "python")[0], *blocks(ROOT / "docs/data.md", "python")]:
+    for code in [blocks(ROOT / "README.md", "python")[0], *blocks(ROOT / "docs/rewards.md", "python")]:
         exec(code, functions)
     row = {"prompt": "What is 2 + 3?", "sum": "5", "ending": "5", "answer": "5"}
     for name in ("ends_right", "rhymes", "reward"):
