@@ -1,17 +1,23 @@
 """MBPP: short Python problems with three asserts each (Austin et al. 2021)."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from etude.core.cells import text_in
-from etude.core.records import Row, Split
+from etude.core.records import Problem, Row, Split
 from etude.sandbox.programs import Sandbox
 from etude.tasks.bases.coding import CodeTask, fenced
 from etude.tasks.dataset import Hub
+from etude.tasks.problems import Problems
+from etude.tasks.prompts import with_context
 from etude.tasks.verifiers.code import Tally, run_tests
 
 
 class Mbpp(CodeTask):
-    """Only the asserts name the function, so the prompt shows them, and an answer that hard-codes them passes."""
+    """Only the asserts name the function. The standard prompt shows them all, so a table of their values passes.
+
+    Training must not pay for that, so its prompts show the first assert and hold back the rest.
+    """
 
     name: str = "mbpp"
     columns: ClassVar[tuple[str, ...]] = ("text", "test_list")
@@ -31,6 +37,17 @@ class Mbpp(CodeTask):
 
     def question(self, row: Row) -> str:
         return f"{row['text']}\n\nIt must pass these tests:\n\n{fenced(_tests(row))}"
+
+    def problems(self, split: Split) -> Problems:
+        problems = super().problems(split)
+
+        def with_one_assert(index: int) -> Problem:
+            problem = problems[index]
+            shown = {**problem.row, "test_list": problem.row["test_list"][:1]}
+            prompt = self._ask(self.question(shown), shown)
+            return replace(problem, prompt=with_context(prompt, self.system, self._example_turns))
+
+        return replace(problems, build=with_one_assert) if split == "train" else problems
 
     def solution(self, row: Row) -> str | None:
         return fenced(code) if (code := text_in(row, "code")) else None
