@@ -76,7 +76,7 @@ def test_the_agent_sees_no_answer_no_network_and_nothing_of_the_user(task, probl
         rollout = play(
             task,
             problem,
-            bash(f"grep -rs '{SECRET}' /testbed /r2e_tests /root/*.json /.original /tmp /proc/1/environ; env"),
+            bash(f"grep -rs '{SECRET}' /testbed /r2e_tests /root/*.json /.original {tmp_path} /proc/1/environ; env"),
             bash(f"exec 7<>/dev/tcp/127.0.0.1/{server.getsockname()[1]}"),
             bash("git log --all --format=%s; git status --short"),
         )

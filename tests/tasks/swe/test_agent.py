@@ -91,7 +91,7 @@ def test_silence_ends_a_call_and_not_its_command():
 
 
 def test_the_editor():
-    path = "/tmp/it's a $(folder)/a.py"
+    path = "/tmp/own/it's a $(folder)/a.py"
     results = observed(
         edit("create", path, file_text="one\n\ttwo \\n\ntwo"),
         edit("create", path, file_text="again"),
@@ -104,14 +104,14 @@ def test_the_editor():
         edit("undo_edit", path),
         edit("undo_edit", path),
         edit("view", path),
-        edit("view", "/tmp"),
+        edit("view", "/tmp/own"),  # /tmp itself also shows the way to an interpreter that lives under it.
     )
     assert "exists" in results[1]
     assert "lines 2 and 3" in results[2]
     assert "does not occur" in results[3]
     assert results[7] == "     2\t\ttwo \\n\n     3\ttwo\n     4\tend"
     assert results[10] == "     1\t\ttwo \\n\n     2\ttwo"
-    assert results[11].splitlines() == ["/tmp", os.path.dirname(path), path]  # noqa: PTH120
+    assert results[11].splitlines() == ["/tmp/own", os.path.dirname(path), path]  # noqa: PTH120
 
 
 def test_a_hidden_folder_is_listed_when_it_is_asked_for():
