@@ -189,7 +189,7 @@ def test_a_sandbox_killed_from_outside_is_an_error():
 
     mark, source = marked_child()
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(Sandbox().run, f"{source}); child.wait()")
+        running = pool.submit(Sandbox(seconds=3).run, f"{source}); child.wait()")
         wait_until(lambda: processes_marked(mark))
         os.kill(parent(parent(*processes_marked(mark))), signal.SIGKILL)
         with pytest.raises(SandboxError, match="from outside"):

@@ -20,6 +20,13 @@ class SandboxError(EtudeError):
     """The sandbox itself failed, which says nothing about the program in it."""
 
 
+class KilledError(SandboxError):
+    """The sandbox died under a program. That is the program's doing only if it happens again in a new sandbox.
+
+    A program can make its sandbox end just as a kill from outside would, by lowering the first process's limits.
+    """
+
+
 def executable() -> str:
     """The copy that scripts/install-sandbox put in this environment, or else the system's."""
     found = shutil.which("bwrap", path=Path(sys.prefix, "bubblewrap", "bin")) or shutil.which("bwrap")

@@ -23,7 +23,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from etude.core.settings import Settings
 from etude.sandbox import bubblewrap
-from etude.sandbox.bubblewrap import SandboxError
+from etude.sandbox.bubblewrap import KilledError, SandboxError
 
 _MB = 1 << 20
 _GRACE_SECONDS = 20
@@ -40,8 +40,8 @@ _slots = threading.Semaphore(2 * (len(os.sched_getaffinity(0)) if sys.platform =
 class Finished:
     stdout: bytes
     stderr: bytes
-    status: int | Literal["timeout", "too much output"]
-    """The exit status, negative for a signal, or the limit at which the program was stopped."""
+    status: int | Literal["timeout", "too much output", "broke its sandbox"]
+    """The exit status, negative for a signal, or else why the program was stopped."""
 
 
 class Sandbox(Settings):
@@ -85,6 +85,17 @@ class Sandbox(Settings):
 
         Whatever the program does ends in a `Finished`. A `SandboxError` is never the program's fault.
         """
+        try:
+            return self._run_once(source, stdin, readable)
+        except KilledError:
+            self._run_once("pass", b"", ())  # Raises if no sandbox survives on this machine.
+            try:
+                self._run_once(source, stdin, readable)
+            except KilledError:
+                return Finished(b"", b"", "broke its sandbox")
+            raise
+
+    def _run_once(self, source: str, stdin: bytes, readable: Sequence[Path]) -> Finished:
         with _slots, ExitStack() as stack:
             scratch = tempfile.mkdtemp(prefix="etude-") if self.unconfined else None
             if scratch:
@@ -144,7 +155,7 @@ class Sandbox(Settings):
             case ["started", status]:
                 return Finished(bytes(stdout), bytes(stderr), "timeout" if status == "timeout" else int(status))
             case ["started"]:
-                raise SandboxError("The sandbox was killed or stopped from outside.")
+                raise KilledError("The sandbox was killed or stopped from outside.")
         raise SandboxError(f"The sandbox did not start. {last_words(stderr)}")
 
 

@@ -18,7 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
-from etude.sandbox.bubblewrap import SandboxError
+from etude.sandbox.bubblewrap import KilledError, SandboxError
 from etude.sandbox.programs import last_words
 from etude.sandbox.streams import Stream, new_mark, print_mark
 
@@ -37,7 +37,7 @@ _START_SECONDS = 600.0
 _END_SECONDS = 10.0
 _OPEN_FILES = 1 << 16
 _ENGINE_FAILURES = (125, 137, 255)
-"""The statuses with which engines report their own errors, or SIGKILL, which process 1 gets only from outside."""
+"""The statuses with which engines report their own errors, or SIGKILL."""
 
 
 class WreckedError(Exception):
@@ -75,7 +75,8 @@ def _allow_open_files() -> None:
 class Session:
     """An open sandbox, for one caller at a time. Nothing blocks the event loop, and any `await` may be cancelled.
 
-    A `SandboxError` is the machine's fault, and a `WreckedError` the fault of what ran inside.
+    A `SandboxError` is the machine's fault, and a `WreckedError` the fault of what ran inside. A `KilledError` may
+    be either's.
     """
 
     def __init__(self, launch: Launch, output_bytes: int) -> None:
@@ -132,7 +133,7 @@ class Session:
         await self.wait(lambda: replies.has(mark) or replies.is_flooded, seconds)
         is_flooded = replies.is_flooded
         output, status = replies.take(mark)
-        if status and not is_flooded:
+        if status.isdecimal() and len(status) < 4 and not is_flooded:  # What runs inside can garble the note.
             return Result(output, int(status))
         await self.kill_all()
         return Result(output, "too much output" if is_flooded else "timeout")
@@ -190,8 +191,8 @@ class Session:
         if not self._is_started:
             self.terminal.read()
             return SandboxError(f"The sandbox did not start. {last_words(self.terminal.data)}")
-        if status < 0 or status in _ENGINE_FAILURES:
-            return SandboxError("The sandbox was killed from outside.")
+        if status < 0 or status in _ENGINE_FAILURES:  # Nothing inside can signal the engine.
+            return (SandboxError if status < 0 else KilledError)("The sandbox was killed from outside.")
         return WreckedError("The sandbox's first process has ended.")
 
     def _hang_up(self) -> None:

@@ -63,6 +63,24 @@ def test_prompts_name_the_function_and_only_mbpp_shows_tests(name):
 
 
 @needs_sandbox
+def test_mbpp_holds_back_asserts_in_training_and_not_in_evaluation():
+    task, held_out = load("mbpp", train=[ROWS["mbpp"]], system="Be brief.")
+    (trained,) = task.problems("train")
+    assert [problem.prompt[-1]["content"].count("assert") for problem in (trained, held_out)] == [1, 2]
+    assert trained.prompt[0] == held_out.prompt[0]
+    assert task.judge(trained, trained.solution).correct
+    assert task.judge(trained, "```python\ndef halve(n): return {8: 4}[n]\n```").metrics["tests_passed"] == 0.5
+
+
+@needs_sandbox
+@pytest.mark.parametrize("name", ROWS)
+def test_an_answer_that_kills_its_sandbox_scores_0(name):
+    task, problem = load(name, sandbox={"unconfined": True})
+    verdict = task.judge(problem, "```python\nimport os\ndef halve(n): os.kill(os.getppid(), 9); os._exit(0)\n```")
+    assert (verdict.score, verdict.error) == (0, None)
+
+
+@needs_sandbox
 @pytest.mark.parametrize(
     "code",
     [

@@ -4,7 +4,7 @@ from etude.core.environment import Call, Transcript
 from etude.tasks.named.bugs import OPERATIONS, TEMPLATES, Bugs
 from etude.tasks.overlap import overlap
 from tests.sandbox.fixtures import bubblewrap  # noqa: F401
-from tests.tasks.swe.scripted import bash, play
+from tests.tasks.swe.scripted import bash, play, seen
 
 needs_sandbox = pytest.mark.usefixtures("bubblewrap")
 
@@ -78,3 +78,15 @@ def test_guesses_are_right_only_by_chance(task):
     guessing = task.model_copy(update={"guesses": 1.0})
     right = [guessing.transcript(problem) == task.transcript(problem) for problem in task.problems("train")]
     assert sum(right) / len(right) == pytest.approx(0.2, abs=0.06)
+
+
+@pytest.mark.usefixtures("bubblewrap")
+def test_a_policy_that_kills_its_sandbox_scores_0():
+    task = Bugs(generate={"train": 1})
+    (problem,) = task.problems("train")
+    # Past this limit, the kernel ends the sandbox's first process with SIGKILL, as a kill from outside would.
+    limit = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
+    busy = bash(": " + "x" * 100_000)
+    rollout = play(task, problem, bash(f'"$PYTHON" -c "{limit}"'), busy, busy)
+    assert (rollout.verdict.score, rollout.verdict.error) == (0, None)
+    assert len(seen(rollout)) < 3

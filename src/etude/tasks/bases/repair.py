@@ -10,9 +10,9 @@ from pydantic import model_validator
 from etude.core.environment import Environment, Limits
 from etude.core.records import Problem, Row, Verdict
 from etude.sandbox.backends import Backend, Bubblewrap
-from etude.sandbox.session import Session, WreckedError
+from etude.sandbox.session import Session
 from etude.tasks.dataset import DatasetTask
-from etude.tasks.swe.agent import Agent, CodeAct
+from etude.tasks.swe.agent import Agent, CodeAct, examined
 
 
 class RepairTask(DatasetTask):
@@ -37,10 +37,7 @@ class RepairTask(DatasetTask):
         return CodeAct(self, problem.row, self.agent, self.limits)
 
     def grade(self, completion: str, row: Row) -> Verdict:
-        try:
-            return asyncio.run(self.examine(completion, row))
-        except WreckedError:
-            return Verdict.of(False)
+        return asyncio.run(examined(self, completion, row))
 
     def check(self) -> None:
         super().check()

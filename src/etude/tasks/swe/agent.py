@@ -1,6 +1,8 @@
 """The CodeAct agent: a shell and an editor in a sandbox. The loop, the task's row and the grading stay outside."""
 
-from collections.abc import Mapping
+import asyncio
+import time
+from collections.abc import Awaitable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Protocol, Self, get_args
 
@@ -9,6 +11,7 @@ from pydantic import Field, PositiveFloat, ValidationError
 from etude.core.environment import Call, Environment, Limits, Observation
 from etude.core.records import Row, Tokens, Verdict
 from etude.core.settings import Settings
+from etude.sandbox.bubblewrap import KilledError
 from etude.sandbox.session import Session, WreckedError
 from etude.sandbox.shell import Output, Shell
 from etude.tasks.swe import tools
@@ -52,6 +55,25 @@ class Workshop(Protocol):
         """Tests a submission in a sandbox of its own."""
 
 
+async def examined(task: Workshop, submission: str, row: Row) -> Verdict:
+    """`task.examine`, with 0 for a submission that breaks the sandbox in which it is tested."""
+    try:
+        return await task.examine(submission, row)
+    except WreckedError:
+        return Verdict.of(False)
+    except KilledError as error:
+        return await _blame(error, task.examine(submission, row))
+
+
+async def _blame(error: KilledError, repetition: Awaitable[object]) -> Verdict:
+    """0 if the policy's work ends a second sandbox too. Otherwise the machine ended the first, and `error` stands."""
+    try:
+        await repetition
+    except (KilledError, WreckedError):
+        return Verdict.of(False)
+    raise error
+
+
 class CodeAct(Environment):
     def __init__(self, task: Workshop, row: Row, agent: Agent, limits: Limits) -> None:
         self._task, self._row, self._agent = task, row, agent
@@ -59,7 +81,10 @@ class CodeAct(Environment):
         self._stack = AsyncExitStack()
         self._plan: list[tools.Step] = []
         self._submission = ""
-        self._is_wrecked = False
+        self._calls: list[tuple[float, Call]] = []
+        """Each call, after the seconds for which the sandbox had been left to itself."""
+        self._idle_since = time.monotonic()
+        self._death: WreckedError | KilledError | None = None
 
     async def __aenter__(self) -> Self:
         self.session = await self._stack.enter_async_context(self._task.workspace(self._row))
@@ -70,6 +95,16 @@ class CodeAct(Environment):
         await self._stack.aclose()
 
     async def call(self, call: Call) -> Observation:
+        self._calls.append((time.monotonic() - self._idle_since, call))
+        try:
+            return await self._apply(call)
+        except (WreckedError, KilledError) as error:
+            self._death = error
+            return Observation(failed=True, ends=True)
+        finally:
+            self._idle_since = time.monotonic()
+
+    async def _apply(self, call: Call) -> Observation:
         try:
             match tools.ARGUMENTS[call.name].model_validate(call.arguments):
                 case tools.Bash() as bash:
@@ -86,9 +121,6 @@ class CodeAct(Environment):
             return Observation(_readable(f"Bad arguments for {call.name}. {' '.join(faults)}"), failed=True)
         except RefusalError as refusal:
             return Observation(_readable(str(refusal)), failed=True)
-        except WreckedError:
-            self._is_wrecked = True
-            return Observation(failed=True, ends=True)
 
     async def respond(self, text: str) -> Observation:
         return Observation(
@@ -97,17 +129,32 @@ class CodeAct(Environment):
 
     async def grade(self, text: str, tokens: Tokens) -> Verdict:
         try:
-            if not self._is_wrecked:
-                await self.session.kill_all()
-                self._submission = await self._task.submission(self.session)
-                await self._stack.aclose()
-                return await self._task.examine(self._submission, self._row)
+            await self._submit()
         except WreckedError:
-            pass
-        return Verdict.of(False)
+            return Verdict.of(False)
+        except KilledError as error:
+            return await _blame(error, self._replay())
+        await self._stack.aclose()
+        return await examined(self._task, self._submission, self._row)
 
     def artefacts(self) -> Mapping[str, str]:
         return {self._task.artefact: _readable(self._submission)}
+
+    async def _submit(self) -> None:
+        if self._death:
+            raise self._death
+        await self.session.kill_all()
+        self._submission = await self._task.submission(self.session)
+
+    async def _replay(self) -> None:
+        """Makes the episode's calls again in a new sandbox, with short pauses for what they left running."""
+        await self._stack.aclose()
+        assert self.limits
+        async with CodeAct(self._task, self._row, self._agent, self.limits) as again:
+            for pause, call in self._calls:
+                await asyncio.sleep(min(pause, self._agent.quiet_seconds))
+                await again._apply(call)
+            await again._submit()
 
     async def _execute(self, bash: tools.Bash) -> Observation:
         shell, command, earlier = self._shell, bash.command, ""

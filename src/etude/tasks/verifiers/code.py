@@ -49,12 +49,25 @@ def run_tests(sandbox: Sandbox, candidate: str, tests: str, prelude: str = "") -
     """
     if not re.search("assert|raise", tests):
         raise EtudeError("The row's tests assert nothing, so any program would pass them.")
+    try:
+        return _tally(_reports(sandbox, candidate, tests, prelude))
+    except _NotSetUpError:
+        # A candidate can destroy the reports that precede it. If the tests can be set up without it, it did.
+        _reports(sandbox, "", tests, prelude)
+        return Tally(0, 1)
+
+
+class _NotSetUpError(EtudeError):
+    pass
+
+
+def _reports(sandbox: Sandbox, candidate: str, tests: str, prelude: str) -> list[str]:
     key = secrets.token_bytes(32)
     finished = sandbox.run(_START_HARNESS, marshal.dumps((key, prelude, candidate, tests)), readable=[_HARNESS])
     messages = signed_messages(finished.stdout, key)
-    if not messages:
-        raise EtudeError(f"The tests could not be set up ({finished.status}). {last_words(finished.stderr)}")
-    return _tally(messages)
+    if not {"steps", "tests"} <= {message.split()[0] for message in messages}:
+        raise _NotSetUpError(f"The tests could not be set up ({finished.status}). {last_words(finished.stderr)}")
+    return messages
 
 
 def _tally(messages: list[str]) -> Tally:
