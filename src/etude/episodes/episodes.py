@@ -13,10 +13,11 @@ from etude.core.errors import EtudeError
 from etude.core.needs import NO_NEEDS, Needs, TeacherPrompt
 from etude.core.protocols import Codec, Request, Sampler
 from etude.core.randomness import derive_seed, stream
-from etude.core.records import Finish, Problem, Rollout, Tokens, Verdict
+from etude.core.records import Completion, Finish, Problem, Rollout, Tokens, Verdict
 from etude.episodes.dialogue import Dialect, Dialogue
 from etude.episodes.supplies import reward_steps, teacher_prompt, until_correct
 from etude.episodes.turns import Arena, judge_group
+from etude.tasks.prompts import begun_reply, messages_of
 from etude.tasks.task import UNTRAINED, EpisodeResult, Task, TrainerState
 
 
@@ -43,7 +44,7 @@ class Episodes:
         dialect, asked = self._dialect(problem), replace(problem, prompt=self.planner.instruct(problem.prompt))
         prompt = dialect.opening(asked.prompt)
         if len(prompt) >= self.codec.context:
-            return [_too_long(prompt) for _ in seeds]
+            return [_too_long() for _ in seeds]
         choices = self.planner.plan(Occasion(problem, prompt, decoding.max_tokens, len(seeds), draw))
         if needs.until_correct:  # a try is followed only if it failed, so no plan may always come first
             choices = [choices[place] for place in stream(seeds[0], "tries").permutation(len(choices))]
@@ -57,7 +58,7 @@ class Episodes:
         rollouts = await (until_correct(play([one]) for one in requests) if needs.until_correct else play(requests))
         if needs.step_rewards:
             await reward_steps(
-                rollouts, functools.partial(self._judge, problem, state), self.codec, decoding.max_tokens
+                rollouts, functools.partial(self._judge, problem, prompt, state), self.codec, decoding.max_tokens
             )
         if teacher:
             for rollout in rollouts:
@@ -75,11 +76,13 @@ class Episodes:
         )
         if not (transcript := self.task.transcript(taught)):
             raise EtudeError(f"Problem {problem.id} of {problem.domain} has no worked solution to train on.")
-        dialect = self._dialect(problem)
-        prompt = dialect.opening(self.planner.instruct(problem.prompt))
-        answer, is_own, text = dialect.worked(transcript)
+        dialect, asked = self._dialect(problem), messages_of(self.planner.instruct(problem.prompt))
+        if not self.own_blocks and (count := self.task.worked_messages(problem)):  # a canvas holds one reply
+            asked, transcript = asked[:-count], [*asked[-count:], *transcript]
+        prompt = dialect.opening(asked)
         if len(prompt) >= self.codec.context:
-            return _too_long(prompt)
+            return _too_long()
+        answer, is_own, text = dialect.worked(transcript, begun_reply(asked))
         room, limit = self.codec.context - len(prompt), Finish.CONTEXT_FULL
         extras: dict[type, Any] = {}
         if self.own_blocks:
@@ -111,14 +114,16 @@ class Episodes:
         return rollouts
 
     async def _play(self, problem: Problem, dialect: Dialect, request: Request) -> Rollout:
-        dialogue = Dialogue(dialect, self.sampler, request, self.planner.answer)
+        dialogue = Dialogue(dialect, self.sampler, request, self.planner.answer, begun_reply(problem.prompt))
         rollout = await self.arena.play(self.task.environment(problem), dialogue)
         if limits := dialect.limits:
             rollout.budget = min(limits.turns * request.decoding.max_tokens, self.codec.context - len(request.prompt))
         return rollout
 
-    async def _judge(self, problem: Problem, state: TrainerState, tokens: Tokens) -> Verdict:
+    async def _judge(self, problem: Problem, prompt: Tokens, state: TrainerState, tokens: Tokens) -> Verdict:
         text, shown = self.planner.answer(tokens)
+        ended, in_reasoning = tokens[-1] in self.codec.stop_tokens, self.codec.opens_reasoning(prompt)
+        text = Completion(begun_reply(problem.prompt) + text, ended=ended, starts_in_reasoning=in_reasoning)
         verdict = await asyncio.to_thread(self.task.judge_reply, problem, text, shown)
         return (await self.task.judge_group(problem, [EpisodeResult(text, shown, verdict)], state))[0]
 
@@ -129,5 +134,5 @@ class Episodes:
         return Dialect(self.codec, environment)
 
 
-def _too_long(prompt: Tokens) -> Rollout:
-    return Rollout(prompt, (), (), (), (), (), Finish.PROMPT_TOO_LONG, "", Verdict.of(False))
+def _too_long() -> Rollout:
+    return Rollout((), (), (), (), (), (), Finish.PROMPT_TOO_LONG, "", Verdict.of(False))

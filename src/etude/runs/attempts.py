@@ -8,11 +8,12 @@ from etude.core.blocks import Denoising
 from etude.core.environment import Transcript
 from etude.core.errors import EtudeError
 from etude.core.protocols import Codec
-from etude.core.records import Group, Problem, Rollout, Success, Tokens
+from etude.core.records import Finish, Group, Problem, Rollout, Success, Tokens
 from etude.core.views import MASK
 from etude.runs.logs import Record
 
 _TRACED = ("block_size", "block_ends", "steps", "revealed_at", "approximations")
+_MOST_OF_A_LONG_PROMPT = 2000
 _PART_OF_A_CHARACTER = "\ufffd"
 
 
@@ -42,6 +43,9 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec
     if problem.confidential:
         return record
     prompt = problem.prompt if isinstance(problem.prompt, str) else [dict(message) for message in problem.prompt]
+    if rollout.finish is Finish.PROMPT_TOO_LONG:  # it may have millions of characters
+        whole = prompt if isinstance(prompt, str) else "\n\n".join(str(message["content"]) for message in prompt)
+        prompt = prompt if len(whole) <= _MOST_OF_A_LONG_PROMPT else f"{whole[:_MOST_OF_A_LONG_PROMPT]} [...]"
     record |= {"prompt": prompt, "completion": rollout.text, "tokens": rollout.tokens}
     if episode := rollout.extras.get(Transcript):
         record |= {"transcript": list(episode.messages), "artefacts": dict(episode.artefacts)}

@@ -238,6 +238,7 @@ class DatasetTask(RewardedTask):
         return problems
 
     def _ask(self, question: Prompt, row: Row) -> Prompt:
+        question = question if isinstance(question, str) else prompts.messages_of(question)
         if self.template is not None:
             return prompts.fill(self.template, question, row)
         instruction = self.instruct()

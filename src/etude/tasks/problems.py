@@ -31,7 +31,7 @@ def digest(value: Any) -> int:
 def prompt_digest(prompt: Prompt) -> int:
     """Equal for prompts that differ only in white space, in a system message, or in being text or a message."""
     if not isinstance(prompt, str):
-        prompt = " ".join(str(message["content"]) for message in prompt if message["role"] != "system")
+        prompt = " ".join(str(message.get("content")) for message in prompt if message["role"] != "system")
     return digest(" ".join(prompt.split()))
 
 

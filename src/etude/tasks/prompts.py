@@ -22,7 +22,6 @@ def fields_in(template: str) -> frozenset[str]:
 def fill(template: str, question: Prompt, row: Row) -> Prompt:
     """`template` with `{question}` and `{column}` filled in. Of a chat, it rewrites the last user message."""
     if not isinstance(question, str):
-        question = messages_of(question)
         last = max(index for index, message in enumerate(question) if message["role"] == "user")
         rewritten = {**question[last], "content": fill(template, question[last]["content"], row)}
         return [*question[:last], rewritten, *question[last + 1 :]]

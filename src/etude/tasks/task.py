@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from etude.core.environment import Environment, Message, Reply
+from etude.core.environment import Environment, Message, Reply, Tool
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Split, Tokens, Verdict
 from etude.core.settings import Component
@@ -54,12 +54,23 @@ class Task(Component):
         """Judges a completion, whose ids are `tokens`. Called from several threads at once."""
 
     def environment(self, problem: Problem) -> Environment:
-        """A new one for each episode. By default it has no tools, and the first reply is the answer."""
+        """A new one for each episode. By default no tool is run, and the first reply is the answer."""
         return _Question(self, problem)
+
+    def shown_tools(self, problem: Problem) -> Sequence[Tool]:
+        """Those that a single question lists. Any calls are its answer, for the verifier to judge."""
+        return ()
 
     def transcript(self, problem: Problem) -> Sequence[Message] | None:
         """A worked episode for supervised training: the messages after the prompt, from a reply to a reply."""
         return None if problem.solution is None else [Reply(problem.solution).message()]
+
+    def worked_messages(self, problem: Problem) -> int:
+        """How many of the prompt's last messages supervised training takes as the start of the `transcript`."""
+        return 0
+
+    def check_judged(self, problem: Problem) -> None:
+        """Refuses a problem that serves only for supervised training, since no reply to it can be judged."""
 
     def check(self) -> None:
         """Refuses what can be seen to be wrong without a download, such as a missing file or sandbox."""
@@ -99,7 +110,7 @@ class _Question(Environment):
     limits = None
 
     def __init__(self, task: Task, problem: Problem) -> None:
-        self._task, self._problem = task, problem
+        self._task, self._problem, self.tools = task, problem, task.shown_tools(problem)
 
     async def grade(self, text: str, tokens: Tokens) -> Verdict:
         return await asyncio.to_thread(self._task.judge_reply, self._problem, text, tokens)

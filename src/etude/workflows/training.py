@@ -199,6 +199,9 @@ def _load_problems(recipe: Recipe, display: Display) -> tuple[Sequence[Problem],
     if recipe.objective.supervised and (bare := next(unsolved, None)):
         row = bare.id if bare.confidential else f"{dict(bare.row)!r:.200}"
         raise EtudeError(f"{recipe.objective.name} needs a worked solution for every row, and this has none: {row}")
+    if not recipe.objective.supervised:
+        for place in range(0, len(problems), 1 + len(problems) // 100):  # from all over, since those of a mix differ
+            recipe.task.check_judged(problems[place])
     if not recipe.eval:
         return problems, []
     held_out = recipe.task.problems("test")

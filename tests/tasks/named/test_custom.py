@@ -125,7 +125,7 @@ def test_how_many_rows_are_held_out(count, settings, held):
         ("math", {"prompt": "?", "answer": ["1"]}, "must be text or a number"),
         ("math", {"prompt": 3, "answer": "1"}, "must be text or a list"),
         ("math", {"prompt": [{"role": "user"}], "answer": "1"}, "must be text or a list"),
-        ("math", {"prompt": [*CHAT, {"role": "assistant", "content": "4"}], "answer": "4"}, "assistant's reply"),
+        ("math", {"prompt": CHAT[:1], "answer": "4"}, "must have a user message"),
         ("math", {"prompt": "\ud800", "answer": "1"}, "surrogate"),
         ("number", {"prompt": "?", "answer": "three or 4"}, "not one number"),
         ("choice", {"prompt": "?", "answer": 0, "choices": ["a", "b"]}, "not one of the labels A, B"),

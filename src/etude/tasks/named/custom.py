@@ -1,6 +1,7 @@
 """The user's own rows, judged by a built-in verifier or by their own function."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, ClassVar, Self
@@ -9,7 +10,9 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from etude.core.cells import cell, is_blank
+from etude.core.environment import Message, Tool
 from etude.core.errors import EtudeError, suggest
+from etude.core.messages import tools_of
 from etude.core.records import Problem, Prompt, Row, Split, Verdict
 from etude.core.values import read_json
 from etude.tasks import prompts
@@ -20,6 +23,7 @@ from etude.tasks.reward_functions import Reward
 from etude.tasks.rewards import Verifiers, listed
 from etude.tasks.standard import BUILTINS, Builtin, Case
 
+_CONVERSATION = "messages"
 _VERL_ANSWER = "reward_model.ground_truth"
 
 
@@ -32,7 +36,7 @@ class Custom(DatasetTask):
     verifier: Verifiers = "math"
     """math, number, exact or choice; or `file.py:function`; or a list of functions and at most one of those four."""
     prompt_column: str = "prompt"
-    """The column that holds the prompt. In these three settings, `a.b` reaches into a nested column."""
+    """The column that holds the prompt, or else `messages`. In these three, `a.b` reaches into a nested column."""
     answer_column: str = "answer"
     """The column that a built-in verifier compares with. Rows in verl's layout need no setting."""
     solution_column: str | None = None
@@ -67,8 +71,26 @@ class Custom(DatasetTask):
 
     def prompt_for_rewards(self, problem: Problem) -> Prompt:
         """The row's own, as in TRL."""
-        prompt = cell(problem.row, self.prompt_column)
-        return "" if is_blank(prompt) else _as_prompt(prompt)
+        return "" if is_blank(cell(problem.row, self._prompt_column(problem.row))) else self._chat(problem.row)[0]
+
+    def shown_tools(self, problem: Problem) -> Sequence[Tool]:
+        return self._tools(problem.row)
+
+    def transcript(self, problem: Problem) -> Sequence[Message] | None:
+        if not (worked := self._worked(problem.row)):
+            return super().transcript(problem)
+        return [*worked[:-1], {**worked[-1], "content": problem.solution or ""}]
+
+    def worked_messages(self, problem: Problem) -> int:
+        if not self._worked(problem.row):
+            return 0
+        roles = [message["role"] for message in prompts.messages_of(self._chat(problem.row)[0])]
+        # A greeting before the first question is no reply.
+        replies = (place for place, role in enumerate(roles) if role == "assistant" and "user" in roles[:place])
+        return len(roles) - next(replies, len(roles))
+
+    def check_judged(self, problem: Problem) -> None:
+        self._check_answered(problem.row)
 
     def check(self) -> None:
         if self.train is None and self.test is None:
@@ -77,12 +99,16 @@ class Custom(DatasetTask):
 
     def split_problems(self, split: Split) -> Problems:
         if self.test is not None:
-            return super().split_problems(split)
+            problems = super().split_problems(split)
+            if problems and split == "test":
+                self.check_judged(problems[0])
+            return problems
         problems = super().split_problems("train")
+        holdout = 0 if problems and self._is_unanswered(problems[0].row) else self.holdout
         # Ranked by row, the prompts that are held out stay the same under another template or order of rows.
         ranked = problems.prompts[np.argsort(problems.contents)]
         firsts = np.sort(np.unique(ranked, return_index=True)[1])
-        count = min(int(self.holdout * len(firsts)), self.max_holdout)
+        count = min(int(holdout * len(firsts)), self.max_holdout)
         is_held = np.isin(problems.prompts, ranked[firsts[:count]])
         return problems.take(np.flatnonzero(is_held == (split == "test")))
 
@@ -93,7 +119,7 @@ class Custom(DatasetTask):
     def question(self, row: Row) -> Prompt:
         if self.template is not None and "question" not in prompts.fields_in(self.template):
             return ""
-        prompt = _as_prompt(_filled(row, self.prompt_column, "prompt_column"))
+        prompt = self._chat(row)[0]
         if isinstance(prompt, str) and (options := self._options(row)):
             return with_options(prompt, options)
         return prompt
@@ -102,12 +128,15 @@ class Custom(DatasetTask):
         return self._builtin.instruction if self._builtin else ""
 
     def check_row(self, row: Row) -> None:
-        if self._builtin:
-            self._builtin.check(self._case(row, str(cell(row, self.prompt_column) or "")))
+        self._tools(row)
+        if self._builtin and not self._is_unanswered(row):
+            self._builtin.check(self._case(row))
         if self.solution_column:
             _filled(row, self.solution_column, "solution_column")
 
     def solution(self, row: Row) -> str | None:
+        if worked := self._worked(row):
+            return str(worked[-1]["content"])
         solution = cell(row, self.solution_column or "solution")
         match solution:
             case [*_, {"content": str(content)}]:  # Chat messages, as TRL keeps a completion.
@@ -117,12 +146,61 @@ class Custom(DatasetTask):
     def grade(self, completion: str, row: Row) -> Verdict:
         if not self._builtin:
             return self.verify(Problem("", self.name, "", row), completion)
-        case = self._case(row, str(cell(row, self.prompt_column) or ""))
+        self._check_answered(row)
+        case = self._case(row)
         correct = self._builtin.is_correct(completion, case)
         answered = correct or self._builtin.answer(completion, case) is not None
         return Verdict(correct, float(correct), {self.format_metric: float(answered)})
 
-    def _case(self, row: Row, question: str = "") -> Case:
+    def _prompt_column(self, row: Row) -> str:
+        is_absent = self.prompt_column == "prompt" and "prompt" not in row
+        return _CONVERSATION if is_absent and _CONVERSATION in row else self.prompt_column
+
+    def _is_conversation(self, row: Row) -> bool:
+        """Whether the prompt's column may also hold the worked reply. In any other, a last reply is to be continued."""
+        column = self._prompt_column(row)
+        return column in (_CONVERSATION, self.solution_column) and cell(row, column) is not None
+
+    def _chat(self, row: Row) -> tuple[Prompt, Sequence[Message]]:
+        """The prompt, and any worked messages that follow it in its column."""
+        chat = _as_prompt(_filled(row, self._prompt_column(row), "prompt_column"))
+        if isinstance(chat, str) or chat[-1]["role"] != "assistant":
+            return chat, []
+        if not self._is_conversation(row):
+            if "tool_calls" in chat[-1]:
+                raise ValueError("the prompt ends with tool calls. Add their results, or remove them.")
+            return chat, []
+        roles = [message["role"] for message in chat]
+        if ("assistant", "assistant") in itertools.pairwise(roles):
+            raise ValueError("the assistant has two messages in a row. Join them.")
+        start = self._start_of_answer(roles)
+        return chat[:start], chat[start:]
+
+    def _start_of_answer(self, roles: Sequence[str]) -> int:
+        return len(roles) - 1
+
+    def _worked(self, row: Row) -> Sequence[Message]:
+        is_elsewhere = self.solution_column not in (None, self._prompt_column(row))
+        return self._chat(row)[1] if self._is_conversation(row) and not is_elsewhere else []
+
+    def _is_unanswered(self, row: Row) -> bool:
+        """Whether it is a worked conversation with nothing for a built-in verifier to compare with."""
+        has_answer = self.is_changed("answer_column") or row.keys() & {"answer", "reward_model"}
+        return bool(self._builtin and not has_answer and self._worked(row))
+
+    def _check_answered(self, row: Row) -> None:
+        if self._is_unanswered(row):
+            raise EtudeError(
+                "These conversations have no column 'answer' to judge a reply by, so they serve only as training rows "
+                "for objective.name=sft. Set task.answer_column, or give your own function as task.verifier."
+            )
+
+    def _tools(self, row: Row) -> Sequence[Tool]:
+        is_in_template = self.template is not None and "tools" in prompts.fields_in(self.template)
+        return () if is_in_template else tools_of(row.get("tools"))
+
+    def _case(self, row: Row) -> Case:
+        question = str(self._chat(row)[0] if self._is_conversation(row) else cell(row, self.prompt_column) or "")
         is_verl = self.answer_column == "answer" and "answer" not in row and "reward_model" in row
         gold = _filled(row, _VERL_ANSWER if is_verl else self.answer_column, "answer_column")
         if not isinstance(gold, (str, int, float, Decimal)):
@@ -156,9 +234,12 @@ def _as_prompt(value: Any) -> Prompt:
         if not (value.startswith("[") and '"role"' in value and value[1:].lstrip().startswith("{")):
             return value
         value = read_json(value)  # A CSV cell can hold messages only as JSON text.
-    messages = list(value) if isinstance(value, Sequence | np.ndarray) else value
-    if not prompts.is_chat(messages):
-        raise ValueError(f'the prompt must be text or a list of {{"role", "content"}} messages, not {value!r:.80}.')
-    if not any(message["role"] == "user" for message in messages) or messages[-1]["role"] == "assistant":
-        raise ValueError("the prompt must have a user message, and must not end with the assistant's reply.")
+    if not isinstance(value, Sequence | np.ndarray):
+        raise ValueError(f"the prompt must be text or a list of messages, not {value!r:.80}.")
+    try:
+        messages = prompts.messages_of(list(value))
+    except ValueError as error:
+        raise ValueError(f"the prompt must be text or a list of messages, but {error}") from error
+    if not any(message["role"] == "user" for message in messages):
+        raise ValueError("the prompt must have a user message.")
     return messages

@@ -103,6 +103,14 @@ class Mix(Task):
         task, original = self.origin(problem)
         return task.transcript(original)
 
+    def worked_messages(self, problem: Problem) -> int:
+        task, original = self.origin(problem)
+        return task.worked_messages(original)
+
+    def check_judged(self, problem: Problem) -> None:
+        task, original = self.origin(problem)
+        task.check_judged(original)
+
     def _training_sizes(self, parts: Mapping[str, Problems]) -> dict[str, int]:
         sizes = {domain: len(part) for domain, part in parts.items()}
         if self.weights is None:

@@ -1,0 +1,200 @@
+"""Rows of chat messages as people bring them, from the file to the model's tokens."""
+
+import asyncio
+import json
+
+import datasets
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+import etude
+from etude.blocks.named.fixed import Fixed
+from etude.core.decoding import Decoding
+from etude.core.errors import EtudeError
+from etude.core.records import Finish
+from etude.episodes.dialogue import Dialect
+from etude.episodes.episodes import Episodes
+from etude.runs.attempts import attempt_record
+from etude.tasks.task import Task
+from tests.episodes import scripted, templates
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def schema(name, key):
+    parameters = {"type": "object", "properties": {key: {"type": "string", "description": "Which."}}}
+    return {"type": "function", "function": {"name": name, "description": "Looks it up.", "parameters": parameters}}
+
+
+def call(arguments):
+    return {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+
+
+TOOLS = [schema("weather", "city"), schema("clock", "zone")]
+AS_OPENAI = [
+    said("developer", "Be brief."),
+    said("user", [{"type": "text", "text": "Rain "}, {"type": "text", "text": "in Oslo?"}]),
+    said("assistant", None, tool_calls=[call('{"city": "Oslo"}')]),
+    said("tool", "3 mm", tool_call_id="call_1"),
+]
+AS_TRANSFORMERS = [
+    said("system", "Be brief."),
+    said("user", "Rain in Oslo?"),
+    said("assistant", "", tool_calls=[call({"city": "Oslo"})]),
+    said("tool", "3 mm", tool_call_id="call_1"),
+]
+CHAT = [said("user", "Hi."), said("assistant", "Hello."), said("user", "2 + 2?"), said("assistant", "Four.")]
+
+
+def episodes(codec, rows, replies=(), **settings):
+    task = Task.parse({"name": "custom", "train": rows, **settings})
+    script = scripted.Script(Dialect(codec), replies)
+    return Episodes(task, codec, script, Fixed().build(codec, 0), None), task.problems("train")[0]
+
+
+def attempt(codec, rows, reply="?", **settings):
+    played, problem = episodes(codec, rows, [reply], **settings)
+    return asyncio.run(played.attempt(problem, Decoding(), [0]))[0]
+
+
+def demonstrate(codec, rows, **settings):
+    played, problem = episodes(codec, rows, **settings)
+    return played.demonstrate(problem, Decoding())
+
+
+def taught(tokenizer, rollout):
+    return tokenizer.decode([token for token, own in zip(rollout.tokens, rollout.trained, strict=True) if own])
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think", "llama3_1", "gptoss", "olmo3_instruct"])
+@pytest.mark.parametrize("tools", [TOOLS, json.dumps(TOOLS)], ids=["list", "text"])
+def test_a_prompt_in_openais_form_with_tools_is_what_transformers_renders(name, tools):
+    tokenizer, codec = templates.model(name)
+    rollout = attempt(codec, [{"prompt": AS_OPENAI, "tools": tools, "answer": "3"}])
+    expected = tokenizer.apply_chat_template(
+        AS_TRANSFORMERS, TOOLS, chat_template=codec._template.source, add_generation_prompt=True, tokenize=False
+    )
+    assert tokenizer.decode(rollout.prompt) == expected
+
+
+def test_the_nulls_that_a_table_adds_change_nothing(tmp_path):
+    codec = templates.model("llama3_1")[1]
+    rows = [{"prompt": AS_TRANSFORMERS, "tools": TOOLS, "answer": "3"}]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "rows.parquet")
+    from_table, direct = (codec.decode(attempt(codec, own).prompt) for own in (tmp_path / "rows.parquet", rows))
+    assert sorted(from_table.replace(",", "").split()) == sorted(direct.replace(",", "").split())  # keys may be sorted
+
+
+def test_a_template_without_tools_is_shown_them_in_the_plain_format():
+    codec = templates.model("phi3")[1]
+    prompt = codec.decode(attempt(codec, [{"prompt": AS_OPENAI, "tools": TOOLS, "answer": "3"}]).prompt)
+    assert all(part in prompt for part in ("Be brief.", "```clock\n<zone>\n```", "```weather\nOslo\n```", "3 mm"))
+
+
+def test_the_calls_of_a_single_turn_are_its_answer():
+    reply = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    rows = [{"prompt": "Rain?", "tools": TOOLS}]
+    rollout = attempt(templates.model("qwen2_5")[1], rows, reply, verifier=lambda completion, row: completion == reply)
+    assert (rollout.finish, rollout.verdict.correct) == (Finish.STOP, True)
+
+
+@pytest.mark.parametrize(
+    ("tools", "settings"), [(["hammer"], {}), ("[a hammer]", {}), (TOOLS, {"template": "{tools} {question}"})]
+)
+def test_a_tools_column_that_serves_another_purpose_is_not_listed(tools, settings):
+    codec = templates.model("qwen2_5")[1]
+    rollout = attempt(codec, [{"prompt": "Rain?", "tools": tools, "answer": "3"}], **settings)
+    assert "<tools>" not in codec.decode(rollout.prompt)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": [said("user", [{"type": "image_url", "image_url": {"url": "a.png"}}])]}, "only text"),
+        ({"prompt": [said("user", None)]}, "neither content nor tool calls"),
+        ({"prompt": [*CHAT[:1], said("assistant", None, tool_calls=[call("[1]")])]}, "a tool call must be"),
+        ({"prompt": AS_OPENAI[:3]}, "ends with tool calls"),
+        ({"prompt": "?", "tools": [TOOLS[0], "clock"]}, "a tool must be a schema"),
+        ({"messages": [*CHAT, CHAT[-1]]}, "two messages in a row"),
+    ],
+)
+def test_a_chat_that_cannot_be_used_is_refused_by_its_row(row, message):
+    with pytest.raises(EtudeError, match=f"row 1.*{message}"):
+        Task.parse({"name": "custom", "train": [{**row, "answer": "3"}]}).problems("train")
+
+
+def test_a_begun_reply_is_continued_and_judged_whole():
+    tokenizer, codec = templates.model("qwen2_5")
+    rows = [{"prompt": [CHAT[2], said("assistant", "It is \\boxed{")], "answer": "4", "solution": "It is \\boxed{4}"}]
+    rollout = attempt(codec, rows, "4}")
+    assert tokenizer.decode(rollout.prompt).endswith("<|im_start|>assistant\nIt is \\boxed{")
+    assert (rollout.text, rollout.verdict.correct) == ("It is \\boxed{4}", True)
+    assert demonstrate(codec, rows).tokens == rollout.tokens
+
+
+def test_the_space_after_a_begun_reply_is_kept():
+    backend = Tokenizer(models.BPE({piece: place for place, piece in enumerate("\u258112?")}, [], unk_token="?"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    codec = templates.codec(PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, eos_token="</s>"))
+    rows = [{"prompt": [said("user", "?"), said("assistant", "1")], "answer": "12"}]
+    assert [attempt(codec, rows, reply).text for reply in ((0, 2), (2,))] == ["1 2", "12"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"prompt_column": "chat", "solution_column": "chat"}])
+def test_every_reply_of_a_conversation_is_taught(settings):
+    tokenizer, codec = templates.model("qwen2_5")
+    examples = [{"question": "1 + 1?", "solution": "Two."}]
+    rows = [{settings.get("prompt_column", "messages"): CHAT}]
+    rollout = demonstrate(codec, rows, examples=examples, template="{question}", **settings)
+    whole = tokenizer.apply_chat_template([said("user", "1 + 1?"), said("assistant", "Two."), *CHAT], tokenize=False)
+    assert tokenizer.decode(rollout.prompt + rollout.tokens) == whole.rstrip()
+    assert taught(tokenizer, rollout) == "Hello.<|im_end|>Four.<|im_end|>"
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "mistral_medium_3_5", "olmo3_instruct"])
+def test_a_conversation_with_tools_is_taught_as_the_template_writes_it(name):
+    tokenizer, codec = templates.model(name)
+    rollout = demonstrate(codec, [{"messages": [*AS_OPENAI, said("assistant", "Yes.")], "tools": TOOLS}])
+    whole = tokenizer.apply_chat_template([*AS_TRANSFORMERS, said("assistant", "Yes.")], TOOLS, tokenize=False)
+    assert tokenizer.decode(rollout.prompt + rollout.tokens) == whole.rstrip()
+    assert "Oslo" in taught(tokenizer, rollout)
+    assert "3 mm" not in taught(tokenizer, rollout)
+
+
+def test_a_conversation_with_an_answer_is_asked_without_its_last_reply():
+    codec = templates.model("qwen2_5")[1]
+    rollout = attempt(codec, [{"messages": CHAT, "answer": "4"}], "\\boxed{4}")
+    assert rollout.prompt == codec.encode_prompt(CHAT[:-1])
+    assert rollout.verdict.correct
+
+
+def test_conversations_without_answers_serve_sft_alone(model, tmp_path):
+    rows = [{"messages": [said("user", f"say {number}"), said("assistant", "no way")]} for number in range(20)]
+    settings = {"rows": rows, "steps": 1, "prompts_per_step": 2, "quiet": True}
+    run = etude.train(model=model(), objective="sft", out=tmp_path / "sft", **settings)
+    assert [row["step"] for row in run.metrics] == [1]
+    with pytest.raises(EtudeError, match="no column 'answer'"):
+        etude.train(model=str(tmp_path / "never-opened"), out=tmp_path / "rl", **settings)
+
+
+@pytest.mark.parametrize("prompt", ["word " * 2_000_000, [said("user", "word " * 50)] * 40_000], ids=["text", "chat"])
+def test_a_huge_prompt_is_neither_tokenised_whole_nor_stored(prompt, monkeypatch):
+    tokenizer, lengths = scripted.tokenizer(), []
+    codec, encode = templates.codec(tokenizer, context=512), tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **more: lengths.append(len(text)) or encode(text, **more))
+    played, problem = episodes(codec, [{"prompt": prompt, "answer": "1"}])
+    [rollout] = asyncio.run(played.attempt(problem, Decoding(), [0]))
+    assert (rollout.finish, rollout.prompt) == (Finish.PROMPT_TOO_LONG, ())
+    assert sum(lengths) < 10_000
+    assert len(json.dumps(attempt_record(problem, 0, rollout, codec))) < 3000
+
+
+def test_a_prompt_of_few_long_tokens_is_read_to_its_end():
+    tokenizer = scripted.tokenizer()
+    tokenizer.add_tokens(["=" * 100])
+    text = "=" * 100 * 400 + "end"
+    assert templates.codec(tokenizer, context=512).encode_prompt(text, raw=True) == tuple(tokenizer.encode(text))
