@@ -165,6 +165,26 @@ def test_a_conversation_with_tools_is_taught_as_the_template_writes_it(name):
     assert "3 mm" not in taught(tokenizer, rollout)
 
 
+def test_an_agent_is_offered_the_tools_of_its_row_and_makes_the_calls_itself():
+    def weather(city: str):
+        """Tells it."""
+
+    def search(words: str):
+        """Finds them."""
+
+    def agent(tools):
+        row = {"messages": [*AS_OPENAI, said("assistant", "Yes.")], "tools": tools}
+        return Task.parse({"name": "agent", "train": [row], "tools": [weather, search]})
+
+    task = agent(TOOLS[:1])
+    [problem] = task.problems("train")
+    assert [tool.name for tool in task.environment(problem).tools] == ["weather"]
+    assert problem.prompt[-1] == AS_TRANSFORMERS[1]
+    assert task.transcript(problem) == [*AS_TRANSFORMERS[2:], said("assistant", "Yes.")]
+    with pytest.raises(EtudeError, match=r"row 1.*'clock'"):
+        agent(TOOLS).problems("train")
+
+
 def test_a_conversation_with_an_answer_is_asked_without_its_last_reply():
     codec = templates.model("qwen2_5")[1]
     rollout = attempt(codec, [{"messages": CHAT, "answer": "4"}], "\\boxed{4}")
@@ -178,7 +198,7 @@ def test_conversations_without_answers_serve_sft_alone(model, tmp_path):
     run = etude.train(model=model(), objective="sft", out=tmp_path / "sft", **settings)
     assert [row["step"] for row in run.metrics] == [1]
     with pytest.raises(EtudeError, match="no column 'answer'"):
-        etude.train(model=str(tmp_path / "never-opened"), out=tmp_path / "rl", **settings)
+        etude.train(model=model(), out=tmp_path / "rl", **settings)
 
 
 @pytest.mark.parametrize("prompt", ["word " * 2_000_000, [said("user", "word " * 50)] * 40_000], ids=["text", "chat"])

@@ -70,6 +70,7 @@ class Agent(Custom):
     def check_row(self, row: Row) -> None:
         if not self.world:
             super().check_row(row)
+            self._offered(row)
         _transcript(row)
 
     def grade(self, completion: str, row: Row) -> Verdict:
@@ -80,7 +81,10 @@ class Agent(Custom):
     def environment(self, problem: Problem) -> Environment:
         if not self.world:
             return Toolbox(
-                self._functions, problem.row, self.limits or Limits(), functools.partial(self.judge_reply, problem)
+                self._offered(problem.row),
+                problem.row,
+                self.limits or Limits(),
+                functools.partial(self.judge_reply, problem),
             )
         try:
             environment: Environment = self._world(problem.row)
@@ -91,6 +95,18 @@ class Agent(Custom):
 
     def transcript(self, problem: Problem) -> Sequence[Message] | None:
         return _transcript(problem.row) or super().transcript(problem)
+
+    def _start_of_answer(self, roles: Sequence[str]) -> int:
+        """The calls that follow the last question are the agent's own work."""
+        return len(roles) - roles[::-1].index("user")
+
+    def _offered(self, row: Row) -> list[FunctionTool]:
+        """Those of the functions that the row's `tools` name, or all if it has none."""
+        functions = {function.tool.name: function for function in self._functions}
+        names = [tool.name for tool in self._tools(row)]
+        if unknown := [name for name in names if name not in functions]:
+            raise ValueError(f"its tools name {unknown[0]!r:.80}, which is not among the functions of task.tools.")
+        return [functions[name] for name in dict.fromkeys(names)] or self._functions
 
     @functools.cached_property
     def _functions(self) -> list[FunctionTool]:
