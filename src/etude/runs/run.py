@@ -14,6 +14,8 @@ from etude.runs.checkpoints import Checkpoints
 from etude.runs.folder import TASK_PACING, Folder
 from etude.runs.logs import Log
 
+TRAINING_ROWS = "the training rows"
+"""The key of their fingerprint."""
 LEARNING_RATE = "optimizer.lr"
 SCORING = ("task", "blocks")
 """The tables of a recipe whose code decides what a held-out attempt scores."""

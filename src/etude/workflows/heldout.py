@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 
 from etude.core.decoding import Decoding
 from etude.core.randomness import derive_seed, stream
@@ -38,13 +38,18 @@ async def attempt_all(
     wave: int,
     interruption: Interruption,
     state: TrainerState,
+    made: Mapping[str, Collection[int]] | None = None,
 ) -> AsyncIterator[list[Record]]:
-    """The attempts, about `wave` a process at a time. Fixed waves bound memory, and keep the batches the same."""
+    """The attempts, about `wave` a process at a time. Fixed waves bound memory, and keep the batches the same.
+
+    `made` holds, by a problem's id, the samples that it has already.
+    """
 
     async def attempt(problem: Problem) -> list[Record]:
-        seeds = [derive_seed(seed, "eval", problem.id, sample) for sample in range(samples)]
+        lacking = [sample for sample in range(samples) if sample not in (made or {}).get(problem.id, ())]
+        seeds = [derive_seed(seed, "eval", problem.id, sample) for sample in lacking]
         rollouts = await episodes.attempt(problem, decoding, seeds, state=state)
-        return [attempt_record(problem, sample, rollout, episodes.codec) for sample, rollout in enumerate(rollouts)]
+        return [attempt_record(problem, *pair, episodes.codec) for pair in zip(lacking, rollouts, strict=True)]
 
     world = interruption.world
     size = max(1, wave // samples) * world.size

@@ -25,7 +25,7 @@ from etude.models.sharding import Sharding
 from etude.report.terminal import Display, TrainingDisplay
 from etude.runs.changes import Change
 from etude.runs.checkpoints import OPTIMIZER
-from etude.runs.run import RunFolder
+from etude.runs.run import TRAINING_ROWS, RunFolder
 from etude.runs.user_code import code_digests
 from etude.sampling.local import local_sampler
 from etude.sampling.remote.sampler import RemoteSampler
@@ -100,7 +100,7 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
         world.lead(lambda: stack.enter_context(run.claim(recipe)))
         problems, held_out = _load_problems(recipe, display)
         coordinator = recipe.curriculum.start(problems, recipe.seed, recipe.group_size)
-        data = {"the training rows": fingerprint(problems), "the held-out rows": fingerprint(held_out)}
+        data = {TRAINING_ROWS: fingerprint(problems), "the held-out rows": fingerprint(held_out)}
         if any(other != data for other in world.gather(data)):
             raise EtudeError("The processes read different rows. Give every machine the same files.")
         if recipe.stages and not run.has_begun:

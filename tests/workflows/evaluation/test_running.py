@@ -166,6 +166,31 @@ def test_attempts_that_broke_the_verifier_are_counted_kept_and_retried_on_reques
     assert (len(outcomes(results)), results.rows[0]["verifier_errors"]) == (7, 0)
 
 
+def test_a_retry_samples_only_what_broke_and_goes_on_under_another_timeout(model):
+    Path("reward.py").write_text(
+        "from pathlib import Path\n"
+        "def reward(completion, row):\n"
+        "    with Path(__file__).with_name('calls').open('a') as calls:\n"
+        "        calls.write('.')\n"
+        "    assert completion < 'm' or Path(__file__).with_name('mended').exists()\n"
+        "    return True\n"
+    )
+    task = ["task.name=custom", f"task.test={write_rows('rows.jsonl', ROWS[:3])}", "task.verifier=reward.py:reward"]
+    arguments = [model(), *task, "samples=4", "sampling.max_tokens=2", "--json"]
+    broken = json.loads(command(*arguments).stdout)["results"][0]["verifier_errors"]
+    attempts = [json.loads(line) for log in Path("evals").rglob("custom.jsonl") for line in log.open()]
+    assert len({(each["problem"], each["error"] is None) for each in attempts}) > 3, "no problem has both kinds"
+    Path("mended").touch()
+    [row] = json.loads(command(*arguments, "task.timeout=99", "--retry").stdout)["results"]
+    assert (row["verifier_errors"], len(Path("calls").read_text())) == (0, 12 + broken)
+
+
+def test_overlap_is_not_counted_on_rows_that_changed_since_the_run(trained):
+    edited = write_rows("edited.jsonl", ROWS[:1])
+    [row] = etude.evaluate(with_task(trained, lambda task: task | {"train": edited}), quiet=True).rows
+    assert row["overlap"] is None
+
+
 def test_other_settings_rows_or_weights_are_refused_in_the_same_folder(model):
     copy = shutil.copytree(model(), "./model")
     before = outcomes(evaluate(copy))

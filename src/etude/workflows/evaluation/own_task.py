@@ -9,7 +9,7 @@ from etude.core.paths import anchor_reference
 from etude.core.recipes import override
 from etude.core.records import Problem
 from etude.core.settings import flatten
-from etude.runs.run import RunFolder
+from etude.runs.run import TRAINING_ROWS, RunFolder
 from etude.tasks.overlap import fingerprint
 from etude.tasks.task import Task
 
@@ -49,7 +49,7 @@ def training_rows(run: RunFolder, evaluated: Iterable[Task]) -> Sequence[Problem
     for task in candidates:
         with suppress(EtudeError):
             problems = task.problems("train")
-            run.check_data({"training": fingerprint(problems)})
+            run.check_data({TRAINING_ROWS: fingerprint(problems)})
             return problems
     return None
 

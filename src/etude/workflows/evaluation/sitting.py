@@ -100,9 +100,9 @@ class Sitting:
             4 * settings.sampler_batch,
             self.interruption,
             state,
+            made,
         )
-        async for wave in waves:
-            new = [attempt for attempt in wave if attempt["sample"] not in made.get(attempt["problem"], ())]
+        async for new in waves:
             world.lead(functools.partial(log.append, [{"model": name, **asdict(cell), **attempt} for attempt in new]))
             done += len(new)
             self.display.advance(f"{cell}:", done, total, (time.perf_counter() - started) / (done - before), {})
