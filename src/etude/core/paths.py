@@ -1,6 +1,8 @@
 """Paths in settings. A relative one starts where it was written: at its recipe's folder, or the working folder."""
 
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -8,6 +10,8 @@ from pydantic import AfterValidator, BeforeValidator
 
 Named = TypeVar("Named", str, Path)
 
+PLACES = "places.json"
+"""In a folder of results: every path that the folder has had when it was written to."""
 _LONGEST_NAME, _LONGEST_PATH = 255, 4096  # bytes
 
 
@@ -36,7 +40,7 @@ def anchor_source(value: Any) -> Any:
     if not isinstance(value, str | Path) or value == "":
         return value
     path = _absolute(value, value)
-    is_local = isinstance(value, Path) or value.startswith((".", "~", "/")) or os.path.exists(path)  # noqa: PTH110
+    is_local = isinstance(value, Path) or value.startswith((".", "~", "/")) or is_there(path)
     return str(path if is_local else value)
 
 
@@ -46,6 +50,36 @@ def anchor_reference(value: Any) -> Any:
         return value
     file, _, name = value.rpartition(":")
     return f"{_absolute(file, value)}:{name}" if file.endswith(".py") else str(value)
+
+
+def is_there(path: str | Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (pathlib's raises for a text that is too long to be a path)
+
+
+def places_of(folder: Path) -> list[str]:
+    with suppress(OSError, ValueError, TypeError):
+        return list(map(os.fspath, json.loads((folder / PLACES).read_bytes())))
+    return []
+
+
+def move_between(before: str | Path, now: str | Path) -> tuple[Path, Path]:
+    """The folder that was renamed and its new name: the two paths without the ending that they share."""
+    old, new = Path(before), Path(now)
+    while old.name and old.name == new.name:
+        old, new = old.parent, new.parent
+    return old, new
+
+
+def follow_move(path: str, holder: Path) -> str:
+    """Where a path that `holder` stores is now, if it is gone and has moved along with the results around `holder`."""
+    if not path.startswith("/") or is_there(path):
+        return path
+    for folder in (holder, *holder.parents):
+        for place in reversed(places_of(folder)):
+            old, new = move_between(place, folder)
+            if Path(path).is_relative_to(old) and is_there(moved := new / Path(path).relative_to(old)):
+                return str(moved)
+    return path
 
 
 def nameable(path: Named) -> Named:

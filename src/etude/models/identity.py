@@ -4,9 +4,7 @@ import functools
 import hashlib
 from pathlib import Path
 
-from transformers.utils.hub import cached_file
-
-from etude.models.source import reading, unstack
+from etude.models.source import pinned, reading, split_revision, unstack
 
 _PARTS = ("*.safetensors", "*config.json", "tokenizer*", "vocab.*", "merges.txt", "*.jinja")
 
@@ -15,13 +13,9 @@ def model_fingerprint(name: str) -> str:
     """Covers the weights and tokenizer of a model and of any adapters on it. A hub id counts by its revision."""
     with reading(name):
         base, stack = unstack(name)
-        layers = [(base, "config.json"), *((adapter.name, "adapter_config.json") for adapter in stack)]
-        parts = [_contents(Path(layer)) if Path(layer).is_dir() else _revision(layer, file) for layer, file in layers]
+        layers = [base, *(adapter.name for adapter in stack)]
+        parts = [_contents(Path(own)) if Path(own).is_dir() else split_revision(pinned(own))[1] for own in layers]
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
-
-
-def _revision(repository: str, file: str) -> str:
-    return Path(str(cached_file(repository, file))).parent.name
 
 
 def _contents(folder: Path) -> str:

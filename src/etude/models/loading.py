@@ -26,7 +26,15 @@ from etude.models.network import Network
 from etude.models.policy import Policy
 from etude.models.settings import InferenceSettings, Lora, ModelSettings
 from etude.models.sharding import Sharding
-from etude.models.source import SavedAdapter, load_config, quieten_transformers, reading, unstack
+from etude.models.source import (
+    SavedAdapter,
+    load_config,
+    pinned,
+    quieten_transformers,
+    reading,
+    split_revision,
+    unstack,
+)
 from etude.models.tokenizers import load_tokenizer
 
 
@@ -177,13 +185,15 @@ def _merge(network: Network, stack: Sequence[SavedAdapter], obstacle: str | None
         if obstacle:
             raise EtudeError(f"The adapter {saved.name} cannot be merged into {obstacle} weights. Export it first.")
         with reading(saved.name):
-            PeftModel.from_pretrained(network.module, saved.name).merge_and_unload()
+            repository, revision = split_revision(saved.name)
+            PeftModel.from_pretrained(network.module, repository, revision=revision).merge_and_unload()
         vars(network.module).pop("peft_config", None)
 
 
 def _attach(network: Network, lora: Lora, seed: int, base: str, continued: SavedAdapter | None) -> PeftModel:
     adapter = adapters.attach(network, lora, seed)
-    adapter.active_peft_config.base_model_name_or_path = base
+    config = adapter.active_peft_config
+    config.base_model_name_or_path, config.revision = split_revision(pinned(base))
     if continued:
         load_adapter(adapter, continued)
     return adapter

@@ -16,7 +16,7 @@ from etude.models.diffusion.families import ADAPTED, is_diffusion
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.diffusion.scratch import configuration
 from etude.models.settings import ModelSettings
-from etude.models.source import load_config, reading, unstack
+from etude.models.source import load_config, reading, split_revision, unstack
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ class Outline:
 
 def is_at_hand(settings: ModelSettings) -> bool:
     """Whether `outline` would download nothing."""
-    name = settings.name
-    return (
-        bool(settings.scratch)
-        or Path(name).is_absolute()
-        or isinstance(try_to_load_from_cache(name, "config.json"), str)
-    )
+    return bool(settings.scratch) or Path(settings.name).is_absolute() or isinstance(_cached_config(settings.name), str)
+
+
+def _cached_config(name: str) -> object:
+    repository, revision = split_revision(name)
+    return try_to_load_from_cache(repository, "config.json", revision=revision)
 
 
 def outline(settings: ModelSettings) -> Outline:
@@ -57,7 +57,7 @@ def outline(settings: ModelSettings) -> Outline:
         )
     base, stack = unstack(settings.name) if Path(settings.name).is_absolute() else (settings.name, [])
     # The cached file's own folder, so that the hub is not asked whether there is a newer one.
-    folder = base if Path(base).is_absolute() else str(Path(str(try_to_load_from_cache(base, "config.json"))).parent)
+    folder = base if Path(base).is_absolute() else str(Path(str(_cached_config(base))).parent)
     config = load_config(folder)
     with reading(base):
         if settings.adapt_block_size or any(saved.block_size for saved in stack):

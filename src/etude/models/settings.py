@@ -21,7 +21,7 @@ class InferenceSettings(Settings):
     """What it takes to sample from a model."""
 
     name: Source = Field(min_length=1)
-    """A hub id, a model's or an adapter's folder, a run, or one of a run's checkpoints."""
+    """A hub id (or `id@revision`), a model's or an adapter's folder, a run, or one of a run's checkpoints."""
     device: str = "auto"
     """A torch device. `auto` takes CUDA, ROCm or Apple's GPU where there is one."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
@@ -48,7 +48,7 @@ class ModelSettings(InferenceSettings):
     """What it takes to train one."""
 
     name: Source = ""
-    """A hub id, a model's or an adapter's folder, a run, or one of a run's checkpoints."""
+    """A hub id (or `id@revision`), a model's or an adapter's folder, a run, or one of a run's checkpoints."""
     scratch: Scratch | None = None
     """In place of a name: a model of this size with random weights, and a tokenizer of bytes."""
     adapt_block_size: int | None = Field(None, ge=1)

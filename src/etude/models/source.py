@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from transformers.utils.hub import cached_file
 
 from etude.core.errors import EtudeError
+from etude.core.paths import follow_move
 
 MOST_STACKED_ADAPTERS = 64
 ADAPTATION_FILE = "block_diffusion.json"
@@ -45,9 +46,12 @@ def unstack(name: str) -> tuple[str, list[SavedAdapter]]:
                 raise EtudeError(f"it rests on itself, or on over {MOST_STACKED_ADAPTERS} other adapters.")
             if not (weights := find_file(name, "adapter_model.safetensors")):
                 raise EtudeError("it has no adapter_model.safetensors. Only safetensors are read.")
-            config = PeftConfig.from_pretrained(name)
+            repository, revision = split_revision(name)
+            config = PeftConfig.from_pretrained(repository, revision=revision)
             stack.insert(0, SavedAdapter(name, config, weights, read_json(name, ADAPTATION_FILE).get("block_size")))
-        base = str(config.base_model_name_or_path)
+        base = follow_move(str(config.base_model_name_or_path), Path(name))
+        if config.revision and not _is_local(base):
+            base = f"{base}@{config.revision}"
         # A run that started from another run keeps that model inside itself, and names it relatively.
         name = str(Path(name, base).resolve()) if base.startswith(".") and Path(name, base).is_dir() else base
 
@@ -60,7 +64,27 @@ def load_config(name: str) -> dict[str, Any]:
 
 
 def find_file(name: str, file: str) -> str | None:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    repository, revision = split_revision(name)
+    return cached_file(repository, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A hub id may end in `@revision`: a commit, a tag or a branch."""
+    repository, _, revision = name.partition("@")
+    return (name, None) if _is_local(name) else (repository, revision or None)
+
+
+def pinned(name: str) -> str:
+    """A hub id with the commit that it stands for now. A folder stands for itself."""
+    if _is_local(name):
+        return name
+    with reading(name):
+        file = find_file(name, "adapter_config.json") or find_file(name, "config.json")
+    return f"{split_revision(name)[0]}@{Path(file).parent.name}" if file else name  # the cache's folder for a commit
+
+
+def _is_local(name: str) -> bool:
+    return name.startswith(("/", ".")) or Path(name).is_dir()
 
 
 def read_json(name: str, file: str) -> dict[str, Any]:

@@ -6,18 +6,21 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 
 from etude.core.errors import EtudeError
 from etude.models.diffusion.families import is_diffusion
-from etude.models.source import read_json, reading
+from etude.models.source import read_json, reading, split_revision
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    repository, revision = split_revision(name)
     with reading(name):
         tokenizer: Any
         if read_json(name, "tokenizer_config.json").get("tokenizer_class") == "DreamTokenizer":
-            tokenizer = Qwen2Tokenizer.from_pretrained(name)  # what Dream's own class is a copy of
+            tokenizer = Qwen2Tokenizer.from_pretrained(repository, revision=revision)  # Dream's class is a copy of it
         else:
             # A blank configuration keeps transformers from looking for the model's own class.
             config = PreTrainedConfig() if is_diffusion(read_json(name, "config.json")) else None
-            tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                repository, revision=revision, config=config, trust_remote_code=False
+            )
         if not isinstance(tokenizer, PreTrainedTokenizerBase) or not tokenizer.encode("1 a", add_special_tokens=False):
             raise EtudeError("it has no tokenizer files. Save its tokenizer beside it.")
         return tokenizer

@@ -1,9 +1,10 @@
 """How the settings and code that a folder was begun with differ from those that it is given now."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypedDict
 
-from etude.core.paths import anchor_path
+from etude.core.paths import anchor_path, is_there, move_between, places_of
 from etude.core.settings import Settings, flatten
 
 UNSET = "unset"
@@ -32,17 +33,18 @@ def edits(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[
     }
 
 
-def changes(stored: Mapping[str, Any], given: Settings | Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+def changes(stored: Mapping[str, Any], given: Settings | Mapping[str, Any], folder: Path) -> dict[str, tuple[Any, Any]]:
     """Each dotted key that differs, with its value then and now.
 
     A setting that is newer than the folder is no change while it is at its default, which only `Settings` can tell.
+    Nor is a path that has moved with the project.
     """
     before, now = flatten(stored), flatten(given.to_table() if isinstance(given, Settings) else given)
     newer = tuple(_newer(stored, given))
     return {
         key: (before.get(key, UNSET), now.get(key, UNSET))
         for key in before | now
-        if not _is_same(before.get(key), now.get(key)) and not f"{key}.".startswith(newer)
+        if not _is_same(before.get(key), now.get(key), folder) and not f"{key}.".startswith(newer)
     }
 
 
@@ -62,6 +64,15 @@ def _default(settings: Settings, key: str) -> Any:
     return field and field.get_default(call_default_factory=True)
 
 
-def _is_same(before: Any, now: Any) -> bool:
-    # A relative path that no longer exists reads as a hub id.
-    return bool(before == now or (isinstance(now, str) and before == str(anchor_path(now))))
+def _is_same(before: Any, now: Any, folder: Path) -> bool:
+    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        return all(_is_same(old, new, folder) for old, new in zip(before, now, strict=True))
+    if before == now or not (isinstance(before, str) and isinstance(now, str) and before.startswith("/")):
+        return bool(before == now)
+    # Anchored, since a relative path that no longer exists reads as a hub id.
+    old, new = move = move_between(before, anchor_path(now))
+    if old == new or any(move == move_between(place, folder) for place in places_of(folder)):
+        return True
+    # The folder may lie outside the project, or be older than its list of places.
+    is_project = folder.is_relative_to(new) or Path.cwd().is_relative_to(new)
+    return is_project and old != Path(before) and not is_there(old)

@@ -14,6 +14,7 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from etude.core.errors import EtudeError
+from etude.core.paths import PLACES, follow_move, places_of
 from etude.core.settings import Settings
 from etude.core.text import read_text
 from etude.runs import atomic
@@ -48,12 +49,13 @@ class Folder:
         return self._config.exists()
 
     def config(self) -> dict[str, Any]:
-        """The resolved settings, as plain data."""
+        """The resolved settings, as plain data. Paths that have moved along with the folder are as they are now."""
         self._read_marker()
         try:
-            return tomllib.loads(read_text(self._config))
+            config: dict[str, Any] = self._followed(tomllib.loads(read_text(self._config)))
         except tomllib.TOMLDecodeError as error:
             raise EtudeError(f"{self._config} is damaged: {error}") from error
+        return config
 
     def check(self, settings: Settings | Mapping[str, Any], is_final: bool = False) -> None:
         """Refuses a folder that holds anything but a beginning made with these settings. Writes nothing."""
@@ -64,7 +66,7 @@ class Folder:
         self._read_marker()
         if not self.has_begun:
             return
-        if refused := self._refused(changes(self.config(), settings), is_final):
+        if refused := self._refused(changes(self.config(), settings, self.path), is_final):
             lines = [f"  {key}: {before!r} -> {now!r}" for key, (before, now) in refused.items()]
             raise EtudeError("\n".join([f"{self.path} was begun with other settings:", *lines, self.remedy()]))
 
@@ -100,6 +102,8 @@ class Folder:
         """`facts` are kept in the marker, beside the fingerprints."""
         atomic.sweep(self.path)
         self.mark(fingerprints, **facts)
+        places = [place for place in places_of(self.path) if place != str(self.path)]
+        atomic.write_text(self.path / PLACES, json.dumps([*places, str(self.path)]) + "\n")
         atomic.write_text(self._config, tomli_w.dumps(settings))
 
     def mark(self, fingerprints: Mapping[str, str], **facts: Any) -> None:
@@ -115,6 +119,17 @@ class Folder:
     def remedy(self) -> str:
         return "Choose another --out."
 
+    def _followed(self, value: Any) -> Any:
+        match value:
+            case dict():
+                return {key: self._followed(own) for key, own in value.items()}
+            case list():
+                return list(map(self._followed, value))
+            case str():
+                file, suffix, name = value.partition(".py:")
+                return f"{follow_move(f'{file}.py', self.path)}:{name}" if suffix else follow_move(value, self.path)
+        return value
+
     def _refused(self, changed: Mapping[str, tuple[Any, Any]], is_final: bool) -> dict[str, tuple[Any, Any]]:
         return {key: values for key, values in changed.items() if not self._allows(key, *values, is_final)}
 
@@ -127,7 +142,7 @@ class Folder:
         return dict(self._facts().get("data", {}))
 
     def _facts(self) -> dict[str, Any]:
-        return self._read_marker() if self.has_begun else {}
+        return self._read_marker() if self.exists and self.has_begun else {}
 
     def _read_marker(self) -> dict[str, Any]:
         try:

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+from etude.core.paths import follow_move
 from etude.runs.checkpoints import OPTIMIZER, STATE
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -23,12 +24,16 @@ def copy_model(source: Path, target: Path) -> None:
     if (base := base_of(source)) and base.startswith("."):
         copy_model(source / base, target / "base")
         set_base(target, "./base")
+    elif base:
+        set_base(target, base)
 
 
 def base_of(model: Path) -> str | None:
-    """The model under an adapter, as the adapter names it."""
-    config = model / ADAPTER_CONFIG
-    return json.loads(config.read_bytes())["base_model_name_or_path"] if config.is_file() else None
+    """The model under an adapter, as the adapter names it, unless it has moved along with the adapter's run."""
+    if not (config := model / ADAPTER_CONFIG).is_file():
+        return None
+    base: str | None = json.loads(config.read_bytes())["base_model_name_or_path"]
+    return base and follow_move(base, model)
 
 
 def set_base(adapter: Path, base: str) -> None:

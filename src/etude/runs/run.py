@@ -1,5 +1,6 @@
 """A training run's folder."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from etude.core.errors import EtudeError
 from etude.core.settings import Settings
 from etude.runs import atomic, lineage
 from etude.runs.changes import Change, changes, edits
-from etude.runs.checkpoints import Checkpoints
+from etude.runs.checkpoints import STATE, Checkpoints
 from etude.runs.folder import TASK_PACING, Folder
 from etude.runs.logs import Log
 
@@ -61,7 +62,16 @@ class RunFolder(Folder):
 
     def starting_model(self, model: str) -> str:
         """Where the model of step 0 can be read, given its name in the recipe."""
-        return str(self.start) if self.has_begun and self.start.exists() else locate_model(model)
+        if self.has_begun and self.start.exists():
+            return str(self.start)
+        return str(self._facts().get("pinned_model") or locate_model(model))
+
+    def earlier_steps(self, model: str) -> int:
+        """How many steps other runs had trained the model of step 0 for."""
+        if self.has_begun or not lineage.is_checkpoint(located := locate_model(model)):
+            return int(self._facts().get("earlier_steps", 0))
+        state = json.loads(Path(located, STATE).read_bytes())
+        return int(state["progress"]["step"] + RunFolder(Path(located).parent.parent)._facts().get("earlier_steps", 0))
 
     def adopt_start(self, model: str) -> str:
         """The model of step 0. If it is another run's, a new run copies it in, and so never depends on that run."""
@@ -72,7 +82,7 @@ class RunFolder(Folder):
                 self.mark({})
                 with atomic.replacing(self.start) as draft:
                     lineage.copy_model(Path(located), draft)
-        return str(self.start) if self.start.exists() else model
+        return str(self.start) if self.start.exists() else self._facts().get("pinned_model") or model
 
     def resumable_step(self) -> int | None:
         """The latest checkpoint's step, or None if the run stopped before its first."""
@@ -98,7 +108,7 @@ class RunFolder(Folder):
                 f"Since {self.path} was begun, {' and '.join(found)} changed. Undo the edit, or choose another --out. "
                 f"To go on with the new code, add {ACCEPTING}."
             )
-        if self.has_begun and (rates := changes(self.config(), recipe).get(LEARNING_RATE)):
+        if self.has_begun and (rates := changes(self.config(), recipe, self.path).get(LEARNING_RATE)):
             before, after = rates
             found[LEARNING_RATE] = Change(
                 step=step, name=LEARNING_RATE, before=before, after=after, affects_scores=False

@@ -1,11 +1,13 @@
-"""Stopping on Ctrl-C or SIGTERM at a point where the run can be saved."""
+"""Stopping on Ctrl-C, SIGTERM or SIGHUP at a point where the run can be saved."""
 
 import asyncio
 import os
 import signal
+import stat
 import threading
-from collections.abc import Awaitable, Coroutine
-from types import FrameType
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from etude.core.threads import main_thread, run_blocking
@@ -13,7 +15,32 @@ from etude.core.world import ALONE, AbandonedError, World
 
 Result = TypeVar("Result")
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+@contextmanager
+def handling_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """Calls `handle` on Ctrl-C, SIGTERM and SIGHUP. Under nohup, which ignores SIGHUP, that stays ignored."""
+
+    def receive(number: int, frame: object) -> None:
+        if number == signal.SIGHUP:
+            _discard_output()
+        handle(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)]
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, receive) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _discard_output() -> None:
+    """A write to a closed terminal, or to a pipe that led to it, would fail before the run could be saved."""
+    with Path(os.devnull).open("wb") as nowhere:
+        for descriptor in (1, 2):
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                os.dup2(nowhere.fileno(), descriptor)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -37,15 +64,12 @@ class Interruption:
 
     def run(self, job: Coroutine[Any, Any, None]) -> None:
         """Runs `job` with the signals watched. Raises `Interrupted` after one, even if the job got to its end."""
-        watched = SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._notice) for number in watched}
         try:
-            run_blocking(job)
+            with handling_stop_signals(self._notice):
+                run_blocking(job)
         except AbandonedError:
             self._signal = self._signal or signal.SIGTERM  # it may have reached only another process
         finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
             main_thread.admit_calls()
         if self._signal:
             raise Interrupted(self._signal)
@@ -70,7 +94,7 @@ class Interruption:
             raise AbandonedError
         return result
 
-    def _notice(self, number: int, frame: FrameType | None) -> None:
+    def _notice(self, number: int) -> None:
         if self._signal and number == signal.SIGINT:
             raise KeyboardInterrupt
         if self.world.is_leader and not self._signal:  # os.write is unbuffered, and so reentrant

@@ -23,7 +23,7 @@ from etude.core.errors import EtudeError
 from etude.core.world import ALONE, Value, World
 from etude.models.hardware import choose_device
 from etude.runs import atomic
-from etude.workflows.interruption import SIGNALS
+from etude.workflows.interruption import handling_stop_signals
 
 STORE = "ETUDE_STORE"
 """The variable that names the file by which one machine's processes find each other, with no port to open."""
@@ -75,19 +75,16 @@ def launch(job: Callable[[], None], count: int) -> None:
         folder = Path(name)
         context: Any = start_processes(_work, (job, count, folder), count, join=False)
 
-        def pass_on(number: int, frame: object) -> None:
+        def pass_on(number: int) -> None:
             for process in context.processes:
                 process.terminate()
 
-        before = {number: signal.signal(number, pass_on) for number in SIGNALS}
         try:
-            while not context.join(grace_period=10):
-                pass
+            with handling_stop_signals(pass_on):
+                while not context.join(grace_period=10):
+                    pass
         except ProcessException as first:
             raise _cause(first.error_index, context.processes[first.error_index].exitcode, folder) from None
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
 
 def _cause(rank: int, status: int, folder: Path) -> BaseException:

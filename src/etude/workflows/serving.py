@@ -17,7 +17,7 @@ from etude.models.hardware import choose_device
 from etude.models.loading import load_adapter, load_policy
 from etude.models.policy import Policy
 from etude.models.settings import InferenceSettings
-from etude.models.source import MOST_STACKED_ADAPTERS, SavedAdapter, read_json, reading, unstack
+from etude.models.source import MOST_STACKED_ADAPTERS, SavedAdapter, read_json, reading, split_revision, unstack
 from etude.runs import lineage
 from etude.runs.run import RunFolder
 from etude.sampling.remote.routes import application
@@ -73,7 +73,8 @@ class _RunWeights:
         self._given: set[Path] = set()
         if model:
             base, stack = unstack(model)
-            self._given = {Path(name).resolve() for name in (base, *(adapter.name for adapter in stack))}
+            names = (base, *(adapter.name for adapter in stack))
+            self._given = {Path(split_revision(name)[0]).resolve() for name in names}
         self._form: object = None
         """Of what was last opened. An adapter of the same form takes its place, and the base is not read again."""
 

@@ -22,6 +22,7 @@ from etude.models.identity import model_fingerprint
 from etude.models.loading import denoises, load_policy, reopened
 from etude.models.policy import Policy
 from etude.models.sharding import Sharding
+from etude.models.source import pinned
 from etude.report.terminal import Display, TrainingDisplay
 from etude.runs.changes import Change
 from etude.runs.checkpoints import OPTIMIZER
@@ -106,8 +107,12 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
         if recipe.stages and not run.has_begun:
             model = _train_stages(recipe.stages, run, model, world, quiet)
         journal = Journal(run, world, display, Mllog(recipe, run, world, len(problems), len(held_out)))
-        start = world.lead(lambda: run.adopt_start(model))
-        if start == model and Path(model).is_absolute() and (recipe.model.lora or recipe.objective.needs_reference):
+        start = world.lead(lambda: pinned(run.adopt_start(model)))
+        if earlier_steps := world.lead(lambda: run.earlier_steps(model)):  # or it would repeat that run's first prompts
+            seed = derive_seed(recipe.seed, "draws after", earlier_steps)
+            coordinator = recipe.curriculum.start(problems, seed, recipe.group_size)
+        facts = {"earlier_steps": earlier_steps, "pinned_model": "" if Path(start).is_absolute() else start}
+        if start not in ("", str(run.start)) and (recipe.model.lora or recipe.objective.needs_reference):
             data["the starting model"] = model_fingerprint(start)  # checkpoints do not hold it
         run.check_data(data)
         saved_step = world.lead(run.resumable_step)
@@ -118,7 +123,7 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
         loop = _load_loop(recipe, start, saved_step, problems, held_out, coordinator, journal)
         if changes and saved_step is not None:
             _take_changes(loop, changes)
-        world.lead(lambda: run.begin(recipe.to_table(), data, code=code))
+        world.lead(lambda: run.begin(recipe.to_table(), data, code=code, **facts))
         world.lead(lambda: run.rewind(loop.progress.step, loop.progress.evaluated_step))
 
         stack.enter_context(display)

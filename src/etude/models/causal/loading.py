@@ -13,15 +13,17 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from etude.core.errors import EtudeError
 from etude.models.causal.network import CausalNetwork
 from etude.models.sharding import Sharding
-from etude.models.source import reading
+from etude.models.source import reading, split_revision
 
 
 def load_network(
     name: str, device: torch.device, dtype: torch.dtype, share_prompts: bool, sharding: Sharding | None = None
 ) -> CausalNetwork:
+    repository, revision = split_revision(name)
     with reading(name), _slicing_first(sharding) as options:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
+            repository,
+            revision=revision,
             dtype=dtype,
             device_map=torch.empty(0, device=device).device,  # with its index, or the loader's threads take cuda:0
             use_safetensors=True,

@@ -13,7 +13,7 @@ from etude.models.diffusion.families import ADAPTED, Config, family_of
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.diffusion.quantised import four_bit
 from etude.models.sharding import Sharding, sliced_like
-from etude.models.source import find_file, load_config, read_json, reading
+from etude.models.source import find_file, load_config, read_json, reading, split_revision
 from etude.models.tokenizers import load_tokenizer
 
 
@@ -28,9 +28,10 @@ def load_network(
     if Path(name).is_dir():
         network.vendor_code = sorted(Path(name).glob("*.py"))
     elif classes := config.get("auto_map"):  # transformers finds `repository--module.Class` on the hub
+        repository, _ = split_revision(name)
         network.config = {
             **config,
-            "auto_map": {key: path if "--" in path else f"{name}--{path}" for key, path in classes.items()},
+            "auto_map": {key: path if "--" in path else f"{repository}--{path}" for key, path in classes.items()},
         }
     return network
 

@@ -1,7 +1,6 @@
 """Runs a grid's unfinished cells here, or writes a Slurm array that does."""
 
 import functools
-import signal
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -14,7 +13,7 @@ from etude.report.terminal import Display
 from etude.runs import atomic
 from etude.runs.sweep import Outcome, SweepFolder
 from etude.workflows import slurm
-from etude.workflows.interruption import Interrupted
+from etude.workflows.interruption import Interrupted, handling_stop_signals
 from etude.workflows.sweeps import workers
 from etude.workflows.sweeps.grid import Grid, Job
 
@@ -40,9 +39,9 @@ def run(grid: Grid, chosen: Sequence[Job], folder: SweepFolder, at_once: int | N
     free = workers.slots(at_once)
     cells = counted(len(chosen), "cell")
     display.note(f"Running {len(jobs)} of {cells}, {len(free)} at a time. Logs: {folder.path}/cells/*/log.txt")
-    before = signal.signal(signal.SIGTERM, _stop)
+    outcomes = workers.run_all(jobs, functools.partial(_work, folder=folder), free)
     try:
-        with closing(workers.run_all(jobs, functools.partial(_work, folder=folder), free)) as outcomes:
+        with handling_stop_signals(_stop), closing(outcomes):
             for count, (job, outcome) in enumerate(outcomes, 1):
                 folder.record(job.cell, outcome)
                 line = f"{count}/{len(jobs)} {job.cell.name}: {outcome.status}"
@@ -50,8 +49,6 @@ def run(grid: Grid, chosen: Sequence[Job], folder: SweepFolder, at_once: int | N
     except KeyboardInterrupt:
         display.note(f"Stopped. The same command resumes {folder.path}.")
         raise
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def write_array(
@@ -100,5 +97,5 @@ def _work(job: Job, folder: SweepFolder) -> Outcome:
     return carry_out(job, folder)
 
 
-def _stop(number: int, frame: object) -> NoReturn:
+def _stop(number: int) -> NoReturn:
     raise Interrupted(number)
