@@ -2,8 +2,10 @@ import csv
 import gzip
 import io
 import json
+import re
 from unittest.mock import patch
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -97,10 +99,54 @@ def test_a_fault_is_named_by_file_and_line(read, name):
     assert name in str(refusal.value)
 
 
-def test_an_endless_row_is_refused(monkeypatch):
+LONG = "x" * 101
+TOO_LONG = {
+    "endless.jsonl": ('{"a": 1}\n{"a": "' + LONG * 10, "line 2"),
+    "whole.jsonl": (f'{{"a": 1}}\n{{"a": "{LONG}"}}\n', "line 2"),
+    "cell.csv": (f"a\n{LONG}\n", "line 2"),
+    "cells.csv": (f'a,b\n1,2\n"{LONG[:40]}\n{LONG[:40]}",{LONG[:40]}\n', "line 3"),
+    "nested.parquet": (pandas.DataFrame({"a": [["x"], [LONG[:60], LONG[:60]]]}).to_parquet(), "row 2"),
+}
+
+
+@pytest.mark.parametrize("name", TOO_LONG)
+def test_the_limit_on_a_row_holds_in_every_format(read, monkeypatch, name):
     monkeypatch.setattr(rows, "MAX_TEXT", 100)
-    with pytest.raises(EtudeError, match="line 1: the row has more than 100 characters"):
-        list(json_rows(io.StringIO('{"a": "' + "x" * 1000), "a"))
+    content, place = TOO_LONG[name]
+    with pytest.raises(EtudeError, match=f"{place}: the row has more than 100 characters"):
+        read(name, content)
+
+
+def test_the_limit_is_on_a_row_and_not_on_the_file(read, monkeypatch):
+    monkeypatch.setattr(rows, "MAX_TEXT", 100)
+    assert (
+        len(read("a.jsonl", f'{{"a": "{LONG[:91]}"}}\n' * 9)) == len(read("a.csv", "a\n" + f"{LONG[:99]}\n" * 9)) == 9
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'prompt,label\nSay yes,yes\n"Fill in:\nprompt,answer\nand stop",ok\nSay hi,hi\n',
+        'question;label\n"Fill in:\nprompt,answer\nand stop";ok\nSay yes;yes\nSay hi;hi\n',
+        "prompt,label\nSay yes,yes\nprompt,answer\nSay hi,hi\n",
+        "question\nSay yes\nprompt\nSay hi\n",
+    ],
+)
+def test_a_row_that_looks_like_a_header_stays_a_row(read, content):
+    found = [row for _, row in read("a.csv", content)]
+    assert len(found) == 3
+    assert list(found[0]) == re.split("[,;]", content.partition("\n")[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("title.csv", "header is on line 3, so 'My questions; second draft' is"), ("joined.csv", "line 3 repeats")],
+)
+def test_no_line_is_skipped_without_a_word(read, caplog, name, said):
+    read(name, SAVED[name])
+    (message,) = caplog.messages
+    assert said in message
 
 
 values = st.recursive(

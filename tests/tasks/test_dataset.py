@@ -1,5 +1,7 @@
 import json
 import socket
+import tempfile
+from pathlib import Path
 from typing import ClassVar
 
 import pyarrow
@@ -252,3 +254,9 @@ def test_settings_survive_being_stored(tmp_path):
     task = Spelling(train=write(tmp_path / "a.jsonl", "a"), test=False, examples=[{"question": "a", "solution": "b"}])
     assert Spelling.parse(task.to_table()) == task
     assert not Spelling.parse(task.to_table()).problems("test")
+
+
+def test_a_full_temporary_folder_is_named(monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("r+b"))  # noqa: SIM115
+    with pytest.raises(EtudeError, match=f"{tempfile.gettempdir()}: No space left.*TMPDIR"):
+        Spelling(train=rows("a")).problems("train")[0]

@@ -1,14 +1,22 @@
 """The cells of users' rows, and what to say of a row that cannot be used."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from etude.core.errors import EtudeError
 from etude.core.records import Row
+from etude.core.values import read_literal
 
 ROW_FAULTS = (EtudeError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 """What code that expects one shape of row raises for another."""
+
+# pandas writes lists from Parquet as NumPy prints them: `["a" "b"]`, or inside a table `array([1], dtype=object)`.
+_NUMPY_SPELLING = re.compile(
+    r"""(?P<item>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}\])]|True|False)(?P<gap>\s++(?=['"{\[\dTF-]|array))?"""
+    r"""|(?:array|np\.\w++)(?=\()|,\s*+dtype=[\w<']++"""
+)
 
 
 def cell(row: Row, column: str) -> Any:
@@ -16,7 +24,24 @@ def cell(row: Row, column: str) -> Any:
     if (value := row.get(column)) is not None:
         return value
     outer, _, inner = column.partition(".")
-    return cell(row[outer], inner) if isinstance(row.get(outer), Mapping) else None
+    table = structured(row.get(outer)) if inner else None
+    return cell(table, inner) if isinstance(table, Mapping) else None
+
+
+def structured(value: Any) -> Any:
+    """A cell that should hold a list or a table, which CSV can keep only as text: JSON, or as pandas writes it."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        return read_literal(_NUMPY_SPELLING.sub(lambda part: (part["item"] or "") + "," * bool(part["gap"]), value))
+    except ValueError as error:
+        raise ValueError(f"the cell {value[:80]!r} cannot be read as a list or a table: {error}") from None
+
+
+def chat_in(value: Any) -> Any:
+    """A cell that may hold text or chat messages, with messages that were saved as text read back."""
+    is_saved_chat = isinstance(value, str) and re.match(r"\s*\[\s*\{", value) and re.search("['\"]role['\"]", value)
+    return structured(value) if is_saved_chat else value
 
 
 def is_blank(value: object) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from etude.core.cells import structured
 from etude.core.environment import Message, Tool
 from etude.core.values import read_json
 
@@ -59,9 +60,9 @@ def with_json_arguments(message: Message) -> Message:
 
 
 def tools_of(value: object) -> list[Tool]:
-    """From function schemas, in a list or as its JSON text. Any other value, such as names or prose, holds none."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"', value):
-        value = read_json(value)
+    """From function schemas, in a list or saved as text. Any other value, such as names or prose, holds none."""
+    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["']""", value):
+        value = structured(value)
     listed = list(value) if isinstance(value, list | tuple | np.ndarray) else []
     if not any(isinstance(item, Mapping) and item.keys() & {"function", "parameters"} for item in listed):
         return []

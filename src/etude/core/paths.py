@@ -1,12 +1,16 @@
 """Paths in settings. A relative one starts where it was written: at its recipe's folder, or the working folder."""
 
+import io
 import json
 import os
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator
+
+from etude.core.errors import EtudeError
 
 Named = TypeVar("Named", str, Path)
 
@@ -95,3 +99,20 @@ LocalPath = Annotated[Path, BeforeValidator(anchor_path), AfterValidator(nameabl
 
 Source = Annotated[str, BeforeValidator(anchor_source), AfterValidator(nameable)]
 """A local path, made absolute, or else a hub id."""
+
+
+def temporary_file() -> io.BufferedRandom:
+    """A file without a name in `TMPDIR`. A write that fails names that folder, which the system's error cannot."""
+    with tempfile.TemporaryFile() as file:
+        return io.BufferedRandom(_TemporaryFile(os.dup(file.fileno()), "r+"))
+
+
+class _TemporaryFile(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            raise EtudeError(
+                f"Cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}. "
+                "Make room there, or set TMPDIR to a folder that has room."
+            ) from None

@@ -1,9 +1,11 @@
 """Reads users' files of rows as a stream, each row with its place: JSONL, JSON, CSV, TSV and Parquet."""
 
 import csv
+import functools
 import gzip
 import itertools
 import json
+import logging
 import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -24,6 +26,9 @@ _CHUNK = 2**20
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a\x1e]*")  # With the marks that joining files and old editors leave.
 _DELIMITERS = ",\t;|"
 _MAX_TITLE_LINES = 20
+_MAX_HEADER = 100_000  # characters of a line in which column names are looked for
+
+_log = logging.getLogger("etude")
 
 
 def suffix_of(path: Path) -> str:
@@ -91,10 +96,14 @@ def json_rows(stream: TextIO, name: str) -> Iterator[PlacedRow]:
             if in_list:
                 raise EtudeError(f"{name}, line {line}: the list of rows has no closing ']'. Is the file cut short?")
             return
-        if len(text) - start > MAX_TEXT:
-            raise EtudeError(f"{name}, line {line}: the row has more than {MAX_TEXT:,} characters. Shorten it.")
-        more = stream.read(max(_CHUNK, len(text) - start))
+        if (held := len(text) - start) >= MAX_TEXT:
+            raise _too_long(f"{name}, line {line}")
+        more = stream.read(min(max(_CHUNK, held), MAX_TEXT - held))
         text, start, exhausted = text[start:] + more, 0, not more
+
+
+def _too_long(place: str) -> EtudeError:
+    return EtudeError(f"{place}: the row has more than {MAX_TEXT:,} characters. Shorten it.")
 
 
 def _invalid_json(error: json.JSONDecodeError, start: int, name: str, line: int) -> EtudeError:
@@ -109,29 +118,51 @@ def _delimited_rows(stream: TextIO, name: str, usual: str, columns: Collection[s
     lines = iter(lambda: stream.readline(MAX_TEXT + 1), "")
     top = list(itertools.islice(lines, _MAX_TITLE_LINES))
     skipped, delimiter = _find_header(top, usual, {column.casefold() for column in columns})
+    if title := next(filter(_has_cells, top[:skipped]), None):
+        _log.warning(
+            f"warning: {name}: the header is on line {skipped + 1}, so {title.strip()!r:.60} is read as a title."
+        )
     is_padded = f"{delimiter} " in "".join(top[skipped : skipped + 1])  # Otherwise a leading space is the cell's own.
     body = itertools.chain(top[skipped:], lines)
-    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=is_padded)
-    line = skipped + 1
+    records = _records(body, name, skipped + 1, delimiter=delimiter, skipinitialspace=is_padded)
+
+    place, written = next(records, (name, []))
+    written = [cell.strip() for cell in written]
+    absent = {column.casefold(): column for column in columns if column not in written}
+    header = [absent.get(cell.casefold(), cell) for cell in written]
+    while header and not header[-1]:
+        header.pop()
+    if twice := repeated(filter(None, header)):
+        raise EtudeError(f"{place}: two columns are named {twice!r}. Rename one.")
+    for place, cells in records:
+        if not "".join(cells).strip(" \t\x1a"):
+            continue
+        if cells == written:
+            _log.warning(f"warning: {place} repeats the header, as in joined files, and is skipped.")
+        elif len(cells) < len(header) or any(cells[len(header) :]):
+            raise EtudeError(
+                f"{place}: the header has {len(header)} columns, {header}, but the row has {len(cells)}. "
+                f"Give every row every column, and put a cell that holds {delimiter!r} in double quotes."
+            )
+        else:
+            yield place, dict(zip(header, cells, strict=False))
+
+
+def _records(lines: Iterable[str], name: str, first: int, **dialect: Any) -> Iterator[tuple[str, list[str]]]:
+    """Each record's place and cells. The lines are numbered from `first`."""
+    line, held = first, 0
+
+    def measured(text: str) -> str:
+        nonlocal held
+        if (held := held + len(text)) > MAX_TEXT:
+            raise _too_long(f"{name}, line {line}")
+        return text
+
+    reader = csv.reader(map(measured, lines), strict=True, **dialect)
     try:
-        written = [cell.strip() for cell in next(reader, [])]
-        absent = {column.casefold(): column for column in columns if column not in written}
-        header = [absent.get(cell.casefold(), cell) for cell in written]
-        while header and not header[-1]:
-            header.pop()
-        if twice := repeated(filter(None, header)):
-            raise EtudeError(f"{name}, line {line}: two columns are named {twice!r}. Rename one.")
-        width = len(header)
-        line = skipped + reader.line_num + 1
         for cells in reader:
-            if "".join(cells).strip(" \t\x1a") and cells != written:  # Joining files repeats their header.
-                if len(cells) != width and (len(cells) < width or any(cells[width:])):
-                    raise EtudeError(
-                        f"{name}, line {line}: the header has {width} columns, {header}, but the row has {len(cells)}. "
-                        f"Give every row every column, and put a cell that holds {delimiter!r} in double quotes."
-                    )
-                yield f"{name}, line {line}", dict(zip(header, cells, strict=False))
-            line = skipped + reader.line_num + 1
+            yield f"{name}, line {line}", cells
+            line, held = first + reader.line_num, 0
     except csv.Error as error:
         raise EtudeError(
             f"{name}, line {line}: the row's quotes do not pair up ({error}). "
@@ -140,15 +171,33 @@ def _delimited_rows(stream: TextIO, name: str, usual: str, columns: Collection[s
 
 
 def _find_header(top: list[str], usual: str, expected: Collection[str]) -> tuple[int, str]:
-    """How many lines precede the header, and the delimiter. The header names the most expected columns."""
+    """How many lines precede the header, and the delimiter. The header names the most expected columns.
+
+    What precedes it must be a title and not a table: no quote is left open, and at most one line is as wide as it.
+    """
+
+    @functools.cache
+    def cells(number: int, delimiter: str) -> list[str]:
+        written = next(csv.reader([top[number][:_MAX_HEADER]], delimiter=delimiter, skipinitialspace=True))
+        return [cell.strip().casefold() for cell in written if cell.strip()]
+
+    def follows_title(number: int, delimiter: str) -> bool:
+        as_wide = sum(
+            len(cells(above, delimiter)) >= len(cells(number, delimiter)) for above in filled if above < number
+        )
+        return as_wide <= 1 and sum(quotes[:number]) % 2 == 0
 
     def merit(candidate: tuple[int, str]) -> tuple[int, int, int, bool]:
         number, delimiter = candidate
-        cells = {cell.strip('" \t\n').casefold() for cell in top[number].split(delimiter, 10_000)}
-        return len(cells.intersection(expected)), -number, len(cells), delimiter == usual
+        named = len(set(cells(number, delimiter)).intersection(expected)) if follows_title(number, delimiter) else 0
+        return named, -number, len(cells(number, delimiter)), delimiter == usual
 
-    filled = [number for number, line in enumerate(top) if line.strip(_DELIMITERS + " \n") and line[:4] != "sep="]
+    filled, quotes = [number for number, line in enumerate(top) if _has_cells(line)], [line.count('"') for line in top]
     return max(itertools.product(filled, _DELIMITERS), key=merit, default=(0, usual))
+
+
+def _has_cells(line: str) -> bool:
+    return bool(line.strip(_DELIMITERS + " \n")) and not line.startswith("sep=")
 
 
 def _parquet_rows(file: BinaryIO, name: str) -> Iterator[PlacedRow]:
@@ -157,12 +206,12 @@ def _parquet_rows(file: BinaryIO, name: str) -> Iterator[PlacedRow]:
 
     try:
         batches = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False).iter_batches(256)
-        yield from numbered(arrow_rows(batches), name)
+        yield from arrow_rows(batches, name)
     except pyarrow.ArrowException as error:
         raise EtudeError(f"{name} is not a whole Parquet file. Copy or save it again. ({error})") from None
 
 
-def arrow_rows(batches: Iterable[Any]) -> Iterator[Row]:
+def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[PlacedRow]:
     """The rows of Arrow tables. A float32 becomes the decimal that it prints as: 0.1, and not 0.10000000149."""
     import pyarrow
 
@@ -176,12 +225,18 @@ def arrow_rows(batches: Iterable[Any]) -> Iterator[Row]:
             return field.with_type(pyarrow.list_(retyped(field.type.value_field, new)))
         return field
 
+    numbers = itertools.count(1)
     for batch in batches:
         printed, widened = (
             pyarrow.schema([retyped(field, new) for field in batch.schema])
             for new in (pyarrow.string(), pyarrow.float64())
         )
-        yield from batch.cast(printed).cast(widened).to_pylist()
+        may_be_long = batch.nbytes > MAX_TEXT
+        for row in batch.cast(printed).cast(widened).to_pylist():
+            place = f"{name}, row {next(numbers)}"
+            if may_be_long and len(str(row)) > MAX_TEXT:
+                raise _too_long(place)
+            yield place, row
 
 
 def numbered(rows: Iterable[Row], name: str) -> Iterator[PlacedRow]:

@@ -1,7 +1,7 @@
 """Decodes users' text files: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
 
-import codecs
 import io
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,15 +11,6 @@ from etude.core.errors import EtudeError
 
 MAX_TEXT = 64 * 2**20
 """The most characters held at once: a whole recipe, or one row of a data file."""
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 def read_text(path: Path) -> str:
@@ -44,7 +35,7 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 def decoded(file: BinaryIO, name: str) -> Iterator[TextIO]:
     """`file` as a stream of text. Older encodings cannot be told apart, so they are refused rather than guessed."""
     buffered = io.BufferedReader(file)  # type: ignore[type-var]
-    encoding = _encoding(buffered.peek(4)[:4])
+    encoding = json.detect_encoding(buffered.peek(4)[:4])  # By its mark, or the zero bytes of an ASCII character.
     stream = io.TextIOWrapper(buffered, encoding)
     try:
         yield stream
@@ -56,23 +47,6 @@ def decoded(file: BinaryIO, name: str) -> Iterator[TextIO]:
         ) from None
     finally:
         stream.detach().detach()  # Leaves `file` open for its owner.
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, the zero bytes of a first ASCII character give the width and order away.
-    match [byte == 0 for byte in start]:
-        case [False, True, True, True]:
-            return "utf-32-le"
-        case [True, True, True, False]:
-            return "utf-32-be"
-        case [False, True, *_]:
-            return "utf-16-le"
-        case [True, False, *_]:
-            return "utf-16-be"
-    return "utf-8"
 
 
 def _first_bad_line(stream: io.TextIOWrapper) -> int:

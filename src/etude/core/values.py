@@ -1,6 +1,8 @@
 """Bounds on values that users and models write as text. Within them, any value can be printed, pickled and stored."""
 
+import ast
 import json
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +12,10 @@ MAX_DEPTH = 100
 
 _MAX_DIGITS = 4300  # Python prints no longer integer, though it reads one in hexadecimal.
 _TOO_LARGE = 10**_MAX_DIGITS
+
+# Python's parser warns of each `1if` or `"\d"` in a text. `catch_warnings` would not do: verifiers run in threads.
+_SOURCE = "<literal>"
+warnings.filterwarnings("ignore", module=_SOURCE)
 
 
 def bounded(value: Any, depth: int = MAX_DEPTH) -> Any:
@@ -33,6 +39,23 @@ def read_json(text: str, **options: Any) -> Any:
         return bounded(json.loads(text, **options))
     except RecursionError:
         raise too_deep() from None
+
+
+def read_literal(text: str, depth: int = MAX_DEPTH) -> Any:
+    """The value of JSON or of a Python literal, within bounds. Nothing is run, and the only error is `ValueError`."""
+    try:
+        try:
+            value = json.loads(text, object_pairs_hook=without_repeats)
+        except json.JSONDecodeError:
+            tree = ast.parse(text.strip(), _SOURCE, mode="eval")
+            value = ast.literal_eval(tree)  # It refuses a table within a key, which would be dumped at every level.
+            for table in (node for node in ast.walk(tree) if isinstance(node, ast.Dict)):
+                without_repeats([(key and ast.dump(key), None) for key in table.keys])
+    except (RecursionError, MemoryError):
+        raise too_deep(depth) from None
+    except (TypeError, SyntaxError, OverflowError):
+        raise ValueError("it is neither JSON nor a Python literal.") from None
+    return bounded(value, depth)
 
 
 def without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -21,6 +21,7 @@ from typing import IO, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from etude.core.paths import temporary_file
 from etude.core.settings import Settings
 from etude.sandbox import bubblewrap
 from etude.sandbox.bubblewrap import KilledError, SandboxError
@@ -204,7 +205,7 @@ def _environment(home: str) -> dict[str, str]:
 
 @contextmanager
 def _unnamed_file(content: bytes) -> Iterator[IO[bytes]]:
-    with tempfile.TemporaryFile() as file:
+    with temporary_file() as file:
         os.fchmod(file.fileno(), 0o644)  # For a program that opens /dev/stdin under a throwaway id.
         file.write(content)
         file.seek(0)

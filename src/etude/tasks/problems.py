@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import os
 import pickle
-import tempfile
 import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import to_json
 
+from etude.core.paths import temporary_file
 from etude.core.records import Problem, Prompt, Row
 
 Digests = NDArray[np.uint64]
@@ -44,8 +44,8 @@ class RowStore:
     """Rows as they were when read, so that editing a file cannot disturb a run that is using it."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._file = temporary_file()
+        weakref.finalize(self, self._file.raw.close)  # Without flushing, which a full disk would refuse again.
         self._ends = array("Q", [0])
 
     def append(self, row: Row) -> None:

@@ -75,7 +75,7 @@ def locate(source: str, layout: Hub, split: Split, setting: str) -> Hub | list[P
 def read(source: Hub | list[Path] | Rows, columns: Collection[str], setting: str) -> Iterator[PlacedRow]:
     match source:
         case Rows(rows) if getattr(rows, "format", {}).get("type", "") is None:  # A `Dataset` without a transform.
-            yield from numbered(_dataset_rows(rows), setting)
+            yield from _dataset_rows(rows, setting)
         case Rows():
             yield from numbered(source.rows, setting)
         case Hub():
@@ -167,8 +167,8 @@ def _hub_split(hub: Hub, offline: bool) -> Iterator[PlacedRow]:
         table = datasets.load_dataset(hub.id, hub.config, split=hub.split)
     finally:
         datasets.config.HF_HUB_OFFLINE = was_offline
-    return numbered(_dataset_rows(table), f"{hub.id} ({hub.split})")
+    return _dataset_rows(table, f"{hub.id} ({hub.split})")
 
 
-def _dataset_rows(dataset: Any) -> Iterator[Row]:
-    return arrow_rows(dataset.with_format("arrow").iter(256))
+def _dataset_rows(dataset: Any, name: str) -> Iterator[PlacedRow]:
+    return arrow_rows(dataset.with_format("arrow").iter(256), name)

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from etude.core.cells import structured
 from etude.core.records import Row, Split
 from etude.tasks.bases.choice import ChoiceTask
 from etude.tasks.dataset import Hub
@@ -15,7 +16,7 @@ class ArcTask(ChoiceTask):
         return Hub("allenai/ai2_arc", self.config, split)
 
     def options(self, row: Row) -> dict[str, str]:
-        match row["choices"]:
+        match structured(row["choices"]):
             case {"label": [*labels], "text": [*texts]} if len(set(labels)) == len(labels) == len(texts):
                 return dict(zip(map(str, labels), map(str, texts), strict=True))
         raise ValueError("'choices' must hold the lists 'label' and 'text', with a different label for each text.")

@@ -4,6 +4,7 @@ import string
 from abc import abstractmethod
 from typing import Any, ClassVar
 
+from etude.core.cells import structured
 from etude.core.records import Row, Verdict
 from etude.tasks.bases.tagged import TaggedTask, ask_for, tagged
 from etude.tasks.verifiers.choices import find_choice
@@ -44,6 +45,7 @@ def with_options(stem: str, options: dict[str, str]) -> str:
 
 
 def lettered(texts: Any) -> dict[str, str]:
+    texts = structured(texts)
     if not (isinstance(texts, list | tuple) and 2 <= len(texts) <= len(string.ascii_uppercase)):
         raise ValueError(f"the options must be a list of 2 to 26 texts, not {texts!r:.80}.")
     return dict(zip(string.ascii_uppercase, map(str, texts), strict=False))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from etude.core.cells import is_blank
+from etude.core.cells import is_blank, structured
 from etude.core.environment import Environment, Limits, Message
 from etude.core.errors import EtudeError
 from etude.core.paths import anchor_reference
@@ -124,9 +124,8 @@ def _loaded(reference: Any) -> Any:
 
 
 def _transcript(row: Row) -> list[Message]:
-    """A CSV cell can hold messages only as JSON text."""
     given = row.get("transcript")
-    messages = [] if is_blank(given) else read_json(given) if isinstance(given, str) else given
+    messages = [] if is_blank(given) else structured(given)
     if not isinstance(messages, list):
         raise ValueError(f"the transcript must be a list of messages, not {messages!r:.80}.")
     follows_reply = False

@@ -9,12 +9,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
-from etude.core.cells import cell, is_blank
+from etude.core.cells import cell, chat_in, is_blank
 from etude.core.environment import Message, Tool
 from etude.core.errors import EtudeError, suggest
 from etude.core.messages import tools_of
 from etude.core.records import Problem, Prompt, Row, Split, Verdict
-from etude.core.values import read_json
 from etude.tasks import prompts
 from etude.tasks.bases.choice import lettered, with_options
 from etude.tasks.dataset import DatasetTask
@@ -137,7 +136,7 @@ class Custom(DatasetTask):
     def solution(self, row: Row) -> str | None:
         if worked := self._worked(row):
             return str(worked[-1]["content"])
-        solution = cell(row, self.solution_column or "solution")
+        solution = chat_in(cell(row, self.solution_column or "solution"))
         match solution:
             case [*_, {"content": str(content)}]:  # Chat messages, as TRL keeps a completion.
                 return content
@@ -230,10 +229,8 @@ def _filled(row: Row, column: str, setting: str) -> Any:
 
 
 def _as_prompt(value: Any) -> Prompt:
-    if isinstance(value, str):
-        if not (value.startswith("[") and '"role"' in value and value[1:].lstrip().startswith("{")):
-            return value
-        value = read_json(value)  # A CSV cell can hold messages only as JSON text.
+    if isinstance(value := chat_in(value), str):
+        return value
     if not isinstance(value, Sequence | np.ndarray):
         raise ValueError(f"the prompt must be text or a list of messages, not {value!r:.80}.")
     try:

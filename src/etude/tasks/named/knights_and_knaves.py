@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import Field
 
+from etude.core.cells import structured
 from etude.core.records import Row, Split, Verdict
 from etude.tasks.bases.generated import Generator, PuzzleTask, split_of
 from etude.tasks.bases.tagged import ask_for
@@ -63,6 +64,9 @@ class KnightsAndKnaves(PuzzleTask):
 
     generate: KnightsGenerator | None = None
     """Makes problems here instead of loading them: true, or a table that sets their difficulty."""
+
+    def prepare(self, row: Row, number: int) -> Row:
+        return {**row, "names": structured(row["names"]), "solution": structured(row["solution"])}
 
     def check_row(self, row: Row) -> None:
         match row["names"], row["solution"]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from etude.core.cells import text_in
+from etude.core.cells import structured, text_in
 from etude.core.records import Problem, Row, Split
 from etude.sandbox.programs import Sandbox
 from etude.tasks.bases.coding import CodeTask, fenced
@@ -31,7 +31,7 @@ class Mbpp(CodeTask):
 
     def check_row(self, row: Row) -> None:
         super().check_row(row)
-        tests = row["test_list"]
+        tests = structured(row["test_list"])
         if not (isinstance(tests, list | tuple) and tests and all(isinstance(test, str) for test in tests)):
             raise ValueError("'test_list' must be a list of one or more assert statements.")
 
@@ -43,7 +43,7 @@ class Mbpp(CodeTask):
 
         def with_one_assert(index: int) -> Problem:
             problem = problems[index]
-            shown = {**problem.row, "test_list": problem.row["test_list"][:1]}
+            shown = {**problem.row, "test_list": structured(problem.row["test_list"])[:1]}
             prompt = self._ask(self.question(shown), shown)
             return replace(problem, prompt=with_context(prompt, self.system, self._example_turns))
 
@@ -57,4 +57,4 @@ class Mbpp(CodeTask):
 
 
 def _tests(row: Row) -> str:
-    return "\n".join([text_in(row, "test_setup_code"), *row["test_list"]])
+    return "\n".join([text_in(row, "test_setup_code"), *structured(row["test_list"])])

@@ -1,15 +1,12 @@
 """The rules for answers that are data: grids, orderings, zebra tables and JSON values. They are read, never run."""
 
-import ast
-import json
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from etude.core.errors import EtudeError
 from etude.core.records import Verdict
-from etude.core.values import bounded, without_repeats
+from etude.core.values import read_literal
 from etude.tasks.verifiers.answers import answer_block, find_answer, find_fenced
 from etude.tasks.verifiers.notation import plain
 
@@ -18,10 +15,6 @@ MAX_DEPTH = 50
 
 _NOTHING = object()
 """Stands for no answer, since None is a value."""
-
-# Python's parser warns of each `1if` or `"\d"` in an answer. `catch_warnings` would not do: verifiers run in threads.
-_SOURCE = "<answer>"
-warnings.filterwarnings("ignore", module=_SOURCE)
 
 
 def read_gold(gold: Any, kind: type) -> Any:
@@ -91,21 +84,9 @@ def _literal(text: str, limit: int = MAX_LENGTH) -> Any:
     if len(text) > limit:
         return _NOTHING
     try:
-        try:
-            value = json.loads(text, object_pairs_hook=without_repeats)
-        except json.JSONDecodeError:
-            value = _python_literal(text.strip())
-        return bounded(value, MAX_DEPTH)
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
+        return read_literal(text, MAX_DEPTH)
+    except ValueError:
         return _NOTHING
-
-
-def _python_literal(text: str) -> Any:
-    tree = ast.parse(text, _SOURCE, mode="eval")
-    value = ast.literal_eval(tree)  # It refuses a table within a key, whose own keys would be dumped at every level.
-    for table in (node for node in ast.walk(tree) if isinstance(node, ast.Dict)):
-        without_repeats([(key and ast.dump(key), None) for key in table.keys])
-    return value
 
 
 def _same(gold: Any, answer: Any) -> bool:

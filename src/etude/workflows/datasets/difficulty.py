@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from pydantic import PositiveInt
 from pydantic_core import to_jsonable_python
 
 from etude.core.errors import EtudeError
+from etude.core.paths import temporary_file
 from etude.core.rows import SUFFIXES, PlacedRow, numbered, read_rows, suffix_of
 from etude.curricula import open_instruct
 from etude.curricula.columns import value_at
@@ -72,7 +72,7 @@ def build_map(source: str, out: Path, settings: MapSettings, quiet: bool = False
     if out.resolve() == Path(source).resolve():
         raise EtudeError("--out is the input itself, whose skipped rows would be lost. Choose another.")
     rows, origin = _open(source, out, settings)
-    with tempfile.TemporaryFile() as spool:
+    with temporary_file() as spool:
         tables = _read(rows, source, settings, spool, display)
         ranks = {
             key: settings.apply(np.array(own.passes), np.array(own.attempts), own.ids) for key, own in tables.items()

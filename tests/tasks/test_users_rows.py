@@ -1,4 +1,4 @@
-"""A gold is read as it was meant, or its row is refused by file and line when the task loads."""
+"""A gold or a list in a cell is read as it was meant, or its row is refused by file and line when the task loads."""
 
 import datasets
 import pandas
@@ -47,3 +47,19 @@ def test_a_float32_is_the_decimal_that_it_was_written_as(tmp_path, source):
     (problem,) = task.problems("train")
     assert task.verify(problem, r"\boxed{0.1}").correct
     assert source == "pandas" or problem.row["more"] == {"all": [0.7]}
+
+
+@pytest.mark.parametrize("through_parquet", [False, True])
+def test_lists_in_a_csv_file_from_pandas_are_read_as_lists(tmp_path, through_parquet):
+    chat = [{"role": "system", "content": "Don't guess."}, {"role": "user", "content": 'Is "x"\nred?'}]
+    rows = {"prompt": [chat, chat], "question": ["Pick.", "Again."], "choices": [["red", "it's"]] * 2, "answer": "B"}
+    frame = pandas.DataFrame(rows | {"solution": [[{"role": "assistant", "content": "B"}]] * 2})
+    if through_parquet:
+        frame.to_parquet(tmp_path / "rows.parquet")
+        frame = pandas.read_parquet(tmp_path / "rows.parquet")
+    frame.to_csv(file := tmp_path / "rows.csv", index=False)
+    settings = {"name": "custom", "train": file, "test": False, "verifier": "choice"}
+    problem = Task.parse(settings).problems("train")[0]
+    assert (problem.prompt, problem.solution) == (chat, "B")
+    problem = Task.parse(settings | {"prompt_column": "question"}).problems("train")[0]
+    assert problem.prompt.startswith("Pick.\n\nA. red\nB. it's\n\n")
