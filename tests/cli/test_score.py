@@ -3,6 +3,9 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
+
+from etude.cli import app
 
 COMMAND = """
 import atexit, sys, typer
@@ -26,5 +29,23 @@ def test_a_line_for_each_case_and_a_count_of_broken_verdicts(tmp_path, from_file
         (False, 0, False),
         (False, 0, True),
     ]
-    assert done.stderr.startswith("1 of 2 correct.\nThe verifier broke on 1 more")
+    assert done.stderr.startswith("1 of 2 correct.\nThe verifier broke on 1 more (33.3%)")
     assert done.stderr.endswith("False\n")
+
+
+@pytest.mark.parametrize(
+    ("scores", "settings", "correct", "summary"),
+    [
+        ([0.5, 1], {}, [False, True], "1 of 2 correct."),
+        ([1, 3], {}, [None, None], "A mean reward of 2 on 2 completions."),
+        ([1, 3], {"correct_at": 3}, [False, True], "1 of 2 correct."),
+    ],
+)
+def test_a_completion_is_called_correct_only_if_the_reward_says_so(tmp_path, scores, settings, correct, summary):
+    (tmp_path / "reward.py").write_text("def given(completion, row):\n    return float(completion)\n")
+    task = {"name": "custom", "verifier": f"{tmp_path}/reward.py:given", **settings}
+    cases = (json.dumps({"task": task, "row": {}, "completion": str(score)}) for score in scores)
+    (tmp_path / "cases.jsonl").write_text("\n".join(cases))
+    result = CliRunner().invoke(app, ["score", str(tmp_path / "cases.jsonl"), "--jobs", "1"])
+    assert [json.loads(line)["correct"] for line in result.stdout.splitlines()] == correct
+    assert result.stderr.startswith(summary)

@@ -27,7 +27,7 @@ CASES = {
     "grpo-sharded": (
         "llama",
         {**WHOLE, "activation_checkpointing": True},
-        {"objective.kl.beta": 0.1, "micro_batch_tokens": 40, "curriculum": "posterior"},
+        {"objective.kl.beta": 0.1, "micro_batch_tokens": 40, "curriculum": "posterior", "task.correct_at": 1},
     ),
     "grpo-tied": ("gemma2", WHOLE, {"max_lag": 1}),
     "grpo-copied": ("llama", WHOLE, {"parallel.shard": False, "curriculum.refill": True}),

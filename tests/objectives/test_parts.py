@@ -9,6 +9,7 @@ from etude.blocks.named.fixed import Fixed
 from etude.core.decoding import Decoding
 from etude.core.environment import Environment, Observation
 from etude.core.errors import EtudeError
+from etude.core.outcomes import Outcomes
 from etude.core.records import Finish, Verdict
 from etude.core.views import Parameters
 from etude.models.readout import Scores
@@ -70,7 +71,7 @@ def test_a_length_penalty_is_not_success_and_the_outcome_filter_ignores_it():
 
     assert all_wrong()[0].advantages[0] > 0
     assert not all_wrong(outcome_filter=True)[0].has_signal
-    measures = step_measures(all_wrong(outcome_filter=True), supervised=False)
+    measures = step_measures(all_wrong(outcome_filter=True), supervised=False, outcomes=Outcomes())
     assert (measures["pass_rate"], measures["reward"], measures["no_signal"]) == (0, pytest.approx(-0.04), 1)
 
 

@@ -47,6 +47,10 @@ FAULTY = {
     "gamed_reward": {"reward": pays_for_letters, "steps": 16},
     "verifier_errors": {"reward": breaks_at_times},
     "crashes": {
+        "task": {"name": "agent", "world": f"{__file__}:Flaky"},
+        "rows": [{"prompt": "one"}, {"prompt": "two"}],
+    },
+    "crashes_scored": {
         "task": {"name": "agent", "world": f"{__file__}:Flaky", "limits": {"crash_is_failure": True}},
         "rows": [{"prompt": "one"}, {"prompt": "two"}],
     },

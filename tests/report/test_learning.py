@@ -5,15 +5,19 @@ import pytest
 from etude.report.accuracy import accuracy_by_domain
 from etude.report.learning import is_it_learning
 
-USUAL = {"sample": 0, "error": None, "finish": "stop", "length": 1, "passes": 1, "score": 0, "metrics": {}}
+USUAL = {"sample": 0, "error": None, "finish": "stop", "length": 1, "passes": 1, "metrics": {}}
+
+
+def verdict(score):
+    return {"correct": score == 1, "score": score} | ({} if score in (0, 1) else {"success": "unknown"})
 
 
 def judge(*evaluations, keep_rollouts=True):
-    """Each evaluation gives, for each domain, whether each problem was solved."""
+    """Each evaluation gives, for each domain, whether each problem was solved, or its reward."""
     attempts_at, evals = [], []
     for step, domains in enumerate(evaluations):
         attempts = [
-            {"domain": domain, "problem": str(number), "correct": bool(right), **USUAL}
+            {"domain": domain, "problem": str(number), **USUAL, **verdict(right)}
             for domain, outcomes in domains.items()
             for number, right in enumerate(outcomes)
         ]
@@ -59,3 +63,16 @@ def test_the_interval_covers_the_true_change_as_often_as_it_says():
         change = judge(before, after).overall
         covered += change.low <= 0.1 <= change.high
     assert 184 <= covered < 200
+
+
+@pytest.mark.parametrize("scale", [0.001, 100])
+def test_a_change_in_reward_is_covered_too_and_two_problems_prove_nothing(scale):
+    generator, covered = random.Random(0), 0
+    for _ in range(100):
+        levels = [generator.gauss(-3, 1) for _ in range(60)]
+        before, after = ({"notes": [scale * generator.gauss(own + gain, 1) for own in levels]} for gain in (0, 0.5))
+        change = judge(before, after).overall
+        covered += change.low <= 0.5 * scale <= change.high
+    assert covered >= 92
+    assert judge({"notes": [-3 * scale] * 2}, {"notes": [-2 * scale] * 2}).answer == "unclear"
+    assert judge({"notes": [-3 * scale] * 20}, {"notes": [-2 * scale] * 20}).answer == "yes"

@@ -24,6 +24,7 @@ from etude.runs.run import RunFolder
 from etude.runs.sweep import GridCell, Outcome, SweepFolder
 from tests import tiny
 from tests.episodes import scripted
+from tests.report import scored
 
 PATIENCE = 120_000  # milliseconds, for a busy machine
 MARKUP = "</script><!--<script>window.ran=1</script><img src=x onerror='window.ran=1'><a href='x'>$& ${x} &lt;\u2028"
@@ -285,6 +286,50 @@ def test_an_evaluation_and_a_sweep_show_their_tables(runs, visit, tmp_path):
     page = visit(results.path)
     assert [float(row["pass@1"]) for row in exported(page, "#overview")] == [own["pass@1"] for own in results.rows]
     expect(page.locator(".entry")).to_have_count(12)
+
+
+def test_a_run_without_a_pass_rate_shows_rewards_and_calls_nothing_right(model, runs, visit, tmp_path):
+    run = scored.train(model(), tmp_path / "scored", scored.task("weighted", domain="rewards"), quiet=True)
+    page = visit(run.path)
+
+    def logged(records, key):
+        return [pytest.approx(record[key], rel=1e-3) for record in records]
+
+    assert plotted(page, "#overview", "Held-out reward") == {"scored": logged(run.evals, "score")}
+    assert plotted(page, "#curves", "Held-out rewards")["letters"] == logged(run.evals, "rewards/letters")
+    assert plotted(page, "#curves", "Reward: letters") == {"scored": logged(run.metrics, "rewards/letters")}
+    for tab in ("Training groups", "Held-out, before and after"):
+        page.get_by_role("button", name=tab).click()
+        expect(page.locator(".attempt .badge").first).to_contain_text("reward \N{MINUS SIGN}")
+        shown = page.locator("#overview, #curves, #rollouts").all_text_contents()
+        assert not re.search(r"pass rate|pass@1|\bright|\bwrong", " ".join(shown), re.IGNORECASE)
+
+    page = visit(run.path, runs / "first")
+    assert [row["figure"] for row in exported(page, "#runs")] == ["reward", "pass@1"]
+    assert plotted(page, "#curves", "Held-out pass@1").keys() == {"first"}
+    results = etude.evaluate(run.path, task=scored.task("weighted"), out=tmp_path / "eval", quiet=True)
+    [row] = exported(visit(results.path), "#overview")
+    assert (float(row["reward"]), "pass@1" in row) == (results.rows[0]["score"], False)
+
+
+def test_a_verifiers_metric_does_not_take_the_place_of_a_curve(model, visit, tmp_path):
+    run = scored.train(model(), tmp_path / "scored", scored.task("clashing"), quiet=True, eval=False)
+    page = visit(run.path)
+    page.get_by_role("button", name="more curve").click()
+    assert plotted(page, "#curves", "Length")["scored"] == pytest.approx([own["length"] for own in run.metrics], 1e-3)
+    assert plotted(page, "#curves", "Pass rate") == {"scored": [0, 0]}
+    for title in ("Length metric", "Pass rate metric", "Draw share metric"):
+        assert plotted(page, "#curves", title) == {"scored": [7, 7]}
+
+
+def test_a_change_is_marked_and_no_line_runs_across_it(copy, visit):
+    copy.changes.append([{"step": 2, "name": MARKUP, "before": "a", "after": "b", "affects_scores": True}])
+    page = visit(copy.path)
+    expect(page.locator(".verdict")).to_contain_text("After step 2, </script>")
+    expect(page.locator(".answer")).to_have_text("Cannot tell yet.")
+    plotted(page, "#curves", "Pass rate")
+    plot = page.locator("#curves").get_by_role("img", name="Pass rate, by step")
+    assert plot.evaluate("plot => [plot.layout.shapes[0].x0, plot.data.map(t => t.x)]") == [2, [[1, 2], [3, 4]]]
 
 
 def test_a_run_that_is_still_writing_or_has_only_begun_is_shown(copy, visit):

@@ -42,13 +42,18 @@ def test_tensorboard_gets_every_step_once_even_if_it_is_turned_on_late(recipe):
     train(recipe, steps=3, trackers={"tensorboard": True})
     run = train(recipe, steps=4, trackers={"tensorboard": True})
     events = EventAccumulator(str(run.path / "trackers/tensorboard")).Reload()
-    for tag, records, key in (("train/reward", run.metrics, "reward"), ("eval/custom/pass@1", run.evals, "pass@1")):
+    for tag, records, key in (
+        ("train/reward", run.metrics, "reward"),
+        ("rewards/vowels", run.metrics, "rewards/vowels"),
+        ("eval/custom/score", run.evals, "score"),
+        ("eval/custom/rewards/vowels", run.evals, "rewards/vowels"),
+    ):
         sent = [(event.step, event.tensor_proto.float_val[0]) for event in events.Tensors(tag)]
         assert sent == [(record["step"], pytest.approx(record[key])) for record in records]
 
 
 def test_wandb_gets_the_recipe_and_the_figures_but_no_rollout(recipe, capsys):
-    run = train(recipe, trackers={"wandb": {"project": "trial", "tags": ["tiny"]}})
+    run = train(recipe, task={"correct_at": 1}, trackers={"wandb": {"project": "trial", "tags": ["tiny"]}})
     (file,) = run.path.glob("trackers/wandb/wandb/offline-run-*/*.wandb")
     records = list(wandb_records(file))
     opening = next(record.run for record in records if record.HasField("run"))

@@ -153,7 +153,7 @@ def test_the_best_checkpoint_is_kept_beside_the_latest(recipe):
     marks = iter([False] * 7 + [True] * 7 + [False] * 7)
 
     def reward(completion, row):
-        return next(marks) if row["prompt"].startswith("tell") else completion.count("a")
+        return next(marks) if row["prompt"].startswith("tell") else "a" in completion
 
     run = train(recipe, reward=reward, task={"train": recipe.parent / "rows.jsonl"}, checkpoint_every=5)
     assert [record["pass@1"] for record in run.evals] == [0, 1, 0]

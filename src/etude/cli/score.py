@@ -2,12 +2,22 @@
 
 import json
 import sys
-from collections import Counter
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from etude.core.errors import EtudeError
+from etude.core.outcomes import Outcomes
+from etude.core.records import Success, Verdict
+from etude.core.wording import counted
+
+if TYPE_CHECKING:
+    from etude.core.rows import PlacedRow
 
 
 def score(
@@ -17,25 +27,69 @@ def score(
     """Judge completions: one line of {"correct", "score"} for each, in order."""
     from etude.core.rows import json_rows, read_rows
     from etude.core.text import decoded
-    from etude.workflows.score import score as judge
 
-    total, correct, errors = 0, 0, Counter[str]()
     with ExitStack() as stack:
         if str(file) == "-":
             cases = json_rows(stack.enter_context(decoded(sys.stdin.buffer, "standard input")), "standard input")
         else:
             cases = read_rows(file, default=".jsonl")
-        for verdict in judge(cases, jobs):
-            line: dict[str, Any] = {"correct": verdict.correct, "score": verdict.score}
-            if verdict.metrics:
-                line["metrics"] = dict(verdict.metrics)
-            if verdict.error is not None:
-                line["error"] = verdict.error
-                errors[verdict.error] += 1
-            total, correct = total + 1, correct + verdict.correct
-            print(json.dumps(line), flush=True)
+        _print(_labelled(_judged(cases, jobs)))
 
-    print(f"{correct} of {total - errors.total()} correct.", file=sys.stderr)
+
+def _judged(cases: Iterable["PlacedRow"], jobs: int | None) -> Iterator[tuple[str, Verdict]]:
+    """Each verdict, with the task that gave it."""
+    from etude.workflows.score import score as judge
+
+    tasks = deque[str]()
+
+    def noted() -> Iterator["PlacedRow"]:
+        for place, case in cases:
+            tasks.append(json.dumps(case.get("task"), default=str))
+            yield place, case
+
+    for verdict in judge(noted(), jobs):
+        yield tasks.popleft(), verdict
+
+
+def _labelled(verdicts: Iterable[tuple[str, Verdict]]) -> Iterator[tuple[Verdict, bool | None]]:
+    """Whether each is correct, or None if its task has no pass rate. Bare rewards wait for those that decide it."""
+    outcomes, waiting = Outcomes(), list[tuple[str, Verdict]]()
+
+    def release() -> Iterator[tuple[Verdict, bool | None]]:
+        yield from ((own, own.correct if outcomes.has_pass_rate(task) else None) for task, own in waiting)
+        waiting.clear()
+
+    try:
+        for task, verdict in verdicts:
+            outcomes.add(task, verdict)
+            waiting.append((task, verdict))
+            if len(waiting) == 1 and verdict.success is not Success.INFERRED:
+                yield from release()
+    except EtudeError:  # the lines before a bad case are still printed
+        yield from release()
+        raise
+    yield from release()
+
+
+def _print(verdicts: Iterable[tuple[Verdict, bool | None]]) -> None:
+    scores, errors = defaultdict[bool | None, list[float]](list), Counter[str]()
+    for verdict, correct in verdicts:
+        line: dict[str, Any] = {"correct": correct, "score": verdict.score}
+        line |= {key: dict(own) for key, own in (("rewards", verdict.rewards), ("metrics", verdict.metrics)) if own}
+        if verdict.error is None:
+            scores[correct].append(verdict.score)
+        else:
+            line["error"] = verdict.error
+            errors[verdict.error] += 1
+        print(json.dumps(line), flush=True)
+
+    right, wrong, unrated = len(scores[True]), len(scores[False]), scores[None]
+    if right or wrong or not unrated:
+        print(f"{right} of {right + wrong} correct.", file=sys.stderr)
+    if unrated:
+        mean = f"A mean reward of {fmean(unrated):.4g} on {counted(len(unrated), 'completion')}"
+        print(f"{mean}. Set task.correct_at to say which count as correct.", file=sys.stderr)
     if errors:
         [(commonest, count)] = errors.most_common(1)
-        print(f"The verifier broke on {errors.total()} more; {count} with {commonest!r}.", file=sys.stderr)
+        broken = f"{errors.total()} more ({errors.total() / (errors.total() + right + wrong + len(unrated)):.1%})"
+        print(f"The verifier broke on {broken}; {count} with {commonest!r}.", file=sys.stderr)

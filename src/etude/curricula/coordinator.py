@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etude.core.errors import EtudeError
-from etude.core.records import Draw, Group
+from etude.core.outcomes import Outcomes
+from etude.core.records import Draw, Finish, Group
 from etude.curricula.filters import Refill, Retire
 from etude.curricula.selector import Selector
 
@@ -49,7 +50,7 @@ class Coordinator:
         if room <= 0 and not kept and self._starved_steps + 1 >= self._refill.patience:
             raise EtudeError(
                 f"curriculum.refill found nothing to train on in {self._refill.patience} steps of {len(groups)} "
-                f"groups: the rewards in every group were equal, because {_why_flat(groups)}"
+                f"groups: {_why_flat(groups)}"
             )
         return max(0, min(wanted - kept, room))
 
@@ -68,7 +69,8 @@ class Coordinator:
 
     def metrics(self) -> dict[str, float]:
         """For the log line of the step last observed."""
-        return {f"curriculum/{name}": value for name, value in (self._selector.metrics() | self._counts).items()}
+        own = {name + "_metric" * (name in self._counts): value for name, value in self._selector.metrics().items()}
+        return {f"curriculum/{name}": value for name, value in (own | self._counts).items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -94,11 +96,22 @@ class Coordinator:
 
 
 def _why_flat(groups: Sequence[Group]) -> str:
-    outcomes = {rollout.verdict.correct for group in groups for rollout in group.judged}
-    if not outcomes:
-        return "no answer could be judged. The rollouts give the cause under `error` and `finish`."
-    if outcomes == {True}:
-        return "every answer is right. Use harder problems."
-    if outcomes == {False}:
-        return "no answer is right. Check that the verifier accepts the model's format; then try easier problems."
-    return "each problem is always or never solved. Raise sampling.temperature or group_size."
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    if lost := [each.verdict for each in rollouts if each.verdict.error is not None or each.finish is Finish.CRASHED]:
+        cause = next((f": {verdict.error}" for verdict in lost if verdict.error), ".")
+        return f"{len(lost) / len(rollouts):.0%} of the rollouts crashed or broke the verifier. Mend that first{cause}"
+    verdicts = [rollout.verdict for group in groups for rollout in group.judged]
+    outcomes, results = Outcomes(), {verdict.correct for verdict in verdicts}
+    for verdict in verdicts:
+        outcomes.add("all", verdict)
+    if not results:
+        return "no answer could be judged. The rollouts give the cause under `finish`."
+    if outcomes.without_pass_rate():
+        cause = "the reward does not tell the answers apart. Read them; then raise sampling.temperature or group_size."
+    elif results == {True}:
+        cause = "every answer is right. Use harder problems."
+    elif results == {False}:
+        cause = "no answer is right. Check that the verifier accepts the model's format; then try easier problems."
+    else:
+        cause = "each problem is always or never solved. Raise sampling.temperature or group_size."
+    return f"the rewards in every group were equal, because {cause}"

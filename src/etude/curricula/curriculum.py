@@ -28,5 +28,9 @@ class Curriculum(Component):
         """The setting, if any, that learns from rewards, and so cannot serve supervised training."""
         return "refill" if self.refill else "retire" if self.retire else None
 
+    def needing_outcomes(self) -> str | None:
+        """The setting, if any, that reads `verdict.correct`, and so cannot serve a reward without a pass rate."""
+        return "retire" if self.retire else None
+
     def start(self, problems: Sequence[Problem], seed: int, group_size: int) -> Coordinator:
         return Coordinator(self.build(problems, seed, group_size), self.refill, self.retire)

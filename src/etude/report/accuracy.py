@@ -2,12 +2,22 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from statistics import NormalDist, fmean
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, stdev
 
+from scipy.special import stdtrit
+
+from etude.core.errors import EtudeError
+from etude.core.outcomes import Outcomes
 from etude.core.records import Finish
-from etude.report.measures import mean
+from etude.core.settings import flatten
+from etude.report.measures import commonest, mean
+from etude.runs.attempts import verdict_of
+from etude.runs.evaluation import Cell, EvaluationFolder
 from etude.runs.logs import Record
+from etude.runs.run import RunFolder
 
 Z = NormalDist().inv_cdf(0.975)
 
@@ -15,12 +25,52 @@ POOLED = {"per_cell": ("blanks_right", "blanks")}
 """Metrics that are published as one total over another, not as a mean over attempts."""
 
 
-def accuracy_by_domain(attempts: Iterable[Record]) -> list[Record]:
+def accuracy_by_domain(attempts: Iterable[Record], outcomes: Outcomes | None = None) -> list[Record]:
+    """Adds the attempts' verdicts to `outcomes`. A domain without a pass rate has None for pass@k."""
+    outcomes = outcomes or Outcomes()
+    return _figures(_tallies(attempts, outcomes), outcomes)
+
+
+def accuracy_by_cell(folder: EvaluationFolder, cells: Iterable[Cell]) -> dict[Cell, list[Record]]:
+    """A task has a pass rate at every checkpoint, length and block size, or at none."""
+    outcomes = outcomes_by_task(folder)
+    tallies = {cell: _tallies(folder.attempts(cell), outcomes[cell.task]) for cell in cells}
+    return {cell: _figures(own, outcomes[cell.task]) for cell, own in tallies.items()}
+
+
+def outcomes_of(run: RunFolder) -> Outcomes:
+    """What the run had seen of its rewards by its latest checkpoint."""
+    steps = run.checkpoints.steps()
+    return Outcomes(run.checkpoints.state(steps[-1])["progress"].get("outcomes") if steps else None)
+
+
+def outcomes_by_task(folder: EvaluationFolder) -> defaultdict[str, Outcomes]:
+    """An evaluation of a run by its own reward knows what training saw, such as that 1 is not full marks."""
+    config, outcomes = folder.config(), defaultdict[str, Outcomes](Outcomes)
+    with suppress(EtudeError, OSError):  # the model may be no run, or one that is gone
+        run = RunFolder(config["model"]["name"])
+        own, prior = _verifiers(run.config()["task"]), outcomes_of(run).state_dict()
+        outcomes |= {label: Outcomes(prior=prior) for label, task in config["tasks"].items() if _verifiers(task) == own}
+    return outcomes
+
+
+def _verifiers(task: Record | str) -> Record:
+    return {
+        key: value for key, value in flatten({"task": task}).items() if key.endswith(("verifier", "reward_weights"))
+    }
+
+
+def _tallies(attempts: Iterable[Record], outcomes: Outcomes) -> dict[str, "_Tally"]:
     """Reads the attempts once, and holds only a few numbers per problem."""
     tallies = defaultdict[str, _Tally](_Tally)
     for attempt in attempts:
+        outcomes.add(attempt["domain"], verdict_of(attempt))
         tallies[attempt["domain"]].add(attempt)
-    return [{"task": domain, **tallies[domain].figures()} for domain in sorted(tallies)]
+    return tallies
+
+
+def _figures(tallies: Mapping[str, "_Tally"], outcomes: Outcomes) -> list[Record]:
+    return [{"task": domain, **tallies[domain].figures(outcomes.has_pass_rate(domain))} for domain in sorted(tallies)]
 
 
 class _Means:
@@ -37,38 +87,55 @@ class _Means:
         return self.totals[name] / self.counts[name] if self.counts[name] else None
 
 
+@dataclass(slots=True)
+class _Problem:
+    tried: int = 0
+    right: int = 0
+    score: float = 0.0
+
+
 class _Tally:
     """Each problem counts once. A prompt too long for the model is a failure; a broken verifier is no result."""
 
     def __init__(self) -> None:
-        self._outcomes: dict[str, tuple[int, int]] = {}
+        self._problems = defaultdict[str, _Problem](_Problem)
         self._long_prompts: set[str] = set()
         self._samples = 0
-        self._usage, self._metrics = _Means(), _Means()
+        self._usage, self._metrics, self._rewards = _Means(), _Means(), _Means()
+        self._errors = Counter[str]()
 
     def add(self, attempt: Record) -> None:
-        problem, finish, is_broken = attempt["problem"], Finish(attempt["finish"]), attempt["error"] is not None
+        problem, finish, error = self._problems[attempt["problem"]], Finish(attempt["finish"]), attempt["error"]
         self._samples = max(self._samples, attempt["sample"] + 1)
-        self._usage.add({"length": attempt["length"], "passes": attempt["passes"]})
-        self._usage.add({"truncated": finish.truncated, "broken": is_broken})
+        self._usage.add({"length": attempt["length"], "passes": attempt["passes"], "truncated": finish.truncated})
         if finish is Finish.PROMPT_TOO_LONG:
-            self._long_prompts.add(problem)
-        right, tried = self._outcomes.setdefault(problem, (0, 0))
-        if not is_broken:
-            self._outcomes[problem] = right + attempt["correct"], tried + 1
-            self._usage.add({"score": attempt["score"]})
-            self._metrics.add(attempt["metrics"])
+            self._long_prompts.add(attempt["problem"])
+        if finish is Finish.CRASHED:
+            self._usage.add({"crashes_scored" if error is None else "crashes": 1})
+        if error is not None:
+            self._errors[error] += 1
+            return
+        problem.tried += 1
+        problem.right += attempt["correct"]
+        problem.score += attempt["score"]
+        self._metrics.add(attempt["metrics"])
+        self._rewards.add(attempt.get("rewards", {}))
 
-    def figures(self) -> Record:
+    def figures(self, has_pass_rate: bool) -> Record:
         usage, totals = self._usage, self._metrics.totals
         metrics = {name: self._metrics[name] for name in sorted(totals)}
         for name, (part, whole) in POOLED.items():
             if name in metrics and totals.get(whole):
                 metrics[name] = totals[part] / totals[whole]
-        return _pass_rates([(right, tried) for right, tried in self._outcomes.values() if tried], self._samples) | {
-            "score": usage["score"],
+        judged = [problem for problem in self._problems.values() if problem.tried]
+        scores = [problem.score / problem.tried for problem in judged]
+        counts = [(problem.right, problem.tried) for problem in judged] if has_pass_rate else []
+        return _pass_rates(counts, self._samples) | {
+            "score": mean(scores),
+            "score_interval": mean_interval(scores),
+            **{f"rewards/{name}": self._rewards[name] for name in self._rewards.totals},
             "metrics": metrics,
-            "problems": len(self._outcomes),
+            "problems": len(self._problems),
             "samples": self._samples,
             "length": usage["length"],
             "passes": usage["passes"],
@@ -76,7 +143,9 @@ class _Tally:
             "total_passes": usage.totals["passes"],
             "truncated": usage["truncated"],
             "long_prompts": len(self._long_prompts),
-            "verifier_errors": usage.totals["broken"],
+            "verifier_errors": self._errors.total(),
+            **{key: usage.counts[key] for key in ("crashes", "crashes_scored") if usage.counts[key]},
+            **({"commonest_error": commonest(self._errors)} if self._errors else {}),
         }
 
 
@@ -107,3 +176,11 @@ def interval(counts: Sequence[tuple[int, int]]) -> tuple[float, float] | None:
     centre = (rate + Z**2 / (2 * size)) / (1 + Z**2 / size)
     margin = Z * math.sqrt(rate * (1 - rate) / size + Z**2 / (4 * size**2)) / (1 + Z**2 / size)
     return max(0.0, centre - margin), min(1.0, centre + margin)
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """Student's 95% interval for the mean of independent values."""
+    if len(values) < 2:
+        return None
+    margin = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
+    return fmean(values) - margin, fmean(values) + margin

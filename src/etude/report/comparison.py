@@ -4,12 +4,13 @@ import csv
 import io
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import NamedTuple, Self
 
 from etude.core.wording import aligned, counted, printable
+from etude.report.headline import lacks_pass_rate, reward_text, share_of
 from etude.report.table import BENCHMARK_METRICS
 from etude.runs.logs import Record
 from etude.runs.sweep import GridCell, Outcome
@@ -27,19 +28,24 @@ class Figure(NamedTuple):
     def of(cls, values: Sequence[float]) -> "Figure":
         return cls(fmean(values), stdev(values) if len(values) > 1 else None, len(values))
 
-    def __str__(self) -> str:
-        return f"{self.mean:.1f}" + ("" if self.deviation is None else f" ± {self.deviation:.1f}")
+    def texts(self, column: str) -> list[str]:
+        """The mean, and the deviation if there is one."""
+        values = (value for value in (self.mean, self.deviation) if value is not None)
+        return [reward_text(value) if _is_reward(column) else f"{value:.1f}" for value in values]
 
 
 class Line(NamedTuple):
     labels: dict[str, str]
     figures: dict[str, Figure]
-    """Accuracies in percent, and `passes`."""
+    """Accuracies and the share of broken verdicts in percent, rewards, and `passes`."""
 
     @property
     def seeds(self) -> str:
         counts = sorted({figure.seeds for figure in self.figures.values()})
         return "-".join(map(str, dict.fromkeys(counts[:1] + counts[-1:])))
+
+    def text(self, column: str) -> str:
+        return " ± ".join(self.figures[column].texts(column)) if column in self.figures else "-"
 
 
 class _Result(NamedTuple):
@@ -64,9 +70,15 @@ class Comparison:
         for result in results:
             groups[tuple(result.labels[title] for title in titles)].append(result)
         domains = list(dict.fromkeys(result.row["task"] for result in results))
-        lines = [Line(dict(zip(titles, key, strict=True)), _figures(group, domains)) for key, group in groups.items()]
-        titled = (f"{domain} {title}".strip() for domain in domains for title in ("", *BENCHMARK_METRICS.values()))
-        columns = [title for title in (*titled, "mean", "passes") if any(title in line.figures for line in lines)]
+        unrated = {result.row["task"] for result in results if lacks_pass_rate(result.row)}
+        broken = {result.row["task"] for result in results if result.row["verifier_errors"]}
+        lines = [
+            Line(dict(zip(titles, key, strict=True)), _figures(group, domains, unrated, broken))
+            for key, group in groups.items()
+        ]
+        kinds = ("", "reward", *BENCHMARK_METRICS.values(), "broken")
+        every = [*(f"{domain} {kind}".strip() for domain in domains for kind in kinds), "mean", "mean reward", "passes"]
+        columns = [title for title in dict.fromkeys(every) if any(title in line.figures for line in lines)]
         return cls(columns, lines, list(_notes(outcomes)))
 
     def __str__(self) -> str:
@@ -87,15 +99,19 @@ class Comparison:
         titles = [title for column in self.columns for title in (column, f"{column} sd")]
         writer.writerow(map(_inert, [*(self.lines[0].labels if self.lines else ()), *titles, "seeds"]))
         for line in self.lines:
-            values = (value for column in self.columns for value in line.figures.get(column, (None, None))[:2])
-            numbers = ("" if value is None else f"{value:.2f}" for value in values)
+            values = (
+                (".6g" if _is_reward(column) else ".2f", value)
+                for column in self.columns
+                for value in line.figures.get(column, (None, None))[:2]
+            )
+            numbers = ("" if value is None else f"{value:{form}}" for form, value in values)
             fewest = min((figure.seeds for figure in line.figures.values()), default=0)
             writer.writerow([*map(_inert, line.labels.values()), *numbers, fewest])
         return text.getvalue()
 
     def _texts(self) -> list[dict[str, str]]:
         return [
-            line.labels | {title: str(line.figures.get(title, "-")) for title in self.columns} | {"seeds": line.seeds}
+            line.labels | {title: line.text(title) for title in self.columns} | {"seeds": line.seeds}
             for line in self.lines
         ]
 
@@ -120,37 +136,52 @@ def _label_titles(cells: Sequence[GridCell], results: Sequence[_Result]) -> list
     return others if len(places) == len(results) else titles
 
 
-def _figures(results: Sequence[_Result], domains: Sequence[str]) -> dict[str, Figure]:
+def _figures(
+    results: Sequence[_Result], domains: Sequence[str], unrated: Collection[str], broken: Collection[str]
+) -> dict[str, Figure]:
     values, by_seed = defaultdict[str, list[float]](list), defaultdict[str, list[Record]](list)
     for _, seed, row in results:
-        if row["pass@1"] is not None:
-            by_seed[seed].append(row)
-            values[row["task"]].append(100 * row["pass@1"])
-            for key in BENCHMARK_METRICS.keys() & row["metrics"].keys():
-                values[f"{row['task']} {BENCHMARK_METRICS[key]}"].append(100 * row["metrics"][key])
+        if (task := row["task"]) in broken:
+            values[f"{task} broken"].append(100 * share_of("verifier_errors", [row]))
+        if row["score"] is None:
+            continue
+        by_seed[seed].append(row)
+        if task in unrated:
+            values[f"{task} reward"].append(row["score"])
+        else:
+            values[task].append(100 * row["pass@1"])
+        for key in BENCHMARK_METRICS.keys() & row["metrics"].keys():
+            values[f"{task} {BENCHMARK_METRICS[key]}"].append(100 * row["metrics"][key])
     for rows in by_seed.values():
         values["passes"].append(fmean(row["passes"] for row in rows))
         if len(rows) == len(domains) > 1:
-            values["mean"].append(100 * fmean(row["pass@1"] for row in rows))
+            title, key, scale = ("mean reward", "score", 1) if unrated else ("mean", "pass@1", 100)
+            values[title].append(scale * fmean(row[key] for row in rows))
     return {title: Figure.of(own) for title, own in values.items()}
+
+
+def _is_reward(column: str) -> bool:
+    return column.endswith(" reward")
 
 
 def _notes(outcomes: Sequence[tuple[GridCell, Outcome]]) -> Iterator[str]:
     counts = Counter(outcome.status for _, outcome in outcomes)
     if counts["done"]:
         yield "Accuracy (pass@1, %) and forward passes per attempt: the mean ± the standard deviation over seeds."
+    rows = [row for _, outcome in outcomes for row in outcome.rows]
+    if any(map(lacks_pass_rate, rows)):
+        yield "A domain that has no pass@1 in some cell is compared by its mean reward in all."
+    if any(row["verifier_errors"] for row in rows):
+        yield "Broken: the attempts (%) that crashed or broke the verifier, which the figures leave out."
     yield f"Cells: {counts['done']} done, {counts['failed']} failed, {counts['pending']} pending."
     failures = [(cell, outcome) for cell, outcome in outcomes if outcome.status == "failed"]
     for cell, outcome in failures[:_MOST_FAILURES]:
         yield f"{cell.name} failed: {' '.join(str(outcome.error).split()):.400}"
     if len(failures) > _MOST_FAILURES:
         yield "The other failures are in cells/*/outcome.json."
-    for key, what in (
-        ("verifier_errors", "attempts that broke the verifier"),
-        ("overlap", "problems seen in training"),
-    ):
-        if names := [cell.name for cell, outcome in outcomes if any(row[key] for row in outcome.rows)]:
-            yield f"There are {what} in {counted(len(names), 'cell')}, such as {names[0]}. The logs say how many."
+    if names := [cell.name for cell, outcome in outcomes if any(row["overlap"] for row in outcome.rows)]:
+        cells = counted(len(names), "cell")
+        yield f"There are problems seen in training in {cells}, such as {names[0]}. The logs say how many."
 
 
 def _escaped(text: str) -> str:

@@ -1,9 +1,10 @@
 """All that a page shows, as plain data of a bounded size."""
 
+import itertools
 import json
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
@@ -12,12 +13,15 @@ from pathlib import Path
 from etude.core.errors import EtudeError
 from etude.core.settings import flatten
 from etude.core.wording import counted
-from etude.report.accuracy import accuracy_by_domain
+from etude.report.accuracy import accuracy_by_cell
 from etude.report.comparison import Comparison
 from etude.report.curves import held_out_curves, training_curves
 from etude.report.diagnosis import TITLES, WINDOW, Diagnosis
 from etude.report.excerpts import Source, excerpts
+from etude.report.headline import lacks_pass_rate, share_of
+from etude.report.history import describe_change, pass_rates_in, periods_of
 from etude.report.learning import Change, is_it_learning
+from etude.report.measures import domain_key
 from etude.report.subjects import Subject, find_subjects, stages_of
 from etude.runs.evaluation import EvaluationFolder
 from etude.runs.logs import Record
@@ -47,7 +51,15 @@ def gather(paths: Sequence[Path]) -> Record:
 
 def _sweep(name: str, sweep: SweepFolder) -> Record:
     table = Comparison.of(sweep.outcomes())
-    lines = [{"labels": line.labels, "figures": line.figures, "seeds": line.seeds} for line in table.lines]
+    lines = [
+        {
+            "labels": line.labels,
+            "figures": line.figures,
+            "texts": {title: figure.texts(title) for title, figure in line.figures.items()},
+            "seeds": line.seeds,
+        }
+        for line in table.lines
+    ]
     return {"name": name, "columns": table.columns, "lines": lines, "notes": table.notes}
 
 
@@ -67,34 +79,47 @@ def _describe(subject: Subject, among: int) -> Record:
     return {"name": subject.name, "is_stage": subject.is_stage, "settings": settings, **own}
 
 
-def _held_out(run: RunFolder, afterwards: EvaluationFolder | None) -> tuple[list[Record], dict[int, list[Source]]]:
-    """The records of the run's evaluations, and each step's attempts."""
-    evals, sources = list(run.evals), defaultdict[int, list[Source]](list)
-    for step in dict.fromkeys(record["step"] for record in evals):
-        sources[step].append(Source(f"step {step}", run.eval_attempts(step)))
-    cells = afterwards.cells() if afterwards and not evals else []
-    for cell in cells:
-        if afterwards and (cell.max_tokens, cell.block_size) == (cells[0].max_tokens, cells[0].block_size):
-            evals += [{"step": cell.step, **figures} for figures in accuracy_by_domain(afterwards.attempts(cell))]
-            sources[cell.step or 0].append(Source(str(cell), afterwards.attempts(cell)))
+def _evaluated_afterwards(folder: EvaluationFolder) -> tuple[list[Record], dict[int, list[Source]]]:
+    """The records of a sweep's evaluation of the run, and each step's attempts."""
+    cells = folder.cells()
+    alike = [cell for cell in cells if (cell.max_tokens, cell.block_size) == (cells[0].max_tokens, cells[0].block_size)]
+    evals, sources = [], defaultdict[int, list[Source]](list)
+    for cell, domains in accuracy_by_cell(folder, alike).items():
+        evals += [{"step": cell.step, **figures} for figures in domains]
+        sources[cell.step or 0].append(Source(str(cell), folder.attempts(cell), unrated=_unrated(domains)))
     return evals, sources
 
 
+def _evaluated(run: RunFolder, evals: Sequence[Record]) -> dict[int, list[Source]]:
+    steps = itertools.groupby(evals, lambda record: record["step"])
+    return {step: [Source(f"step {step}", run.eval_attempts(step), unrated=_unrated(own))] for step, own in steps}
+
+
+def _unrated(records: Iterable[Record]) -> set[str]:
+    return {domain_key(record["task"]) for record in records if lacks_pass_rate(record)}
+
+
+def _trained(run: RunFolder, step: Record) -> Source:
+    unrated = {domain for domain, rate in pass_rates_in(step).items() if rate is None}
+    return Source(f"step {step['step']}", run.rollouts(step["step"]), bool(step.get("verifier_errors")), unrated)
+
+
 def _run(run: RunFolder, afterwards: EvaluationFolder | None, config: Record, among: int) -> Record:
-    steps, (evals, evaluated) = list(run.metrics), _held_out(run, afterwards)
-    step = steps[-1]["step"] if steps else 0
-    learning = is_it_learning(evals, lambda own: (attempt for source in evaluated[own] for attempt in source.log))
-    faults = Diagnosis.of(steps, config["steps"]).faults.values()
-    curves = training_curves(steps, CURVE_NUMBERS * 3 // 4 // among)
-    trained = {key.removesuffix("/pass_rate") for key in curves["figures"] if key.endswith("/pass_rate")}
+    periods = periods_of(run)
+    steps = [step for period in periods for step in period.steps]
+    evals = [record for period in periods for record in period.evals]
+    step, start, compared = steps[-1]["step"] if steps else 0, periods[-1].start, periods[-1].evals
+    evaluated = _evaluated(run, compared)  # the page sets two evaluations of a problem side by side
+    if afterwards and not evals:
+        evals, evaluated = _evaluated_afterwards(afterwards)
+        start, compared = 0, evals
+    learning = is_it_learning(compared, lambda own: (each for source in evaluated[own] for each in source.log), start)
+    faults = [fault for period in periods for fault in Diagnosis.of(period.steps, config["steps"]).faults.values()]
+    trained = {domain for own in steps for domain in pass_rates_in(own)}
 
     room = ROLLOUT_BYTES // among
     held = [source for sources in evaluated.values() for source in sources]
-    training = [
-        Source(f"step {own['step']}", run.rollouts(own["step"]), bool(own.get("verifier_errors")))
-        for own in steps
-        if own["pass_rate"] is not None  # SFT has no rollouts of its own
-    ]
+    training = [_trained(run, own) for own in steps if own["reward"] is not None]  # SFT has no rollouts of its own
     held_room = room // 3 if training else room
     return {
         "step": step,
@@ -103,15 +128,21 @@ def _run(run: RunFolder, afterwards: EvaluationFolder | None, config: Record, am
             "answer": learning.answer,
             "headline": learning.headline,
             "sentence": learning.sentence,
+            "figure": learning.figure.name,
             "overall": learning.overall and _change(learning.overall),
             "domains": list(map(_change, learning.domains)),
         },
         "earlier": [line for stage in stages_of(run) if (line := _stage_line(stage))],
+        "changes": [
+            {"step": change["step"], "affects_scores": change["affects_scores"], "text": describe_change(change)}
+            for period in periods
+            for change in period.changes
+        ],
         "faults": [asdict(fault) | {"title": TITLES[fault.name]} for fault in faults],
         "is_diagnosed": len(steps) >= min(WINDOW, config["steps"]),
-        "domains": sorted(trained | {record["task"] for record in evals}),
-        "curves": curves,
-        "held_out": held_out_curves(evals, CURVE_NUMBERS // 4 // among),
+        "domains": sorted(trained | {domain_key(record["task"]) for record in evals}),
+        "curves": training_curves(steps, CURVE_NUMBERS * 3 // 4 // among),
+        "held_out": held_out_curves(evals, learning.figure, CURVE_NUMBERS // 4 // among),
         "training": excerpts(training, "draw", room - held_room * bool(held), MOST_TRAINING_STEPS),
         "held": excerpts(held, "problem", held_room, MOST_EVALUATIONS),
     }
@@ -130,8 +161,10 @@ def _facts(config: Record, step: int) -> list[tuple[str, str]]:
 
 
 def _stage_line(stage: RunFolder) -> str | None:
-    if change := is_it_learning(list(stage.evals), stage.eval_attempts).overall:
-        return f"Before that, the stage {stage.path.name} took it from {change.before:.1%} to {change.after:.1%}."
+    learning = is_it_learning(periods_of(stage)[-1].evals, stage.eval_attempts)
+    if change := learning.overall:
+        before, after = map(learning.figure.text, (change.before, change.after))
+        return f"Before that, the stage {stage.path.name} took {learning.figure.name} from {before} to {after}."
     return None
 
 
@@ -142,14 +175,12 @@ def _change(change: Change) -> Record:
 def _evaluation(folder: EvaluationFolder, config: Record, among: int) -> Record:
     """The figures come from the attempts, so an evaluation that is still going has some too."""
     cells = sorted(folder.cells(), key=lambda cell: (cell.task, cell.step or 0, cell.max_tokens, cell.block_size or 0))
-    results = []
-    for cell in cells:
-        domains = accuracy_by_domain(folder.attempts(cell))
-        results += [
-            asdict(cell) | figures | {"task": cell.task + f"/{figures['task']}" * (len(domains) > 1)}
-            for figures in domains
-        ]
-    sources = [Source(str(cell), folder.attempts(cell)) for cell in cells]
+    results, sources = [], []
+    for cell, domains in accuracy_by_cell(folder, cells).items():
+        for figures in domains:
+            task = cell.task + f"/{figures['task']}" * (len(domains) > 1)
+            results.append(asdict(cell) | figures | {"task": task, "broken": share_of("verifier_errors", [figures])})
+        sources.append(Source(str(cell), folder.attempts(cell), unrated=_unrated(domains)))
     return {
         "facts": [
             ("model", _short(config["model"]["name"])),

@@ -3,9 +3,11 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar
 
+from etude.report.headline import Headline, named_rewards, share_of
+from etude.report.measures import domain_key
 from etude.runs.logs import Record
 
 Item = TypeVar("Item")
@@ -14,7 +16,7 @@ MOST_POINTS = 500
 _SHARES = (
     re.compile(r"(?P<family>blocks)/(?P<member>\d+)"),
     re.compile(r"(?P<family>endings)/(?P<member>\w+)"),
-    re.compile(r"(?P<member>.+)/(?P<family>draw_share)"),
+    re.compile(r"(?!rewards/)(?P<member>.+)/(?P<family>draw_share)"),
 )
 """Parts of a whole. A step that does not name one had none of it."""
 _NUMBERED = re.compile(r"(?P<family>curriculum/\w+)_(?P<member>\d+)")
@@ -56,15 +58,33 @@ def _means(steps: Sequence[Record], shares: Collection[str]) -> dict[str, float]
     return {key: rounded(sum(own) / len(steps if key in shares else own)) for key, own in values.items()}
 
 
-def held_out_curves(evals: Sequence[Record], numbers: int) -> list[Record]:
-    scored = [record for record in evals if record["pass@1"] is not None]
-    tasks = {record["task"]: defaultdict[str, list[float]](list) for record in scored}
-    kept = set(spread(sorted({record["step"] for record in scored}), _points(numbers, 4 * len(tasks))))
-    for record in (record for record in scored if record["step"] in kept):
-        tasks[record["task"]]["steps"].append(record["step"])
-        for name, value in zip(("values", "low", "high"), (record["pass@1"], *record["interval"]), strict=True):
-            tasks[record["task"]][name].append(rounded(value))
-    return [{"task": task, **columns} for task, columns in tasks.items() if columns]
+def held_out_curves(evals: Sequence[Record], figure: Headline, numbers: int) -> list[Record]:
+    """For each domain: the figure and its interval, each reward, and the share of attempts that are left out."""
+    scored = [record for record in evals if record[figure.key] is not None]
+    tasks, names = dict.fromkeys(own["task"] for own in scored), {name for own in scored for name in named_rewards(own)}
+    kept = set(spread(sorted({own["step"] for own in scored}), _points(numbers, (5 + len(names)) * len(tasks))))
+    curves = []
+    for task in tasks:
+        if records := [record for record in scored if record["task"] == task and record["step"] in kept]:
+            values = [record[figure.key] for record in records]
+            ends = [figure.interval(record) or (value, value) for record, value in zip(records, values, strict=True)]
+            rewards = {name: [record.get(name) for record in records] for name in sorted(names)}
+            curves.append(
+                {
+                    "task": domain_key(task),
+                    "steps": [record["step"] for record in records],
+                    "values": _column(values),
+                    "low": _column(low for low, _ in ends),
+                    "high": _column(high for _, high in ends),
+                    "broken": _column(share_of("verifier_errors", [record]) for record in records),
+                    "rewards": {name: _column(own) for name, own in rewards.items() if set(own) != {None}},
+                }
+            )
+    return curves
+
+
+def _column(values: Iterable[float | None]) -> list[float | None]:
+    return [None if value is None else rounded(value) for value in values]
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:

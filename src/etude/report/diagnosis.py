@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from etude.core.wording import counted
+from etude.report.headline import reward_text, rough
 from etude.report.measures import mean
 from etude.runs.logs import Record
 
@@ -18,14 +19,15 @@ SOLVED = 0.9
 """Above this pass rate, a model that is sure of its answers and gets little signal has finished, not failed."""
 
 TITLES = {
+    "crashes": "Episodes crash",
+    "crashes_scored": "Crashes scored as failures",
+    "verifier_errors": "Verifier errors",
     "no_signal": "Groups with no signal",
     "empty": "Empty updates",
     "truncation": "Truncation",
     "entropy_collapse": "Entropy collapse",
     "mismatch": "Sampler-trainer mismatch",
     "gamed_reward": "Reward rises, correctness does not",
-    "verifier_errors": "Verifier errors",
-    "crashes": "Crashes scored as failures",
     "long_prompts": "Prompts too long",
     "nonfinite": "Gradients not finite",
 }
@@ -38,6 +40,8 @@ class Fault:
     """What was last seen, and the setting to try."""
     first_step: int
     last_step: int
+    is_urgent: bool = False
+    """It spoils most rollouts, and so is told before any figure."""
 
 
 class Diagnosis:
@@ -64,13 +68,17 @@ class Diagnosis:
         self.recent.append(metrics)
         if self._seen <= LONG_WINDOW:
             self._opening.append(metrics)
-        if self._seen < WINDOW and step != self._steps:
-            return []
-        new = []
-        for name, advice in self._check():
-            if name not in self.faults:
-                new.append(self.faults.setdefault(name, Fault(name, advice, step, step)))
-            self.faults[name].advice, self.faults[name].last_step = advice, step
+        now = list(self.recent)[-WINDOW:]
+        is_urgent, is_due = _spoilt(now) > 0.5, self._seen >= WINDOW or step == self._steps
+        found = dict(_breakage(now)) if is_urgent or is_due else {}
+        urgent = set(found) if is_urgent else set()
+        if is_due:
+            found |= self._check()
+        new = [Fault(name, advice, step, step) for name, advice in found.items() if name not in self.faults]
+        self.faults |= {fault.name: fault for fault in new}
+        for name, advice in found.items():
+            fault = self.faults[name]
+            fault.advice, fault.last_step, fault.is_urgent = advice, step, name in urgent
         return new
 
     def lasting(self) -> list[Fault]:
@@ -78,45 +86,78 @@ class Diagnosis:
         return [fault for fault in self.faults.values() if fault.last_step == self.recent[-1]["step"]]
 
     def _check(self) -> Iterator[tuple[str, str]]:
-        recent, span = list(self.recent), min(LONG_WINDOW, self._seen // 2)
+        has_pass_rate = self.recent[-1].get("pass_rate") is not None
+        first, recent = (_on_one_basis(steps, has_pass_rate) for steps in (self._opening, self.recent))
+        span = min(LONG_WINDOW, self._seen // 2)
         now, long = recent[-WINDOW:], recent if len(recent) == LONG_WINDOW else []
         # A few steps hold too few problems to say that a solved task is unsolved again.
-        opening, is_solved = self._opening[:WINDOW], _is_solved(now) or _is_solved(recent)
+        opening, is_solved = first[:WINDOW], _is_solved(now) or _is_solved(recent)
         found = {
             "truncation": _truncation(now, long),
             "no_signal": _no_signal(now, long, is_mastered=is_solved and not _is_solved(opening)),
             "empty": _empty_updates(now),
-            "entropy_collapse": None if is_solved else _entropy_collapse(opening, now),
+            "entropy_collapse": None if is_solved or _spoilt(now) > 0.5 else _entropy_collapse(opening, now),
             "mismatch": _mismatch(now),
-            "gamed_reward": _gamed_reward(self._opening[:span], recent[-span:]) if span >= WINDOW else None,
+            "gamed_reward": _gamed_reward(first[:span], recent[-span:]) if span >= WINDOW and has_pass_rate else None,
         }
         yield from ((name, advice) for name, advice in found.items() if advice)
         for name, (key, noun, advice) in _COUNTED.items():
-            if count := sum(_values(now, key)):
-                yield name, advice.format(count=counted(round(count), noun), steps=counted(len(now), "step"))
+            if count := _total(now, key):
+                yield name, advice.format(count=counted(count, noun), steps=counted(len(now), "step"))
 
 
 _COUNTED = {
-    "crashes": (
-        "crashes_scored",
-        "episode",
-        "The environment broke in {count} in {steps}, which task.limits.crash_is_failure scored 0. "
-        "Each keeps the cause, under `artefacts`.",
-    ),
     "long_prompts": (
         "long_prompts",
         "prompt",
         "{count} filled the model's context in {steps}. Such prompts are left out: shorten them, or raise "
         "model.context if it is set.",
     ),
-    "verifier_errors": (
-        "verifier_errors",
-        "rollout",
-        "The verifier broke on {count} in {steps}. Such rollouts are left out. Mend task.verifier or what it runs "
-        "on: each rollout keeps the cause, under `error`.",
-    ),
     "nonfinite": ("nonfinite_updates", "update", "{count} in {steps} had no finite gradient. Lower optimizer.lr."),
 }
+
+
+def _on_one_basis(steps: Iterable[Record], has_pass_rate: bool) -> list[Record]:
+    """A run can lose its pass rate, or gain one at its first right answer."""
+    judged = (step for step in steps if step.get("pass_rate") is not None or step.get("reward") is not None)
+    rates = {step["step"]: (step.get("pass_rate") or 0.0) if has_pass_rate else None for step in judged}
+    return [step | {"pass_rate": rates.get(step["step"])} for step in steps]
+
+
+def _breakage(now: Sequence[Record]) -> Iterator[tuple[str, str]]:
+    """Rollouts that were lost through no fault of the model."""
+    crashes, scored = _total(now, "crashes"), _total(now, "crashes_scored")
+    errors, steps = _total(now, "verifier_errors") - crashes, counted(len(now), "step")
+    if not crashes + scored + errors:
+        return
+    share = f" In all, {rough(_spoilt(now))} of the rollouts were lost." * bool(_spoilt(now))
+    causes = [step["commonest_error"] for step in now if "commonest_error" in step]
+    cause = f" The commonest cause: {max(causes, key=causes.count)}" if causes else ""
+    if crashes:
+        yield (
+            "crashes",
+            f"{counted(crashes, 'episode')} crashed in {steps}. Such episodes are left out.{share} "
+            "Mend the environment, or lower task.limits.at_once if it cannot serve so many. Each keeps its cause, "
+            f"under `error`.{cause}",
+        )
+    if scored:
+        yield (
+            "crashes_scored",
+            f"The environment broke in {counted(scored, 'episode')} in {steps}, which task.limits.crash_is_failure "
+            f"scored 0.{share} Each keeps its cause, under `artefacts`.{cause}",
+        )
+    if errors:
+        yield (
+            "verifier_errors",
+            f"The verifier broke on {counted(errors, 'rollout')} in {steps}. Such rollouts are left out.{share} Mend "
+            f"the verifier or what it runs on. Each keeps its cause, under `error`.{cause}",
+        )
+
+
+def _spoilt(steps: Sequence[Record]) -> float:
+    """The share of rollouts whose verdict is broken, or is 0 only because the episode crashed."""
+    scored = sum(step.get("endings/crashed", 0) for step in steps if step.get("crashes_scored"))
+    return min(1.0, (sum(_values(steps, "broken")) + float(scored)) / len(steps))
 
 
 def _truncation(now: Sequence[Record], long: Sequence[Record]) -> str | None:
@@ -138,16 +179,29 @@ def _truncation(now: Sequence[Record], long: Sequence[Record]) -> str | None:
 
 
 def _no_signal(now: Sequence[Record], long: Sequence[Record], is_mastered: bool) -> str | None:
+    # The rollouts that were lost may be just those that differed from the rest.
+    lost = "Some rollouts crashed or broke the verifier, which can cause this. Mend that first."
+    has_losses = _total(now, "verifier_errors") or _total(now, "crashes_scored")
     if _average(now, "no_signal") < 1 or _average(now, "long_prompts"):
         if (share := _average(long, "no_signal")) < 0.9 or _is_solved(long) or _average(now, "long_prompts"):
             return None
+        if has_losses:
+            return f"{share:.0%} of the groups give no gradient. {lost}"
         return (
             f"In {share:.0%} of the groups every reward is the same, so they give no gradient. Raise group_size or "
             "sampling.temperature, or draw others in their place with curriculum.refill=true."
         )
     if is_mastered and _average(long, "no_signal") < 1:  # it may yet meet the odd problem that it gets wrong
         return None
-    if _average(now, "pass_rate") == 1:
+    if has_losses:
+        return f"Nothing is being learnt: no group gives a gradient. {lost}"
+    if not _values(now, "pass_rate"):
+        cause = (
+            f"the reward, whose mean is {reward_text(_average(now, 'reward'))}, does not tell the answers apart. If "
+            "that is full marks, use harder problems. If not, read the rollouts; then raise sampling.temperature or "
+            "group_size."
+        )
+    elif _average(now, "pass_rate") == 1:
         cause = "every answer is right. Use harder problems."
     elif _average(now, "pass_rate") == 0:
         cause = (
@@ -174,10 +228,13 @@ def _entropy_collapse(opening: Sequence[Record], now: Sequence[Record]) -> str |
     before, after = _average(opening, "entropy"), mean(_values(now, "entropy"))
     if after is None or after >= min(0.05, before / 5) or _average(now, "no_signal") <= 0.5:
         return None
+    rate = mean(_values(now, "pass_rate"))
+    level = (
+        f"a mean reward of {reward_text(_average(now, 'reward'))}" if rate is None else f"{rate:.0%} of answers right"
+    )
     return (
-        f"Entropy fell from {before:.2f} to {after:.3f} nats a token with {_average(now, 'pass_rate'):.0%} of answers "
-        "right, so the model has stopped trying other answers. Lower optimizer.lr, or set objective.entropy_bonus or "
-        "objective.kl."
+        f"Entropy fell from {before:.2f} to {after:.3f} nats a token with {level}, so the model has stopped trying "
+        "other answers. Lower optimizer.lr, or set objective.entropy_bonus or objective.kl."
     )
 
 
@@ -220,6 +277,10 @@ def _is_solved(steps: Sequence[Record]) -> bool:
 
 def _values(steps: Sequence[Record], key: str) -> list[float]:
     return [value for step in steps if (value := step.get(key)) is not None]
+
+
+def _total(steps: Sequence[Record], key: str) -> int:
+    return round(sum(_values(steps, key)))
 
 
 def _average(steps: Sequence[Record], key: str) -> float:

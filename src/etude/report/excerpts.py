@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from etude.report.curves import rounded, spread
+from etude.report.measures import domain_key
 from etude.runs.logs import Log, Record
 
 LONGEST_TEXT = 16_000
 MOST_FAULTY_LOGS = 10
 _LEAST_BYTES_A_LOG = 20_000
 _OF_THE_GROUP = ("problem", "domain", "prompt")
-_UNSHOWN = (*_OF_THE_GROUP, "tokens", "draw", "model", "step", "task", "max_tokens", "block_size")
+_UNSHOWN = (*_OF_THE_GROUP, "tokens", "draw", "model", "step", "task", "max_tokens", "block_size", "success")
 
 
 def as_json(value: object) -> str:
@@ -28,6 +29,8 @@ class Source:
     label: str
     log: Log
     has_errors: bool = False
+    unrated: Collection[str] = ()
+    """The keys of the domains without a pass rate, whose attempts are neither right nor wrong."""
 
 
 def excerpts(sources: Sequence[Source], grouped_by: str, room: int, most_logs: int) -> Record:
@@ -114,6 +117,8 @@ def _choose(source: Source, grouped_by: str, room: int, tally: _Tally) -> list[_
                     {key: _clipped(attempt[key]) for key in _OF_THE_GROUP} | {"attempts": [], "size": 0}
                 )
                 heapq.heappush(worst, -rank)
+            if source.unrated and domain_key(attempt["domain"]) in source.unrated:
+                del attempt["correct"]
             size += groups[rank].add(attempt)
             while size > room and len(groups) > 1:
                 bar = dropped = -heapq.heappop(worst)

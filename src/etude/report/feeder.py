@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from etude.core.settings import flatten
+from etude.report.headline import share_of
 from etude.report.trackers import Wandb, tracker_folder
 from etude.runs import atomic
 from etude.runs.logs import Record
 from etude.runs.run import RunFolder
 
 POLL_SECONDS = 2.0
-_HELD_OUT = ("pass@", "pass^", "score", "length", "passes", "truncated", "verifier_errors", "metrics.")
+_HELD_OUT = ("pass@", "pass^", "score", "rewards/", "length", "passes", "truncated", "verifier_errors", "metrics.")
 
 Send = Callable[[int, dict[str, float]], None]
 
@@ -54,7 +55,9 @@ def _wandb(run: RunFolder, folder: Path, identity: str) -> Iterator[Send]:
 def _figures(log: str, record: Record) -> dict[str, float]:
     numbers = {key: value for key, value in flatten(record).items() if isinstance(value, int | float) and key != "step"}
     if log == "evals":
-        return {f"eval/{record['task']}/{key}": value for key, value in numbers.items() if key.startswith(_HELD_OUT)}
+        own = {key: value for key, value in numbers.items() if key.startswith(_HELD_OUT)}
+        own["broken"] = share_of("verifier_errors", [record])
+        return {f"eval/{record['task']}/{key}": value for key, value in own.items()}
     return {key if "/" in key else f"train/{key}": value for key, value in numbers.items()}
 
 

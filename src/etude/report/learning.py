@@ -10,6 +10,7 @@ from typing import Literal
 
 from etude.core.wording import counted
 from etude.report.accuracy import Z
+from etude.report.headline import PASS_AT_1, Headline, breakage, headline_of, is_mostly_broken
 from etude.runs.logs import Record
 
 Answer = Literal["yes", "worse", "unclear", "unknown"]
@@ -18,7 +19,7 @@ _HEADLINES = {"yes": "Yes.", "worse": "No, it got worse.", "unclear": "No clear 
 
 @dataclass(frozen=True)
 class Change:
-    """In pass@1, with the 95% interval of the difference."""
+    """In pass@1 or in reward, with the 95% interval of the difference."""
 
     task: str
     problems: int
@@ -39,81 +40,105 @@ class Learning:
     overall: Change | None = None
     """Each domain counts alike, as it does in choosing the best checkpoint."""
     domains: Sequence[Change] = ()
+    figure: Headline = PASS_AT_1
+    """What the changes are in."""
 
     @property
     def headline(self) -> str:
         return _HEADLINES[self.answer]
 
 
-def is_it_learning(evals: Sequence[Record], attempts_at: Callable[[int], Iterable[Record]]) -> Learning:
-    scored = [record for record in evals if record["pass@1"] is not None]
-    if not scored:
-        return Learning("unknown", "No held-out problems have been evaluated. That needs task.test, and eval left on.")
-    first, last = scored[0]["step"], scored[-1]["step"]
-    if first == last:
-        rate = fmean(record["pass@1"] for record in scored)
-        return Learning("unknown", f"Held-out pass@1 was {rate:.1%} at step {first}, the only evaluation so far.")
+def is_it_learning(evals: Sequence[Record], attempts_at: Callable[[int], Iterable[Record]], start: int = 0) -> Learning:
+    """`evals` are those of one period, which began at `start`."""
+    since = f" Its scoring changed at step {start}, and nothing earlier is compared." * bool(start)
+    if not evals:
+        none = "No held-out problems have been evaluated"
+        return Learning(
+            "unknown", f"{none} yet.{since}" if start else f"{none}. That needs task.test, and eval left on."
+        )
+    first, last, figure = evals[0]["step"], evals[-1]["step"], headline_of(evals)
+    ends = {step: [record for record in evals if record["step"] == step] for step in (first, last)}
+    left_out = "".join(f" At step {step}, {lost}." for step, records in ends.items() if (lost := breakage(records)))
+    if any(map(is_mostly_broken, ends.values())):
+        cause = next((f" The cause: {own}" for end in ends.values() for own in _causes(end)), "")
+        return Learning("unknown", f"Too few held-out attempts were judged.{left_out}{cause}", figure=figure)
+    scored = [record for record in evals if record[figure.key] is not None]
     before, after = ({record["task"]: record for record in scored if record["step"] == step} for step in (first, last))
-    rates = [_pass_rates(attempts_at(step)) for step in (first, last)]
-    domains = [
-        _paired(task, rates[0][task], rates[1][task]) or _unpaired(before[task], after[task])
+    if first == last:
+        value = figure.text(fmean(record[figure.key] for record in scored))
+        sentence = f"Held-out {figure.name} was {value} at step {first}, the only evaluation so far."
+        return Learning("unknown", sentence + left_out + since, figure=figure)
+    means = [_by_problem(attempts_at(step), figure) for step in (first, last)]
+    changes = (
+        _paired(task, means[0][task], means[1][task], figure) or _unpaired(before[task], after[task], figure)
         for task in after
         if task in before
-    ]
-    if not domains:
-        return Learning("unknown", f"The evaluations at steps {first} and {last} have no task in common.")
+    )
+    if not (domains := list(filter(None, changes))):
+        sentence = f"The evaluations at steps {first} and {last} have too little in common to compare."
+        return Learning("unknown", sentence, figure=figure)
     overall = domains[0] if len(domains) == 1 else _mean_of(domains)
+    gain, low, high = map(figure.difference, (overall.after - overall.before, overall.low, overall.high))
     sentence = (
-        f"Held-out pass@1 went from {overall.before:.1%} at step {first} to {overall.after:.1%} at step {last}: "
-        f"{100 * (overall.after - overall.before):+.1f} points, with a 95% interval of {100 * overall.low:+.1f} to "
-        f"{100 * overall.high:+.1f} on {counted(overall.problems, 'problem')}."
+        f"Held-out {figure.name} went from {figure.text(overall.before)} at step {first} to "
+        f"{figure.text(overall.after)} at step {last}: {gain}{' points' * figure.is_share}, with a 95% interval of "
+        f"{low} to {high} on {counted(overall.problems, 'problem')}."
     )
     if overall.answer != "worse" and (fallen := [change.task for change in domains if change.answer == "worse"]):
         sentence += f" It fell on {', '.join(fallen[:5])}{' and others' * (len(fallen) > 5)}."
-    return Learning(overall.answer, sentence + _lost_peak(scored), overall, domains)
+    return Learning(overall.answer, sentence + _lost_peak(scored, figure) + left_out + since, overall, domains, figure)
 
 
-def _lost_peak(evals: Sequence[Record]) -> str:
+def _causes(records: Sequence[Record]) -> list[str]:
+    return [record["commonest_error"] for record in records if "commonest_error" in record]
+
+
+def _lost_peak(evals: Sequence[Record], figure: Headline) -> str:
     """Names the best evaluation in between, if its interval lies wholly above the latest's."""
     steps = [list(records) for _, records in itertools.groupby(evals, lambda record: record["step"])]
 
     def ends(records: Sequence[Record], end: int) -> float:
-        return fmean(record["interval"][end] for record in records)
+        return fmean((figure.interval(record) or (-math.inf, math.inf))[end] for record in records)
 
     best = max(steps[1:], key=lambda records: ends(records, 0))
     if ends(best, 0) <= ends(steps[-1], 1):
         return ""
-    return f" It has fallen from {fmean(record['pass@1'] for record in best):.1%} at step {best[0]['step']}."
+    return f" It has fallen from {figure.text(fmean(record[figure.key] for record in best))} at step {best[0]['step']}."
 
 
-def _pass_rates(attempts: Iterable[Record]) -> defaultdict[str, dict[str, float]]:
-    """By domain and problem."""
-    outcomes = defaultdict[tuple[str, str], list[bool]](list)
+def _by_problem(attempts: Iterable[Record], figure: Headline) -> defaultdict[str, dict[str, float]]:
+    """The mean of each problem's attempts, by domain."""
+    values = defaultdict[tuple[str, str], list[float]](list)
     for attempt in attempts:
         if attempt["error"] is None:
-            outcomes[attempt["domain"], attempt["problem"]].append(attempt["correct"])
-    rates = defaultdict[str, dict[str, float]](dict)
-    for (domain, problem), own in outcomes.items():
-        rates[domain][problem] = fmean(own)
-    return rates
+            values[attempt["domain"], attempt["problem"]].append(attempt[figure.attempt_key])
+    means = defaultdict[str, dict[str, float]](dict)
+    for (domain, problem), own in values.items():
+        means[domain][problem] = fmean(own)
+    return means
 
 
-def _paired(task: str, before: dict[str, float], after: dict[str, float]) -> Change | None:
+def _paired(task: str, before: dict[str, float], after: dict[str, float], figure: Headline) -> Change | None:
     """Compares each problem with itself, so that the differences between problems do not widen the interval."""
     if not (shared := [problem for problem in after if problem in before]):
         return None
-    first, last = (fmean(rates[problem] for problem in shared) for rates in (before, after))
+    first, last = (fmean(means[problem] for problem in shared) for means in (before, after))
     # One made-up gain and one loss (Bonett and Price's adjustment) keep a few problems from giving certainty.
-    differences = [after[problem] - before[problem] for problem in shared] + [1.0, -1.0]
+    # Each is as large as a change can be, which for a reward is taken to be the range of those seen.
+    seen = [*before.values(), *after.values()]
+    span = 1.0 if figure.is_share else max(seen) - min(seen)
+    differences = [after[problem] - before[problem] for problem in shared] + [span, -span]
     centre, margin = fmean(differences), Z * math.sqrt(pvariance(differences) / len(differences))
-    return Change(task, len(shared), first, last, max(-1.0, centre - margin), min(1.0, centre + margin))
+    return Change(task, len(shared), first, last, max(-span, centre - margin), min(span, centre + margin))
 
 
-def _unpaired(before: Record, after: Record) -> Change:
+def _unpaired(before: Record, after: Record, figure: Headline) -> Change | None:
     """For a run whose rollouts are gone: Newcombe's interval, from the two that were logged."""
-    first, last = before["pass@1"], after["pass@1"]
-    low = last - first - math.hypot(last - after["interval"][0], before["interval"][1] - first)
-    high = last - first + math.hypot(after["interval"][1] - last, first - before["interval"][0])
+    first, last = before[figure.key], after[figure.key]
+    if not (earlier := figure.interval(before)) or not (later := figure.interval(after)):
+        return None
+    low = last - first - math.hypot(last - later[0], earlier[1] - first)
+    high = last - first + math.hypot(later[1] - last, first - earlier[0])
     return Change(after["task"], after["problems"], first, last, low, high)
 
 

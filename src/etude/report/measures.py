@@ -1,22 +1,47 @@
-"""The figures that sum up a step's groups."""
+"""The figures that sum up a step's groups, and the keys that they are logged under."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from etude.core.blocks import Denoising
 from etude.core.environment import Transcript
-from etude.core.records import Finish, Group
+from etude.core.outcomes import Outcomes
+from etude.core.records import Finish, Group, Rollout
 from etude.runs.logs import Record
 
+# A user's name that etude uses too gets a suffix. So does one that already has it, which keeps two names two keys.
+_OWN_PREFIX = re.compile(r"^(rewards|endings|curriculum|blocks|train|eval)(_domain)*(?=/|$)")
+_OWN_FIGURE = re.compile(r"(^|/)(reward|pass_rate|broken|draw_share|block_size)(_metric)*$")
 
-def step_measures(groups: Sequence[Group], supervised: bool) -> Record:
-    """Covers every group that was sampled, whether or not it gave a gradient."""
+
+def domain_key(domain: str) -> str:
+    """What a domain's figures are logged under, before the slash."""
+    return _OWN_PREFIX.sub(r"\g<0>_domain", domain)
+
+
+def metric_key(name: str) -> str:
+    return _OWN_FIGURE.sub(r"\g<0>_metric", name)
+
+
+def with_metrics(figures: Record, metrics: Record) -> Record:
+    """`figures`, and beside them the metrics of a component that may be a user's."""
+    merged = dict(figures)
+    for name, value in metrics.items():
+        while name in merged:
+            name += "_metric"
+        merged[name] = value
+    return merged
+
+
+def step_measures(groups: Sequence[Group], supervised: bool, outcomes: Outcomes) -> Record:
+    """Covers every group that was sampled, whether or not it gave a gradient. `outcomes` has seen their verdicts."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     judged = [] if supervised else [rollout for rollout in rollouts if rollout.judged]
-    measures = {
+    measures: Record = {
         "reward": mean(rollout.reward for rollout in judged),
-        "pass_rate": mean(rollout.verdict.correct for rollout in judged),
+        "pass_rate": None if outcomes.without_pass_rate() else mean(rollout.verdict.correct for rollout in judged),
         "no_signal": mean(not group.has_signal for group in groups),
         "truncated": mean(rollout.finish.truncated for rollout in rollouts),
         "length": mean(len(rollout.tokens) for rollout in rollouts),
@@ -28,25 +53,61 @@ def step_measures(groups: Sequence[Group], supervised: bool) -> Record:
             for logprob, own in zip(rollout.logprobs, rollout.sampled, strict=True)
             if own
         ),
-        "verifier_errors": sum(rollout.verdict.error is not None for rollout in rollouts),
+        "verifier_errors": sum(map(_is_broken, rollouts)),
+        "broken": mean(map(_is_broken, rollouts)),
         "long_prompts": sum(group.rollouts[0].finish is Finish.PROMPT_TOO_LONG for group in groups),
     }
-    drawn = Counter(group.problem.domain for group in groups)
+    drawn = Counter(domain_key(group.problem.domain) for group in groups)
     measures |= {f"{domain}/draw_share": drawn[domain] / len(groups) for domain in sorted(drawn)}
     if supervised:
         return measures
     if endings := Counter(rollout.finish for rollout in rollouts if Transcript in rollout.extras):
         measures |= {f"endings/{finish}": endings[finish] / endings.total() for finish in sorted(endings)}
+        measures["crashes"] = sum(rollout.finish is Finish.CRASHED for rollout in filter(_is_broken, rollouts))
         measures["crashes_scored"] = sum(rollout.finish is Finish.CRASHED for rollout in judged)
-    values = defaultdict(list)
+    if causes := Counter(cause for group in groups for cause in _causes(group)):
+        measures["commonest_error"] = commonest(causes)
+    return measures | _means_by_name(groups, outcomes)
+
+
+def _means_by_name(groups: Sequence[Group], outcomes: Outcomes) -> Record:
+    """Each reward, and each domain's figures."""
+    values = defaultdict[str, list[float]](list)
     for group in groups:
+        domain = domain_key(group.problem.domain)
+        values[f"{domain}/broken"] += map(_is_broken, group.rollouts)
         for rollout in group.judged:
-            own = {"reward": rollout.reward, "pass_rate": rollout.verdict.correct, **rollout.verdict.metrics}
+            own = {metric_key(name): value for name, value in rollout.verdict.metrics.items()}
+            own |= {"reward": rollout.reward, "pass_rate": rollout.verdict.correct}
             if trace := rollout.extras.get(Denoising):
                 own["block_size"] = trace.block_size
             for name, value in own.items():
-                values[f"{group.problem.domain}/{name}"].append(value)
-    return measures | {name: mean(values[name]) for name in sorted(values)}
+                values[f"{domain}/{name}"].append(value)
+            for name, value in rollout.verdict.rewards.items():
+                values[f"rewards/{name}"].append(value)
+    unknown = {f"{domain_key(domain)}/pass_rate" for domain in outcomes.without_pass_rate()}
+    return {key: None if key in unknown else mean(values[key]) for key in sorted(values)}
+
+
+def _is_broken(rollout: Rollout) -> bool:
+    return rollout.verdict.error is not None
+
+
+def _causes(group: Group) -> Iterable[str]:
+    for rollout in group.rollouts:
+        if rollout.verdict.error is not None:
+            yield rollout.verdict.error
+        elif rollout.finish is Finish.CRASHED and not group.problem.confidential:
+            yield rollout.extra(Transcript).artefacts["crash"]
+
+
+def commonest(errors: Counter[str]) -> str:
+    return one_line(errors.most_common(1)[0][0])
+
+
+def one_line(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= 200 else f"{line[:110]} [...] {line[-80:]}"
 
 
 def mean(values: Iterable[float]) -> float | None:

@@ -1,13 +1,15 @@
 """What a run changed, in a few lines."""
 
 import shlex
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from etude.core.wording import counted, percent, printable
+from etude.core.records import Finish
+from etude.core.wording import counted, printable
 from etude.report.diagnosis import WINDOW, Diagnosis
+from etude.report.headline import breakage, headline_of, lacks_pass_rate, named_rewards, reward_text, rough
+from etude.report.history import Period, describe_change, periods_of
 from etude.report.learning import is_it_learning
-from etude.report.measures import mean
+from etude.report.measures import mean, one_line
 from etude.runs.logs import Record
 from etude.runs.run import RunFolder
 
@@ -15,66 +17,92 @@ EXAMPLES = 3
 
 
 def summarise(run: RunFolder) -> str:
-    steps, evals = list(run.metrics), list(run.evals)
-    lines = [line for name in run.config().get("stages", {}) for line in _stage(name, run.stage(name))]
-    lines += [f"Trained {counted(len(steps), 'step')} in {sum(step['seconds'] for step in steps):.0f} s: {run.path}"]
-    if steps:
-        key = "loss" if steps[0]["pass_rate"] is None else "reward"
-        span = max(1, min(WINDOW, len(steps) // 2))
-        first, last = (mean(step[key] or 0.0 for step in part) for part in (steps[:span], steps[-span:]))
-        lines.append(f"Training {key}: {first:.3f} -> {last:.3f}")
-    if evals:
-        learning = is_it_learning(evals, run.eval_attempts)
-        lines += [*_changes(evals), f"Is it learning? {learning.headline} {learning.sentence}"]
-        lines += _examples(run, evals[0]["step"], evals[-1]["step"])
+    periods = periods_of(run)
+    latest, seconds = periods[-1], [step["seconds"] for period in periods for step in period.steps]
+    faults = Diagnosis.of(latest.steps, len(seconds)).lasting()
+    lines = [f"warning: {fault.advice}" for fault in faults if fault.is_urgent]
+    lines += [line for name in run.config().get("stages", {}) for line in _stage(name, run.stage(name))]
+    lines += [f"Trained {counted(len(seconds), 'step')} in {sum(seconds):.0f} s: {run.path}"]
+    for period in periods:
+        lines += [*_training(period.steps), *_held_out(period)]
+    if any(period.evals for period in periods):
+        learning = is_it_learning(latest.evals, run.eval_attempts, latest.start)
+        lines += [f"Is it learning? {learning.headline} {learning.sentence}", *_examples(run, latest.evals)]
     if kept := run.checkpoints.steps():
         best = run.checkpoints.state(kept[-1])["progress"]["best_step"]
         lines += ["", f"Latest checkpoint: step {kept[-1]}" + ("" if best is None else f"; best: step {best}")]
-    lines += [f"warning: {fault.advice}" for fault in Diagnosis.of(steps, len(steps)).lasting()]
+    lines += [f"warning: {fault.advice}" for fault in faults if not fault.is_urgent]
     lines.append(f"For curves and rollouts: etude report {shlex.quote(str(run.path))}")
     return printable("\n".join(lines))
 
 
 def _stage(name: str, stage: RunFolder) -> list[str]:
     seconds = [step["seconds"] for step in stage.metrics]
-    return [f"Stage {name}: {counted(len(seconds), 'step')} in {sum(seconds):.0f} s", *_changes(list(stage.evals)), ""]
+    held_out = (line for period in periods_of(stage) for line in _held_out(period))
+    return [f"Stage {name}: {counted(len(seconds), 'step')} in {sum(seconds):.0f} s", *held_out, ""]
 
 
-def _changes(evals: Sequence[Record]) -> list[str]:
-    before, after = ([record for record in evals if record["step"] == evals[end]["step"]] for end in (0, -1))
-    return list(map(_change, before, after))
-
-
-def _change(before: Record, after: Record) -> str:
-    low, high = after["interval"] or (None, None)
-    return (
-        f"Held-out {after['task']}: {percent(before['pass@1'])} -> {percent(after['pass@1'])} at step {after['step']} "
-        f"({counted(after['problems'], 'problem')}; 95% interval {percent(low)} to {percent(high)})"
+def _training(steps: Sequence[Record]) -> Iterator[str]:
+    if not steps:
+        return
+    span, key = (
+        max(1, min(WINDOW, len(steps) // 2)),
+        "reward" if any(own["reward"] is not None for own in steps) else "loss",
     )
 
+    def change(name: str) -> str:
+        ends = (steps[:span], steps[-span:])
+        return " -> ".join(reward_text(mean(own[name] for own in end if own.get(name) is not None)) for end in ends)
 
-def _examples(run: RunFolder, first_step: int, last_step: int) -> list[str]:
+    broken = mean(step.get("broken", 0) for step in (*steps[:span], *steps[-span:]))
+    yield f"Training {key}: {change(key)}" + (
+        f" ({rough(broken)} of rollouts broke and are left out)" if broken else ""
+    )
+    if len(names := dict.fromkeys(name for step in steps for name in named_rewards(step))) > 1:
+        yield from (f"  {name}: {change(name)}" for name in names)
+
+
+def _held_out(period: Period) -> Iterator[str]:
+    """Each domain's first and latest evaluation, and the changes that were made to the run."""
+    first, last = ({record["task"]: record for record in order} for order in (period.evals[::-1], period.evals))
+    for task, after in last.items():
+        ends = [after] if first[task] is after else [first[task], after]
+        figure = headline_of(ends)
+        facts = [counted(after["problems"], "problem")]
+        if interval := figure.interval(after):
+            facts.append(f"95% interval {' to '.join(map(figure.text, interval))}")
+        facts += [f"at step {end['step']}, {lost}" for end in ends if (lost := breakage([end]))]
+        values = "mean reward " * (not figure.is_share) + " -> ".join(figure.text(end[figure.key]) for end in ends)
+        yield f"Held-out {task}: {values} at step {after['step']} ({'; '.join(facts)})"
+        if len(names := named_rewards(after)) > 1:
+            yield from (f"  {name}: {' -> '.join(reward_text(end.get(name)) for end in ends)}" for name in names)
+    yield from map(describe_change, period.changes)
+
+
+def _examples(run: RunFolder, evals: Sequence[Record]) -> Iterator[str]:
     """One problem of each kind (gained, lost, still wrong, still right), so that the choice does not flatter."""
-    earlier = {attempt["problem"]: attempt for attempt in run.eval_attempts(first_step)}
+    if not evals:
+        return
+    unrated = {record["task"] for record in evals if lacks_pass_rate(record)}
+    earlier = {attempt["problem"]: attempt for attempt in filter(_was_judged, run.eval_attempts(evals[0]["step"]))}
     kinds: dict[tuple[bool, bool], tuple[Record, Record]] = {}
-    for after in run.eval_attempts(last_step):
+    for after in filter(_was_judged, run.eval_attempts(evals[-1]["step"])):
         if (before := earlier.get(after["problem"])) and "completion" in after:
-            kinds.setdefault((before["correct"], after["correct"]), (before, after))
+            by_reward = before["score"] > after["score"], after["score"] > before["score"]
+            kind = by_reward if after["domain"] in unrated else (before["correct"], after["correct"])
+            kinds.setdefault(kind, (before, after))
     order = [(False, True), (True, False), (False, False), (True, True)]
-    lines = []
     for before, after in [kinds[kind] for kind in order if kind in kinds][:EXAMPLES]:
-        lines += ["", f"  {_one_line(_question(after['prompt']))}"]
+        yield from ("", f"  {one_line(_question(after['prompt']))}")
         for label, attempt in (("before", before), ("after ", after)):
-            lines.append(
-                f"    {label} {'right' if attempt['correct'] else 'wrong'}: {_one_line(attempt['completion'])}"
-            )
-    return lines
+            outcome = "right" if attempt["correct"] else "wrong"
+            verdict = f"reward {reward_text(attempt['score'])}" if attempt["domain"] in unrated else outcome
+            yield f"    {label} {verdict}: {one_line(attempt['completion'])}"
+
+
+def _was_judged(attempt: Record) -> bool:
+    return attempt["error"] is None and attempt["finish"] != Finish.CRASHED
 
 
 def _question(prompt: str | Sequence[Record]) -> str:
     return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
-
-
-def _one_line(text: str) -> str:
-    line = textwrap.shorten(text, len(text) + 8)
-    return line if len(line) <= 200 else f"{line[:110]} [...] {line[-80:]}"

@@ -11,8 +11,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from etude.core.wording import counted, percent, printable
+from etude.core.wording import counted, printable
 from etude.report.diagnosis import WINDOW, Diagnosis
+from etude.report.headline import breakage, headline_of, is_mostly_broken, named_rewards, reward_text, rough
 from etude.runs.logs import Record
 
 _FIGURES = (
@@ -70,30 +71,46 @@ class TrainingDisplay(Display):
         self._diagnosis = Diagnosis(steps)
 
     def start(self, step: int, past: Iterable[Record] = ()) -> None:
-        """`past` holds the metrics of a run that is being resumed."""
+        """`past` holds the metrics of a run that is being resumed, since its scoring last changed."""
         self._diagnosis = Diagnosis.of(past, self._steps)
         self._diagnosis.faults.clear()  # so that a fault which is still there is told again
         self.advance("step", step, self._steps, None, {})
 
     def step(self, metrics: Record) -> None:
         faults = self._diagnosis.observe(metrics)
+        for fault in (fault for fault in faults if fault.is_urgent):
+            self.warn(fault.advice)
         figures = {label: form.format(metrics[key]) for key, label, form in _FIGURES if metrics[key] is not None}
+        if metrics["broken"]:
+            if "pass rate" in figures:
+                figures["pass rate"] += " of the rest"
+            label = "crashed" if metrics.get("crashes") == metrics["verifier_errors"] else "broken"
+            figures = {label: rough(metrics["broken"])} | figures
+        elif metrics.get("crashes_scored"):
+            figures = {"crashed": rough(metrics["endings/crashed"])} | figures
+        if len(rewards := named_rewards(metrics)) > 1:
+            figures |= {key: reward_text(value) for key, value in rewards.items()}
         if metrics["empty_updates"]:
             figures["skipped updates"] = str(metrics["empty_updates"])
         pace = fmean(step["seconds"] for step in list(self._diagnosis.recent)[-WINDOW:])
         self.advance("step", metrics["step"], self._steps, pace, figures)
-        for fault in faults:
+        for fault in (fault for fault in faults if not fault.is_urgent):
             self.warn(fault.advice)
 
     def evaluation(self, record: Record) -> None:
-        self.note(
-            f"held-out {record['task']} at step {record['step']}: {percent(record['pass@1'])} of "
-            f"{counted(record['problems'], 'problem')}, {record['truncated']:.0%} truncated",
-            style="bold",
-        )
-        for key, what in (("verifier_errors", "broke the verifier"), ("long_prompts", "filled the model's context")):
-            if record[key]:
-                self.warn(f"{counted(record[key], 'held-out attempt')} {what}.")
+        figure, problems = headline_of([record]), counted(record["problems"], "problem")
+        value, lost = figure.text(record[figure.key]), breakage([record])
+        parts = [f"{value} of {problems}" if figure.is_share else f"mean reward {value} on {problems}"]
+        if len(rewards := named_rewards(record)) > 1:
+            parts += [f"{key} {reward_text(own)}" for key, own in rewards.items()]
+        parts.append(f"{record['truncated']:.0%} truncated")
+        result = ", ".join(parts)
+        clauses = (lost, result) if is_mostly_broken([record]) else (result, lost)
+        self.note(f"held-out {record['task']} at step {record['step']}: {'; '.join(filter(None, clauses))}", "bold")
+        if cause := record.get("commonest_error"):
+            self.warn(f"Held-out attempts were lost, most often to this: {cause}")
+        if count := record["long_prompts"]:
+            self.warn(f"{counted(count, 'held-out attempt')} filled the model's context.")
 
 
 def _panel(count: str, bar: ProgressBar, left: str, figures: dict[str, str]) -> RenderableType:

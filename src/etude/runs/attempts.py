@@ -8,7 +8,7 @@ from etude.core.blocks import Denoising
 from etude.core.environment import Transcript
 from etude.core.errors import EtudeError
 from etude.core.protocols import Codec
-from etude.core.records import Finish, Group, Problem, Rollout, Success, Tokens
+from etude.core.records import Finish, Group, Problem, Rollout, Success, Tokens, Verdict
 from etude.core.views import MASK
 from etude.runs.logs import Record
 
@@ -62,9 +62,18 @@ def training_attempts(groups: Sequence[Group], codec: Codec) -> list[Record]:
     ]
 
 
+def verdict_of(attempt: Record) -> Verdict:
+    """As much of a stored attempt's verdict as says whether it was right."""
+    success = Success(attempt.get("success", Success.STATED))
+    return Verdict(attempt["correct"], attempt["score"], error=attempt["error"], success=success)
+
+
 def refuse_if_all_broken(attempts: Sequence[Record]) -> None:
     if all(attempt["error"] is not None for attempt in attempts):
-        raise EtudeError(f"The verifier broke on all {len(attempts)} completions. The first: {attempts[0]['error']}")
+        count, first = len(attempts), attempts[0]
+        if all(attempt["finish"] == Finish.CRASHED for attempt in attempts):
+            raise EtudeError(f"All {count} episodes crashed. The first: {first['error']}")
+        raise EtudeError(f"The verifier broke on all {count} completions. The first: {first['error']}")
 
 
 def _replay(trace: Denoising, codec: Codec) -> Record:

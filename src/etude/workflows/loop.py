@@ -12,8 +12,8 @@ from etude.core.records import Problem
 from etude.core.world import AbandonedError
 from etude.learner.learner import Learner
 from etude.report.accuracy import accuracy_by_domain
-from etude.report.measures import mean, step_measures
-from etude.runs.attempts import refuse_if_all_broken, training_attempts
+from etude.report.measures import mean, step_measures, with_metrics
+from etude.runs.attempts import refuse_if_all_broken, training_attempts, verdict_of
 from etude.runs.logs import Record
 from etude.workflows.journal import Journal
 from etude.workflows.pipeline import Pipeline, lags_of
@@ -31,6 +31,7 @@ class Loop:
     learner: Learner
     saver: Saver
     journal: Journal
+    _has_warned: bool = False
 
     async def train(self) -> None:
         recipe, progress = self.recipe, self.progress
@@ -52,7 +53,7 @@ class Loop:
         with self._saving_if_stopped():
             groups = await pipeline.groups(step)
             attempts = training_attempts(groups, pipeline.episodes.codec)
-            refuse_if_all_broken(attempts)
+            self._take_verdicts(attempts)
         kept = pipeline.observe(step, groups)
         rolled_out = time.perf_counter()
 
@@ -64,13 +65,13 @@ class Loop:
         self.progress.step = step
 
         seconds = time.perf_counter() - started
-        metrics: Record = {"step": step, **step_measures(groups, recipe.objective.supervised), **learnt, "lr": rate}
-        metrics |= {"seconds": seconds, "rollout_seconds": rolled_out - started}
+        metrics: Record = {"step": step, **step_measures(groups, recipe.objective.supervised, self.progress.outcomes)}
+        metrics |= {"lr": rate, "seconds": seconds, "rollout_seconds": rolled_out - started}
         metrics |= pipeline.coordinator.metrics() | block_measures(groups)
         metrics["tokens_per_second"] = metrics["tokens"] / seconds
         if recipe.max_lag:
             metrics["lag"], metrics["oldest_lag"] = mean(lags), max(lags)
-        self.journal.step(metrics, attempts)
+        self.journal.step(with_metrics(metrics, learnt), attempts)
 
     async def _evaluate(self, settings: Evaluation) -> None:
         step, decoding = self.progress.step, settings.decoding(self.recipe.sampling)
@@ -78,14 +79,27 @@ class Loop:
             await self.pipeline.publish(step, drain=True)
             self.journal.mllog.evaluation_begins(step)
             attempts = await self.pipeline.examine(self.held_out, decoding, settings.samples, step)
-            refuse_if_all_broken(attempts)
-        domains = [{"step": step, **figures, **decoding.to_table()} for figures in accuracy_by_domain(attempts)]
+            self._take_verdicts(attempts)
+        measured = accuracy_by_domain(attempts, self.progress.outcomes)
+        domains = [{"step": step, **figures, **decoding.to_table()} for figures in measured]
         figure = self.progress.take_evaluation(settings, domains)
         self.journal.evaluation(step, domains, attempts, figure)
         if self.progress.met_target:
             self.journal.display.note(
                 f"{settings.metric} is {figure:.3f}, which meets the target of {settings.target:g}. The run ends here."
             )
+
+    def _take_verdicts(self, attempts: Sequence[Record]) -> None:
+        """Stops the run if none can be used, or if a setting counts right answers and the reward cannot name them."""
+        refuse_if_all_broken(attempts)
+        outcomes = self.progress.outcomes
+        for attempt in attempts:
+            outcomes.add(attempt["domain"], verdict_of(attempt))
+        if (domains := outcomes.without_pass_rate()) and (setting := _needing_outcomes(self.recipe)):
+            outcomes.require(setting)
+            if not self._has_warned:
+                self.journal.display.warn(f"{outcomes.explain(setting, domains[0])} Until then all count as wrong.")
+                self._has_warned = True
 
     @contextmanager
     def _saving_if_stopped(self) -> Iterator[None]:
@@ -98,3 +112,17 @@ class Loop:
                 self.saver.save(self.progress.step, self.progress.best_step)
                 self.journal.display.note(f"Saved step {self.progress.step}. The same command resumes from it.")
             raise
+
+
+def _needing_outcomes(recipe: Recipe) -> str | None:
+    """A setting that goes by which answers are right."""
+    curriculum = recipe.curriculum.needing_outcomes()
+    settings = {
+        f"curriculum.{curriculum}": curriculum,
+        "objective.advantage.outcome_filter": recipe.objective.advantage.outcome_filter,
+        "objective.advantage.best": recipe.objective.advantage.best,
+        "eval.target": recipe.eval and recipe.eval.target,
+        "eval.metric": recipe.eval and recipe.eval.metric != "pass@1",
+        "mllog": recipe.mllog,
+    }
+    return next((name for name, is_on in settings.items() if is_on), None)

@@ -23,6 +23,7 @@ from etude.models.loading import denoises, load_policy, reopened
 from etude.models.policy import Policy
 from etude.models.sharding import Sharding
 from etude.models.source import pinned
+from etude.report.history import periods_of
 from etude.report.terminal import Display, TrainingDisplay
 from etude.runs.changes import Change
 from etude.runs.checkpoints import OPTIMIZER
@@ -128,7 +129,7 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
 
         stack.enter_context(display)
         world.lead(lambda: stack.enter_context(recipe.trackers.following(run, display)))
-        display.start(loop.progress.step, run.metrics)
+        display.start(loop.progress.step, periods_of(run)[-1].steps)
         loop.pipeline.interruption.run(loop.train())
 
 

@@ -159,7 +159,7 @@ def test_attempts_that_broke_the_verifier_are_counted_kept_and_retried_on_reques
     down = {"1", "2"}
     results = evaluate(model(), verifier, retry=True)
     assert (results.rows[0]["pass@1"], results.rows[0]["verifier_errors"]) == (1, 2)
-    assert "broke on 2 attempts" in str(results)
+    assert "29% of attempts broke the verifier and are left out" in str(results)
     down = set()
     assert evaluate(model(), verifier).rows[0]["verifier_errors"] == 2
     results = evaluate(model(), verifier, retry=True)

@@ -232,7 +232,7 @@ def test_every_value_on_every_axis_of_a_shipped_sweep_is_sound(name):
 
 def result(rates, step=7, **axes):
     usual = {"max_tokens": 8, "block_size": None, "passes": 4.0, "metrics": {}, "verifier_errors": 0, "overlap": 0}
-    rows = [{"task": task, "pass@1": rate, "step": step, **usual} for task, rate in rates.items()]
+    rows = [{"task": task, "pass@1": rate, "score": rate, "step": step, **usual} for task, rate in rates.items()]
     return GridCell("cell", axes, ""), Outcome("done", rows)
 
 
@@ -243,7 +243,7 @@ def test_seeds_are_pooled_and_single_domain_runs_share_a_row():
         for seed, rate in enumerate(rates)
     ]
     [line] = Comparison.of(outcomes).lines
-    assert {key: str(figure) for key, figure in line.figures.items()} == {
+    assert {key: line.text(key) for key in line.figures} == {
         "math": "30.0 ± 26.5",
         "code": "50.0 ± 0.0",
         "mean": "32.5 ± 3.5",
@@ -252,6 +252,19 @@ def test_seeds_are_pooled_and_single_domain_runs_share_a_row():
     assert line.seeds == "2-3"
     mixed = result({"math": 1, "code": 1}, objective="d1", task="mix", seed="0")
     assert [line.labels["task"] for line in Comparison.of([*outcomes, mixed]).lines] == ["math", "code", "mix"]
+
+
+def test_a_domain_without_a_pass_rate_in_one_cell_is_compared_by_reward_beside_what_broke():
+    outcomes = [result({"notes": 1.0}, objective=name) for name in ("grpo", "dapo")]
+    for (_, outcome), changes in zip(
+        outcomes, [{}, {"pass@1": None, "score": -0.25, "verifier_errors": 1}], strict=True
+    ):
+        outcome.rows[0].update(problems=4, samples=1, **changes)
+    assert [line.split() for line in str(Comparison.of(outcomes)).splitlines()[:3]] == [
+        ["objective", "notes", "reward", "notes", "broken", "passes", "seeds"],
+        ["grpo", "1.000", "0.0", "4.0", "1"],
+        ["dapo", "-0.250", "25.0", "4.0", "1"],
+    ]
 
 
 def test_a_label_stays_text_in_a_spreadsheet_and_in_markdown():

@@ -52,6 +52,9 @@ class Posterior(Mapped, Curriculum):
     def needing_rewards(self) -> str:
         return "name=posterior"
 
+    def needing_outcomes(self) -> str:
+        return "name=posterior"
+
     def build(self, problems: Sequence[Problem], seed: int, group_size: int = 8) -> "PosteriorSelector":
         if group_size < 2:
             raise EtudeError("The posterior curriculum looks for mixed groups, so group_size must be at least 2.")

@@ -1,6 +1,11 @@
 // One rollout: its text, an agent's transcript and patch, or a diffusion model's canvas.
 
-const outcome = (attempt) => (attempt.error != null ? "error" : attempt.correct ? "right" : "wrong");
+/** An attempt in a domain without a pass rate has no `correct`, and is only scored. */
+function outcome({ error, finish, correct }) {
+  if (error != null || finish === "crashed") return "error";
+  return correct == null ? "scored" : correct ? "right" : "wrong";
+}
+
 const isTruncated = (attempt) => ["max_tokens", "context_full"].includes(attempt.finish);
 const asText = (value) => (typeof value === "string" ? value : value == null ? "" : JSON.stringify(value, null, 1));
 const asMessages = (prompt) => (typeof prompt === "string" ? [{ role: "user", content: prompt }] : prompt);
@@ -106,11 +111,14 @@ function player(holder, passes) {
 function attemptCard(attempt, pattern) {
   const { denoising, transcript, finish } = attempt;
   const kind = outcome(attempt);
-  const advantage = attempt.advantage ? ` · advantage ${signed(attempt.advantage.toFixed(2))}` : "";
+  const advantage = attempt.advantage && `advantage ${signed(attempt.advantage.toFixed(2))}`;
+  const reward = `reward ${figure(attempt.reward)}`;
+  const credit = [kind !== "scored" && reward, advantage];
+  const fault = finish === "crashed" ? "! crashed" : "! verifier error";
   const top = element(
     ".row",
-    badge(kind, { right: "✓ right", wrong: "✗ wrong", error: "! verifier error" }[kind]),
-    kind !== "error" && element("span.small.push", `reward ${figure(attempt.reward)}${advantage}`),
+    badge(kind, { right: "✓ right", wrong: "✗ wrong", scored: reward, error: fault }[kind]),
+    attempt.error == null && element("span.small.push", credit.filter(Boolean).join(" · ")),
   );
   let body = attempt.completion ? element("pre", marked(attempt.completion, pattern)) : element("p.small", "No text");
   if (transcript) body = messages(transcript, pattern);
@@ -121,7 +129,9 @@ function attemptCard(attempt, pattern) {
       attempt.passes > 0 &&
       `${attempt.passes} pass${attempt.passes > 1 ? "es" : ""}, blocks of ${denoising.block_size}`,
     denoising?.approximations,
-    Object.entries({ ...attempt.metrics, ...attempt.shaping }).map(([name, value]) => `${name} ${figure(value)}`),
+    Object.entries({ "rewards/": attempt.rewards, "": attempt.metrics, "shaping/": attempt.shaping }).flatMap(
+      ([prefix, own]) => Object.entries(own ?? {}).map(([name, value]) => `${prefix}${name} ${figure(value)}`),
+    ),
   ];
   return element(
     "article.attempt",

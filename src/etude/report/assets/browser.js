@@ -2,23 +2,29 @@
 
 const ENTRIES_AT_ONCE = 60;
 
-const passRate = ({ attempts }) => attempts.filter(({ correct }) => correct).length / attempts.length;
+/** A side's pass rate, or its mean reward if it has none. It is NaN if no attempt was judged. */
+function result({ attempts }) {
+  const judged = attempts.filter((attempt) => outcome(attempt) !== "error");
+  return sum(judged.map(({ correct, score }) => Number(correct ?? score))) / judged.length;
+}
+
 const some = (test) => (sides) => sides.some(({ attempts }) => attempts.some(test));
 const having = (kind) => some((attempt) => outcome(attempt) === kind);
 const isMixed = (sides) => having("right")(sides) && having("wrong")(sides);
+const NEEDING_PASS_RATE = ["right", "wrong", "mixed", "rewarded"];
 
 /** Each is [label, a test of an entry's sides, the only tab that offers it]. */
 const VERDICTS = new Map([
   ["any", ["Any verdict", () => true]],
-  ["gained", ["Gained", (sides) => passRate(sides.at(-1)) > passRate(sides[0]), "held"]],
-  ["lost", ["Lost", (sides) => passRate(sides.at(-1)) < passRate(sides[0]), "held"]],
+  ["gained", ["Gained", (sides) => result(sides.at(-1)) > result(sides[0]), "held"]],
+  ["lost", ["Lost", (sides) => result(sides.at(-1)) < result(sides[0]), "held"]],
   ["right", ["Right", having("right")]],
   ["wrong", ["Wrong", having("wrong")]],
   ["mixed", ["Right and wrong", isMixed, "training"]],
   ["flat", ["No signal", (sides) => !some(({ advantage }) => advantage)(sides), "training"]],
-  ["rewarded", ["Wrong but favoured", some(({ correct, advantage }) => !correct && advantage > 0), "training"]],
+  ["rewarded", ["Wrong but favoured", some((own) => outcome(own) === "wrong" && own.advantage > 0), "training"]],
   ["truncated", ["Truncated", some(isTruncated)]],
-  ["error", ["Verifier error", having("error")]],
+  ["error", ["Verifier error or crash", having("error")]],
 ]);
 
 function entriesOf({ logs }, tab) {
@@ -46,15 +52,18 @@ function searchable(side) {
 }
 
 function dots(entry, tab) {
+  if (having("scored")(entry.sides)) {
+    const ends = unique([entry.sides[0], entry.sides.at(-1)]).map(result);
+    const text = ends.map((mean) => figure(Number.isNaN(mean) ? null : mean)).join(" → ");
+    return element("span.small.dots.push", { title: "Mean reward" }, text);
+  }
+  const kindOf = (rate) => (Number.isNaN(rate) ? "error" : rate >= 0.5 ? "right" : "wrong");
   const kinds =
-    tab === "training" || entry.sides.length === 1
-      ? entry.attempts.map(outcome)
-      : entry.sides.map((side) => (passRate(side) >= 0.5 ? "right" : "wrong"));
+    tab === "training" || entry.sides.length === 1 ? entry.attempts.map(outcome) : entry.sides.map(result).map(kindOf);
+  const [right, wrong] = ["right", "wrong"].map((own) => kinds.filter((kind) => kind === own).length);
+  const broken = kinds.length - right - wrong;
   if (kinds.length > 12)
-    return element(
-      "span.small.dots.push",
-      `${kinds.filter((kind) => kind === "right").length} of ${kinds.length} right`,
-    );
+    return element("span.small.dots.push", `${right} of ${right + wrong} right`, broken > 0 && `, ${broken} broken`);
   return element(
     "span.dots.push",
     kinds.map((kind) => element(`span.dot.${kind}`, { title: kind })),
@@ -203,8 +212,10 @@ function browser(run, filter, tabs) {
   const choice = (name, key, options) => menu(name, options, filter[key], (value) => search({ [key]: value }));
   const logs = [[null, run.results ? "All cells" : "All steps"], ...run[tab].logs.map((log) => [log, log.label])];
   const domains = unique(all.map(({ domain }) => domain)).sort();
+  const hasOutcomes = all.some(({ sides }) => having("right")(sides) || having("wrong")(sides));
   const verdicts = [...VERDICTS]
     .filter(([, [, , only]]) => !only || only === tab)
+    .filter(([key]) => !NEEDING_PASS_RATE.includes(key) || hasOutcomes)
     .map(([key, [label]]) => [key, label]);
   const box = { type: "search", placeholder: "Search prompts and answers", ariaLabel: "Search", value: filter.text };
   const filters = element(

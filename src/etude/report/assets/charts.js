@@ -56,6 +56,18 @@ function lineTraces({ name, colour, steps, values, low, high }, lines, smoothing
   return [...traces, line(smoothed(values, reach), { name: plotlyText(name), hoverinfo: "x+y+name", ...style })];
 }
 
+/** The series in pieces, cut where its scoring changed, so that no line or average runs across such a change. */
+function periods(series) {
+  const cuts = (series.changes ?? []).filter((change) => change.affects_scores).map(({ step }) => step);
+  // The held-out problems are evaluated again at the step of a change.
+  const period = (at) => cuts.filter((cut) => (series.low ? cut <= series.steps[at] : cut < series.steps[at])).length;
+  const columns = ["steps", "values", "low", "high"].filter((key) => series[key]);
+  return [...Map.groupBy(series.steps.keys(), period).values()].map((places) => ({
+    ...series,
+    ...Object.fromEntries(columns.map((key) => [key, places.map((at) => series[key][at])])),
+  }));
+}
+
 function areaTrace({ name, colour, steps, values }, isShare, smoothing) {
   const y = smoothed(
     values.map((value) => value ?? 0),
@@ -67,6 +79,12 @@ function areaTrace({ name, colour, steps, values }, isShare, smoothing) {
     fillcolor: `${colour}99`,
   };
   return { x: steps, y, name: plotlyText(name), stackgroup: "all", groupnorm: isShare ? "fraction" : "", ...style };
+}
+
+/** A dotted line where a run was changed, which is stronger if scores cannot be compared across it. */
+function changeLine({ step, affects_scores: affectsScores }) {
+  const line = { color: themed(affectsScores ? "warn" : "faint"), width: 1.5, dash: "dot" };
+  return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line };
 }
 
 function chartLayout(series, { isShare, isStacked }) {
@@ -82,7 +100,7 @@ function chartLayout(series, { isShare, isStacked }) {
     hoverformat: ".4~g",
     exponentformat: "e",
     minexponent: 5,
-    rangemode: top ? "tozero" : "nonnegative",
+    rangemode: series.some(({ values }) => values.some(Boolean)) ? "tozero" : "nonnegative",
   };
   return {
     margin: { l: 44, r: 10, t: 10, b: 26 },
@@ -90,6 +108,7 @@ function chartLayout(series, { isShare, isStacked }) {
     plot_bgcolor: "transparent",
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: themed("faint") },
     showlegend: false,
+    shapes: unique(series.flatMap(({ changes = [] }) => changes)).map(changeLine),
     hovermode: "x unified",
     hoverlabel: {
       bgcolor: themed("card"),
@@ -111,12 +130,14 @@ function chartLayout(series, { isShare, isStacked }) {
   };
 }
 
-/** Each of `series` has a name, a colour, steps and values, and may have a band from `low` to `high`. */
+/** Each of `series` has a name, a colour, steps and values, and may have `changes` and a band, `low` to `high`. */
 function chart(title, series, { note, latest, smoothing = 0, hasLegend = series.length > 1, ...options } = {}) {
   const plot = element(".plot", { role: "img", ariaLabel: `${title}, by step` });
   undrawn.set(plot, () => {
     const traces = series.flatMap((one) =>
-      options.isStacked ? areaTrace(one, options.isShare, smoothing) : lineTraces(one, series.length, smoothing),
+      options.isStacked
+        ? areaTrace(one, options.isShare, smoothing)
+        : periods(one).flatMap((part) => lineTraces(part, series.length, smoothing)),
     );
     Plotly.newPlot(plot, traces, chartLayout(series, options), { displayModeBar: false, responsive: true });
   });

@@ -4,6 +4,7 @@
 const FIGURES = new Map([
   ["pass_rate", ["Pass rate", "Training rollouts that were right", true]],
   ["reward", ["Reward", "With partial credit and penalties"]],
+  ["broken", ["Broken verdicts", "Rollouts left out, for a crash or a verifier's error", true]],
   ["no_signal", ["No signal", "Groups that gave no gradient", true]],
   ["entropy", ["Entropy", "Mean surprise at the sampled tokens, in nats"]],
   ["length", ["Length", "Tokens in a rollout"]],
@@ -23,10 +24,16 @@ const FIGURES = new Map([
   ["lr", ["Learning rate", "Of AdamW"]],
   ["tokens_per_second", ["Tokens a second", "Over the whole step"]],
 ]);
+/** What etude logs for each domain. */
+const OF_A_DOMAIN = ["pass_rate", "reward", "broken", "turns", "block_size"];
 const FIRST_CHARTS = 9;
 const MOST_LINES = 10;
 
+const isReward = (key) => key.startsWith("rewards/");
+const curveOf = (run, values, style) => ({ ...style, steps: run.curves.steps, values, changes: run.changes });
+
 function describeFigure(key) {
+  if (isReward(key)) return [`Reward: ${key.slice("rewards/".length)}`, "Before weighting"];
   const words = key.replace("/", ": ").replaceAll("_", " ");
   return FIGURES.get(key) ?? [words.charAt(0).toUpperCase() + words.slice(1), `Logged as ${key}`];
 }
@@ -34,16 +41,30 @@ function describeFigure(key) {
 const domainOf = (run, key) =>
   run.domains.find((domain) => key.startsWith(`${domain}/`) && !key.includes("/", domain.length + 1));
 
-/** The keys of `lines` that deserve a chart. A pass rate always does; a figure that never moved comes last. */
+/** A figure's key without its domain. A verifier's metric is kept apart from a figure of etude's of the same name. */
+function withinDomain(run, key, domain) {
+  const name = key.slice(domain.length + 1);
+  const isTaken = (own) => !OF_A_DOMAIN.includes(own) && (FIGURES.has(own) || Object.hasOwn(run.curves.figures, own));
+  return isTaken(name.replace(/(_metric)+$/, "")) ? `${name}_metric` : name;
+}
+
+/** The keys of `lines` that deserve a chart. Pass rates and rewards always do; a figure that never moved comes last. */
 function worthDrawing(lines) {
   const valuesOf = (key) =>
     lines
       .get(key)
       ?.flatMap(({ values }) => values)
       .filter((value) => value != null) ?? [];
-  const isRepeat = (key) => key === "reward" && String(valuesOf(key)) === String(valuesOf("pass_rate"));
-  const moves = (key) => key === "pass_rate" || unique(valuesOf(key)).length > 1;
-  const keys = unique([...FIGURES.keys(), ...lines.keys()]).filter((key) => lines.has(key) && !isRepeat(key));
+  const rewards = [...lines.keys()].filter(isReward);
+  const equals = (key, other) => String(valuesOf(key)) === String(valuesOf(other));
+  const isRepeat = (key) =>
+    key === "reward" ? equals(key, "pass_rate") : isReward(key) && rewards.length === 1 && equals(key, "reward");
+  const leading = ["pass_rate", "reward", ...rewards];
+  const moves = (key) =>
+    leading.includes(key) || unique(valuesOf(key)).length > 1 || (key === "broken" && valuesOf(key).some(Boolean));
+  const keys = unique([...leading, ...FIGURES.keys(), ...lines.keys()]).filter(
+    (key) => lines.has(key) && !isRepeat(key),
+  );
   return [...keys.filter(moves), ...keys.filter((key) => !moves(key) && valuesOf(key).some(Boolean))];
 }
 
@@ -58,29 +79,50 @@ function figureChart(key, series, view, options = {}) {
 function overallCharts(runs, view) {
   const named = (run, key) => {
     const domain = domainOf(run, key);
-    if (view.domain) return domain === view.domain && key.slice(domain.length + 1);
-    return domain ? run.domains.length === 1 && key.slice(domain.length + 1) : !(key in run.curves.seconds) && key;
+    if (view.domain) return domain === view.domain && withinDomain(run, key, domain);
+    return domain ? run.domains.length === 1 && withinDomain(run, key, domain) : !(key in run.curves.seconds) && key;
   };
   const lines = new Map();
   for (const run of runs) {
     const own = new Map(Object.entries(run.curves.figures).map(([key, values]) => [named(run, key), values]));
     for (const [key, values] of own) {
-      if (key)
-        lines.set(key, [
-          ...(lines.get(key) ?? []),
-          { name: run.name, colour: runColour(run), steps: run.curves.steps, values },
-        ]);
+      const line = curveOf(run, values, { name: run.name, colour: runColour(run) });
+      if (key) lines.set(key, [...(lines.get(key) ?? []), line]);
     }
   }
   const charts = worthDrawing(lines).map((key) => () => figureChart(key, lines.get(key), view, { hasLegend: false }));
-  const heldOut = runs.flatMap((run) => heldOutOf(run, view.domain));
-  const options = { note: view.domain ?? "The mean over domains", isShare: true, hasLegend: false };
-  return runs.length > 1 && heldOut.length ? [() => chart("Held-out pass@1", heldOut, options), ...charts] : charts;
+  if (runs.length === 1) return [...heldOutRewards(runs[0]), ...charts];
+  const heldOut = [...Map.groupBy(runs, (run) => run.learning.figure)].flatMap(([name, own]) => {
+    const series = own.flatMap((run) => heldOutOf(run, view.domain));
+    const note = [view.domain ?? "The mean over domains", leftOut(own.flatMap((run) => run.held_out))];
+    const options = { note, isShare: name !== "reward", hasLegend: false };
+    return series.length ? [() => chart(`Held-out ${name}`, series, options)] : [];
+  });
+  return [...heldOut, ...charts];
+}
+
+/** For a chart's note: the largest share of attempts that any of its points leaves out. */
+function leftOut(tasks) {
+  const most = largest(tasks.flatMap(({ broken }) => broken));
+  return most > 0 && `. Up to ${percent(most)} of attempts broke, and are left out`;
+}
+
+/** A chart for each domain that has several rewards, with a line for each. */
+function heldOutRewards(run) {
+  const tasks = run.held_out.filter(({ rewards }) => Object.keys(rewards).length > 1);
+  return tasks.map((task) => () => {
+    const series = Object.entries(task.rewards).map(([key, values], index) => {
+      const style = { name: key.slice("rewards/".length), colour: seriesColour(index) };
+      return { ...style, steps: task.steps, values, low: values, high: values, changes: run.changes };
+    });
+    const note = ["Before weighting", run.held_out.length > 1 && `, on ${task.task}`, leftOut([task])];
+    return chart("Held-out rewards", series, { note });
+  });
 }
 
 function heldOutOf(run, domain) {
   const tasks = run.held_out.filter(({ task }) => !domain || task === domain);
-  const style = { name: run.name, colour: runColour(run) };
+  const style = { name: run.name, colour: runColour(run), changes: run.changes };
   if (tasks.length < 2) return tasks.map((task) => ({ ...task, ...style }));
   const steps = tasks[0].steps.filter((step) => tasks.every((task) => task.steps.includes(step)));
   const values = steps.map((step) => sum(tasks.map((task) => task.values[task.steps.indexOf(step)])) / tasks.length);
@@ -144,11 +186,8 @@ function domainsSection(run, view) {
   for (const [key, values] of Object.entries(run.curves.figures)) {
     const name = domainOf(run, key);
     if (!name) continue;
-    const own = key.slice(name.length + 1);
-    lines.set(own, [
-      ...(lines.get(own) ?? []),
-      { name, colour: domainColour(run, name), steps: run.curves.steps, values },
-    ]);
+    const own = withinDomain(run, key, name);
+    lines.set(own, [...(lines.get(own) ?? []), curveOf(run, values, { name, colour: domainColour(run, name) })]);
   }
   const charts = worthDrawing(lines).flatMap((key) => {
     const pages = Map.groupBy(lines.get(key), ({ name }) => Math.floor(run.domains.indexOf(name) / MOST_LINES));

@@ -15,26 +15,40 @@ function heading(run) {
 
 /** The next best thing to a held-out change. */
 function trainingChart(run, view) {
-  const { figures, steps } = run.curves;
-  const key = ["pass_rate", "loss"].find((own) => own in figures);
-  return key && figureChart(key, [{ name: run.name, colour: runColour(run), steps, values: figures[key] }], view);
+  const { figures } = run.curves;
+  const key = ["pass_rate", "reward", "loss"].find((own) => own in figures);
+  return key && figureChart(key, [curveOf(run, figures[key], { name: run.name, colour: runColour(run) })], view);
+}
+
+/** How a run's held-out figure, and a difference in it, are written. */
+function wordingOf({ learning }) {
+  return learning.figure === "reward"
+    ? { level: figure, gain: (value) => (value > 0 ? "+" : "") + figure(value), unit: "reward", isShare: false }
+    : { level: percent, gain: points, unit: "points", isShare: true };
 }
 
 function verdict(run, view) {
   const { answer, headline, sentence, overall } = run.learning;
   const tile = (name, value) => element("", element("dt.small", name), element("dd", value));
+  const { level, gain, unit, isShare } = wordingOf(run);
   const tiles = overall && [
-    tile("Before", percent(overall.before)),
-    tile("After", percent(overall.after)),
-    tile("Change, in points", [
-      points(overall.after - overall.before),
+    tile("Before", level(overall.before)),
+    tile("After", level(overall.after)),
+    tile(`Change, in ${unit}`, [
+      gain(overall.after - overall.before),
       " ",
-      element("span.small", `${points(overall.low)} to ${points(overall.high)}`),
+      element("span.small", `${gain(overall.low)} to ${gain(overall.high)}`),
     ]),
   ];
-  const byDomain = run.held_out.map((task) => ({ ...task, name: task.task, colour: domainColour(run, task.task) }));
+  const byDomain = run.held_out.map((task) => ({
+    ...task,
+    name: task.task,
+    colour: domainColour(run, task.task),
+    changes: run.changes,
+  }));
   const series = byDomain.length > 1 && byDomain.length <= MOST_LINES ? byDomain : heldOutOf(run, null);
-  const note = byDomain.length > MOST_LINES ? "The mean over domains" : byDomain.length <= 4 && "With 95% intervals";
+  const note =
+    byDomain.length > MOST_LINES ? "The mean over domains" : byDomain.length > 4 ? "By domain" : "With 95% intervals";
   return element(
     `.card.verdict.${answer}`,
     element(
@@ -42,32 +56,40 @@ function verdict(run, view) {
       element("p.soft", "Is it learning?"),
       element("p.answer", headline),
       element("p", withSettings(sentence)),
-      run.earlier.map((line) => element("p.small", line)),
+      [...run.earlier, ...run.changes.map(({ text }) => text)].map((line) => element("p.small", line)),
       element("dl.tiles", tiles, run.step > 0 && tile("Training time", duration(run.curves.seconds.seconds ?? 0))),
     ),
-    overall ? chart("Held-out pass@1", series, { note, isShare: true }) : trainingChart(run, view),
+    overall
+      ? chart(`Held-out ${run.learning.figure}`, series, { note: [note, leftOut(run.held_out)], isShare })
+      : trainingChart(run, view),
   );
 }
 
 const EVIDENCE = {
   truncation: "truncated",
   verifier_errors: "error",
+  crashes: "error",
+  crashes_scored: "error",
   no_signal: "flat",
   entropy_collapse: "flat",
   gamed_reward: "rewarded",
 };
 
-function warnings(run, view) {
-  if (!run.faults.length) {
-    const checked =
-      "Checked at every step for groups with no signal, truncation, entropy collapse, sampler-trainer mismatch, " +
-      "reward without correctness, and verifier errors.";
-    return (
-      run.is_diagnosed &&
-      element(".card.notice.plain", element(".row", element("h3", "No warnings"), element("span.small", checked)))
-    );
-  }
-  return run.faults.map(({ name, title, advice, first_step: first, last_step: last }) => {
+function noWarnings(run) {
+  const checked =
+    "Checked at every step for groups with no signal, truncation, entropy collapse, sampler-trainer mismatch, " +
+    `${"pass_rate" in run.curves.figures ? "reward without correctness, " : ""}crashes and verifier errors.`;
+  return (
+    run.is_diagnosed &&
+    !run.faults.length &&
+    element(".card.notice.plain", element(".row", element("h3", "No warnings"), element("span.small", checked)))
+  );
+}
+
+/** Either those that spoil most of the run's latest rollouts, or the others. */
+function warnings(run, view, areUrgent) {
+  const faults = run.faults.filter((fault) => (fault.is_urgent && fault.last_step === run.step) === areUrgent);
+  return faults.map(({ name, title, advice, first_step: first, last_step: last }) => {
     const lasts = last === run.step;
     const when = lasts
       ? `First seen at step ${first}, and still there`
@@ -81,42 +103,47 @@ function warnings(run, view) {
   });
 }
 
-/** Columns for rows whose `changeOf` is a held-out change, or missing. */
-function changeColumns(rows, changeOf) {
-  const changes = rows.map(changeOf).filter(Boolean);
-  const [least, most] = [
-    Math.min(0, ...changes.map(({ low }) => low)),
-    Math.max(0.01, ...changes.map(({ high }) => high)),
-  ];
-  const of = (read) => (row) => (changeOf(row) ? read(changeOf(row)) : null);
+/** Columns for rows whose `changeOf` is a held-out change, or missing, in the run that `runOf` gives. */
+function changeColumns(rows, changeOf, runOf) {
+  // Rewards and pass rates do not share an axis.
+  const axis = ({ unit }) => {
+    const alike = rows.filter((row) => changeOf(row) && wordingOf(runOf(row)).unit === unit).map(changeOf);
+    return [Math.min(0, ...alike.map(({ low }) => low)), Math.max(0.01, ...alike.map(({ high }) => high))];
+  };
+  const of = (read) => (row) => (changeOf(row) ? read(changeOf(row), wordingOf(runOf(row))) : null);
   const gain = ({ before, after }) => after - before;
   return [
     ...["before", "after"].map((key) => ({
       title: key,
       isNumber: true,
       value: of((own) => own[key]),
-      show: of((own) => percent(own[key])),
+      show: of((own, { level }) => level(own[key])),
     })),
-    { title: "change", isNumber: true, value: of(gain), show: of((own) => points(gain(own))) },
+    { title: "change", isNumber: true, value: of(gain), show: of((own, wording) => wording.gain(gain(own))) },
     ...["low", "high"].map((key) => ({ title: key, value: of((own) => own[key]), show: false })),
     {
       title: "95% interval",
-      show: of((own) =>
+      show: of((own, wording) =>
         element(
           ".row",
-          intervalBar(gain(own), own.low, own.high, least, most, own.answer),
-          element("span.small.number", `${points(own.low)} to ${points(own.high)}`),
+          intervalBar(gain(own), own.low, own.high, ...axis(wording), own.answer),
+          element("span.small.number", `${wording.gain(own.low)} to ${wording.gain(own.high)}`),
         ),
       ),
     },
   ];
 }
 
-function domainChanges({ learning: { domains } }) {
+function domainChanges(run) {
+  const { domains } = run.learning;
   const columns = [
     { title: "domain", value: (change) => change.task },
     { title: "problems", isNumber: true, value: (change) => change.problems },
-    ...changeColumns(domains, (change) => change),
+    ...changeColumns(
+      domains,
+      (change) => change,
+      () => run,
+    ),
   ];
   return domains.length > 1 && table("domains", domains, columns)[0];
 }
@@ -125,28 +152,39 @@ function evaluationResults({ results, notes }) {
   const share = (title, read) => ({ title, isNumber: true, value: read, show: (row) => percent(read(row)) });
   const number = (title, read) => ({ title, isNumber: true, value: read, show: (row) => figure(read(row)) });
   const samples = largest(results.map((row) => row.samples));
-  const interval = ({ interval: ends, "pass@1": rate }) =>
-    ends &&
-    element(".row", intervalBar(rate, ...ends, 0, 1), element("span.small.number", ends.map(percent).join(" to ")));
-  const [body, exporter] = table("results", results, [
+  const endsOf = (row) => row.interval ?? row.score_interval;
+  const interval = (row) =>
+    element(
+      ".row",
+      row.interval && intervalBar(row["pass@1"], ...row.interval, 0, 1),
+      element("span.small.number", endsOf(row)?.map(row.interval ? percent : figure).join(" to ")),
+    );
+  const named = results.map((row) => Object.keys(row).filter(isReward));
+  const rewards = unique(named.filter((own) => own.length > 1).flat());
+  const columns = [
     { title: "task", value: (row) => row.task },
     number("step", (row) => row.step),
     number("max tokens", (row) => row.max_tokens),
     number("block size", (row) => row.block_size),
     number("problems", (row) => row.problems),
     share("pass@1", (row) => row["pass@1"]),
-    ...["low", "high"].map((title, end) => ({ title, value: (row) => row.interval?.[end], show: false })),
+    number("reward", (row) => (row["pass@1"] == null ? row.score : null)),
+    ...["low", "high"].map((title, end) => ({ title, value: (row) => endsOf(row)?.[end], show: false })),
     { title: "95% interval", show: interval },
+    share("broken, left out", (row) => row.broken || null),
+    ...rewards.map((key) => number(key, (row) => row[key])),
     ...(samples > 1 ? [`pass@${samples}`, `pass^${samples}`] : []).map((key) => share(key, (row) => row[key])),
     number("tokens", (row) => row.length),
     number("passes", (row) => row.passes),
     share("truncated", (row) => row.truncated),
-    ...unique(results.flatMap((row) => Object.keys(row.metrics))).map((key) =>
-      number(key.replaceAll("_", " "), (row) => row.metrics[key]),
-    ),
     number("long prompts", (row) => row.long_prompts || null),
     number("verifier errors", (row) => row.verifier_errors || null),
-  ]);
+  ];
+  const metrics = unique(results.flatMap((row) => Object.keys(row.metrics))).map((key) => {
+    const title = key.replaceAll("_", " ");
+    return number(columns.some((own) => own.title === title) ? `${title} metric` : title, (row) => row.metrics[key]);
+  });
+  const [body, exporter] = table("results", results, [...columns, ...metrics]);
   return [
     body,
     element(
@@ -161,26 +199,24 @@ function evaluationResults({ results, notes }) {
 }
 
 function overviewSection(run, view) {
-  const body = run.results ? evaluationResults(run) : [verdict(run, view), warnings(run, view), domainChanges(run)];
+  const body = run.results
+    ? evaluationResults(run)
+    : [warnings(run, view, true), verdict(run, view), warnings(run, view, false), noWarnings(run), domainChanges(run)];
   return section("overview", null, null, heading(run), body);
 }
 
-/** The best of each column of accuracies is marked, and the rest are shaded by how near they come. */
+/** The best of each column of accuracies or rewards is marked, and the rest are shaded by how near they come. */
 function sweepSection({ name, columns, lines, notes }) {
   const figures = (title) => {
     const mean = (line) => line.figures[title]?.[0];
     const deviation = (line) => line.figures[title]?.[1];
     const means = lines.map(mean).filter((value) => value != null);
     const [worst, best] = [Math.min(...means), Math.max(...means)];
-    const isRanked = (line) => title !== "passes" && best > worst && mean(line) != null;
+    const isRanked = (line) => title !== "passes" && !title.endsWith(" broken") && best > worst && mean(line) != null;
     const show = (line) => {
       const style = { "--heat": isRanked(line) ? (mean(line) - worst) / (best - worst) : 0 };
-      return element(
-        ".heat",
-        { style },
-        mean(line)?.toFixed(1) ?? "–",
-        deviation(line) != null && element("span.small", `± ${deviation(line).toFixed(1)}`),
-      );
+      const [centre, spread] = line.texts[title] ?? ["–"];
+      return element(".heat", { style }, centre, spread && element("span.small", `± ${spread}`));
     };
     const tone = (line) => (isRanked(line) && mean(line) === best ? "best" : "");
     return [
@@ -226,19 +262,25 @@ function comparisonSections(runs, view) {
       swatch(runColour(run)),
       button(run.name, () => view.open(run), "link"),
     );
-  const faults = (run) => run.faults.map(({ title }) => title);
+  const faults = (run) => unique(run.faults.map(({ title }) => title));
   const flag = (run) => {
     const titles = faults(run);
     const text = titles.length === 1 ? titles[0] : count(titles.length, "warning");
     return titles.length > 0 && element("span.badge.warning", { title: titles.join("\n") }, text);
   };
+  const hasRewards = runs.some((run) => !wordingOf(run).isShare);
   const [body, exporter] = table(
     "runs",
     runs,
     [
       { title: "run", value: (run) => run.name, show: name },
       { title: "steps", isNumber: true, value: (run) => run.step },
-      ...changeColumns(runs, (run) => run.learning.overall),
+      { title: "figure", value: (run) => (hasRewards ? run.learning.figure : null) },
+      ...changeColumns(
+        runs,
+        (run) => run.learning.overall,
+        (run) => run,
+      ),
       {
         title: "held-out",
         value: (run) => ANSWERS[run.learning.answer],

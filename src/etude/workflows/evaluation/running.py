@@ -13,7 +13,7 @@ from etude.core.errors import EtudeError
 from etude.core.settings import flatten
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.identity import model_fingerprint
-from etude.report.accuracy import accuracy_by_domain
+from etude.report.accuracy import accuracy_by_cell
 from etude.report.table import describe
 from etude.report.terminal import Display
 from etude.runs.evaluation import Cell, EvaluationFolder
@@ -83,14 +83,13 @@ def carry_out(
             sitting.attempt_with(step, name)
             gc.collect()  # frees this model before the next loads
         cells = [cell for step in subject.models for cell in sitting.cells(step)]
-        rows = world.lead(
-            lambda: [row for cell in cells for row in _rows(cell, exams[cell.task], folder, subject, leaks)]
-        )
+        rows = world.lead(lambda: list(_rows(cells, exams, folder, subject, leaks)))
         results = Results(folder.path, fixed, rows, [label for label in tasks if label not in exams], cells)
         world.lead(lambda: folder.write_results(results.to_dict()))
-    if all(row["pass@1"] is None for row in rows):
-        cause = next(results.attempts())["error"]
-        raise EtudeError(f"The verifier broke on every attempt. The first: {cause}\nMend the cause, and add --retry.")
+    if all(row["score"] is None for row in rows):
+        first = next(results.attempts())
+        what = "Every episode crashed" if first["finish"] == "crashed" else "The verifier broke on every attempt"
+        raise EtudeError(f"{what}. The first: {first['error']}\nMend the cause, and add --retry.")
     return results
 
 
@@ -133,11 +132,16 @@ def _leaks(subject: Subject, exams: Mapping[str, Exam], display: Display) -> dic
 
 
 def _rows(
-    cell: Cell, exam: Exam, folder: EvaluationFolder, subject: Subject, leaks: Mapping[str, Counter[str]] | None
+    cells: list[Cell],
+    exams: Mapping[str, Exam],
+    folder: EvaluationFolder,
+    subject: Subject,
+    leaks: Mapping[str, Counter[str]] | None,
 ) -> Iterator[Record]:
-    own = domain_of(exam.task.name)
-    for figures in accuracy_by_domain(folder.attempts(cell)):
-        domain = figures["task"]
-        task = cell.task if domain == own else domain if cell.task == own else f"{cell.task}/{domain}"
-        leaked = None if leaks is None else leaks[cell.task][domain]
-        yield {"model": subject.models[cell.step], **asdict(cell), **figures, "task": task, "overlap": leaked}
+    for cell, domains in accuracy_by_cell(folder, cells).items():
+        own = domain_of(exams[cell.task].task.name)
+        for figures in domains:
+            domain = figures["task"]
+            task = cell.task if domain == own else domain if cell.task == own else f"{cell.task}/{domain}"
+            leaked = None if leaks is None else leaks[cell.task][domain]
+            yield {"model": subject.models[cell.step], **asdict(cell), **figures, "task": task, "overlap": leaked}

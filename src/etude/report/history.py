@@ -1,0 +1,97 @@
+"""A run's logs as they are to be shown: cut where its scoring changed, with pass rates only where it has them."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from etude.report.accuracy import interval
+from etude.report.measures import domain_key
+from etude.runs.logs import Record
+from etude.runs.run import RunFolder
+
+
+@dataclass(frozen=True)
+class Period:
+    """Steps and evaluations that were scored alike, and so can be compared."""
+
+    start: int
+    """The step after which it begins: 0, or that of a change to the scoring."""
+    steps: list[Record]
+    evals: list[Record]
+    changes: list[Record]
+    """Those made during it, and those that ended it."""
+
+
+def periods_of(run: RunFolder) -> list[Period]:
+    """At least one. The evaluation at the step of a change is made again, so it belongs to the later period."""
+    steps, evals, changes = list(run.metrics), list(run.evals), list(run.changes)
+    starts = sorted({0, *(change["step"] for change in changes if change["affects_scores"])})
+    periods = []
+    for start, end in itertools.pairwise([*starts, math.inf]):
+        own_steps = [step for step in steps if start < step["step"] <= end]
+        own_evals = [record for record in evals if start <= record["step"] < end]
+        rated = _has_pass_rate(own_steps, own_evals)
+        periods.append(
+            Period(
+                int(start),
+                [_step_as_shown(step, rated) for step in own_steps],
+                [_evaluation_as_shown(record, rated) for record in own_evals],
+                [change for change in changes if start < change["step"] <= end],
+            )
+        )
+    return periods
+
+
+def describe_change(change: Record) -> str:
+    if isinstance(change["after"], int | float):
+        what = f"{change['name']} went from {change['before']} to {change['after']}."
+    else:
+        what = f"{change['name']} was edited."
+    effect = " Scores are not compared across this." if change["affects_scores"] else ""
+    return f"After step {change['step']}, {what}{effect}"
+
+
+def pass_rates_in(step: Record) -> dict[str, float | None]:
+    """By the key of each domain that the step judged."""
+    keys = (key for key in step if key.endswith("/pass_rate") and not key.startswith(("rewards/", "curriculum/")))
+    return {key.removesuffix("/pass_rate"): step[key] for key in keys}
+
+
+def _has_pass_rate(steps: Iterable[Record], evals: Iterable[Record]) -> dict[str, bool]:
+    """By domain key. A record was written knowing all the verdicts before it, so a domain's latest decides."""
+    rated: dict[str, bool] = {}
+    for record in sorted([*steps, *evals], key=lambda record: record["step"]):
+        if "pass@1" not in record:
+            rated |= {domain: rate is not None for domain, rate in pass_rates_in(record).items()}
+        elif record["score"] is not None:
+            rated[domain_key(record["task"])] = record["pass@1"] is not None
+    return rated
+
+
+def _step_as_shown(step: Record, rated: Mapping[str, bool]) -> Record:
+    """Where a domain gained its pass rate later, no answer had been right until then."""
+    rates = {domain: (rate or 0.0) if rated[domain] else None for domain, rate in pass_rates_in(step).items()}
+    overall = step["pass_rate"] if all(rated.values()) else None
+    if overall is None and all(rated.values()) and rates and not any(rates.values()):
+        overall = 0.0
+    return step | {"pass_rate": overall} | {f"{domain}/pass_rate": rate for domain, rate in rates.items()}
+
+
+def _evaluation_as_shown(record: Record, rated: Mapping[str, bool]) -> Record:
+    if record["score"] is None:
+        return record
+    if not rated[domain_key(record["task"])]:
+        return without_pass_rate(record)
+    if record["pass@1"] is not None:
+        return record
+    judged = record["problems"] - record["verifier_errors"] // record["samples"]
+    return record | dict.fromkeys(_pass_keys(record), 0.0) | {"interval": interval([(0, 1)] * judged)}
+
+
+def without_pass_rate(record: Record) -> Record:
+    return record | dict.fromkeys([*_pass_keys(record), "interval"])
+
+
+def _pass_keys(record: Record) -> Sequence[str]:
+    return [key for key in record if key.startswith(("pass@", "pass^"))]
