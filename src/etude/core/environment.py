@@ -1,8 +1,8 @@
 """What a policy acts in: tools that it calls, observations that it gets back, and a verdict at the end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pydantic import Field
@@ -22,6 +22,8 @@ class Tool:
     """The JSON schema of its arguments. The plain format's fenced text is the first of them."""
     fence: str | None = None
     """What the plain format calls it, such as `bash`. By default, its name."""
+    docstring: str | None = None
+    """The description together with those of the arguments, for the plain format, which shows no schema."""
 
     def schema(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": dict(self.parameters)}
@@ -56,6 +58,19 @@ class Observation:
     """The episode is over and can be graded. The policy is not shown the text."""
     reward: float = 0.0
     """Shaping for this turn. It moves advantages, never pass rates."""
+    raised: Exception | None = field(default=None, compare=False, repr=False, kw_only=True)
+    """What the tool raised, if that is why it failed."""
+
+
+@dataclass(slots=True)
+class ToolUse:
+    """How the calls of one tool went."""
+
+    calls: int = 0
+    failures: int = 0
+    """For any reason, bad arguments included."""
+    errors: list[str] = field(default_factory=list)
+    """The text of each failure in which the tool raised."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +80,7 @@ class Transcript:
     messages: Sequence[Message]
     """All that followed the prompt."""
     artefacts: Mapping[str, str]
+    tools: Mapping[str, ToolUse] = field(default_factory=dict)
 
 
 class Limits(Settings):
@@ -96,7 +112,8 @@ class Environment(ABC):
     such as a bad argument or a shell that it killed, must be an observation, or it could dodge a failure that way.
     """
 
-    tools: Sequence[Tool] = ()
+    tools: Sequence[Tool | Callable[..., Any]] = ()
+    """Typed functions and methods with docstrings, which may block; or `Tool`s, whose calls go to `call`."""
     limits: Limits | None = Limits()
     """None for an environment that ends at the first reply."""
     has_answer: bool = True
@@ -109,7 +126,7 @@ class Environment(ABC):
         return None
 
     async def call(self, call: Call) -> Observation:
-        """Runs one of `tools`. The name has been checked and the arguments have not."""
+        """Runs a `Tool` among `tools`. The name has been checked and the arguments have not."""
         raise NotImplementedError(f"{type(self).__name__} offers tools, so it must define `call`.")
 
     async def respond(self, text: str) -> Observation:

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import signal
 import threading
+import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from queue import SimpleQueue
@@ -28,8 +29,7 @@ def run_blocking(job: Coroutine[Any, Any, Result]) -> Result:
     with ThreadPoolExecutor(1) as thread:
         outcome = thread.submit(lambda: context.run(asyncio.run, job))
         outcome.add_done_callback(lambda _: calls.put(None))
-        while call := calls.get():
-            call()
+        _serve(calls)
         return outcome.result()
 
 
@@ -37,16 +37,44 @@ async def on_own_thread(work: Callable[[], Result]) -> Result:
     """If the work hangs, it holds up neither other work nor the process's exit."""
     outcome: Future[Result] = Future()
     outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:  # SystemExit and StopIteration cannot cross into a coroutine
-            is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            outcome.set_exception(error if is_ordinary else RuntimeError(repr(error)))
-
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=_settle, args=(outcome, work), daemon=True).start()
     return await asyncio.wrap_future(outcome)
+
+
+class Worker:
+    """One thread for many calls, so that each can use what an earlier one tied to it. It ends with this object."""
+
+    def __init__(self) -> None:
+        self._calls = SimpleQueue[Callable[[], None] | None]()
+        threading.Thread(target=_serve, args=(self._calls,), daemon=True).start()
+        weakref.finalize(self, self._calls.put, None)
+
+    async def call(self, work: Callable[[], Result]) -> Result:
+        outcome: Future[Result] = Future()
+        outcome.set_running_or_notify_cancel()
+        self._calls.put(functools.partial(_settle, outcome, work))
+        return await asyncio.wrap_future(outcome)
+
+
+def ordinarily(work: Callable[[], Result]) -> Result:
+    """What `work` gives, with a `RuntimeError` in place of the exceptions that cannot cross into a coroutine."""
+    try:
+        return work()
+    except (SystemExit, StopIteration) as error:
+        raise RuntimeError(repr(error)) from error
+
+
+def _settle(outcome: Future[Result], work: Callable[[], Result]) -> None:
+    try:
+        outcome.set_result(ordinarily(work))
+    except BaseException as error:
+        outcome.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+
+def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
+    while call := calls.get():
+        call()
+        del call  # Held while waiting, it could keep alive the object whose end stops this thread.
 
 
 class Slots:
@@ -160,11 +188,11 @@ def _signalling_after(seconds: float, handler: Callable[..., None]) -> Iterator[
 
 def _stopped_after(seconds: float, work: Callable[[], Result]) -> Result:
     """Away from the main thread, work can be interrupted only between two Python instructions."""
-    results: list[Result] = []
-    thread = threading.Thread(target=lambda: results.append(work()), daemon=True)
+    outcome: Future[Result] = Future()
+    thread = threading.Thread(target=_settle, args=(outcome, work), daemon=True)
     thread.start()
     thread.join(seconds)
-    if not results:
+    if not outcome.done():
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
         raise TimeoutError
-    return results[0]
+    return outcome.result()

@@ -17,6 +17,7 @@ from etude.episodes.dialogue import as_one_message, in_plain_format
 from etude.episodes.tool_formats import Hermes, Plain, reply_of
 from etude.episodes.turns import Arena, Speech, judge_group
 from etude.sampling.endpoint import ContextFullError, Endpoint
+from etude.tasks.functions import Tools
 from etude.tasks.prompts import messages_of
 from etude.tasks.task import UNTRAINED, Task, TrainerState
 
@@ -62,13 +63,14 @@ class _Chat:
     """A `Speaker` whose rollout has no ids. Its passes are the tokens that the server says it wrote."""
 
     def __init__(self, episodes: ChatEpisodes, environment: Environment, prompt: Prompt, ask: Ask, seed: int) -> None:
-        self._ask, self._plain = ask, Plain(environment.tools) if episodes.is_plain else None
+        tools = Tools(environment).offered()
+        self._ask, self._plain = ask, Plain(tools) if episodes.is_plain else None
         self._seeds = (derive_seed(seed, "turn", turn) % 2**31 for turn in itertools.count())
         self._runs_calls = bool(environment.limits)
-        self._tools = [] if self._plain else [tool.schema() for tool in environment.tools]
+        self._tools = [] if self._plain else [tool.schema() for tool in tools]
         messages = messages_of(prompt)
         if self._plain:
-            messages = in_plain_format(messages, self._plain, bool(environment.tools) and episodes.describes_tools)
+            messages = in_plain_format(messages, self._plain, bool(tools) and episodes.describes_tools)
         self._messages = list(map(with_json_arguments, paired(messages)))
         self._call_ids: list[str] = []
         self._texts: list[str] = []

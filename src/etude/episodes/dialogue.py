@@ -13,6 +13,7 @@ from etude.core.routing import Routes
 from etude.core.supports import Supports
 from etude.episodes.tool_formats import FORMATS, Plain, ResponseTemplate, ToolFormat, WrittenFormat, reply_of
 from etude.episodes.turns import Speech, clipped
+from etude.tasks.functions import Tools
 from etude.tasks.prompts import messages_of
 
 
@@ -20,7 +21,7 @@ class Dialect:
     """How one model writes and reads an episode in one environment, or a single reply in none."""
 
     def __init__(self, codec: Codec, environment: Environment | None = None) -> None:
-        tools, self.limits = (environment.tools, environment.limits) if environment else ((), None)
+        tools, self.limits = (Tools(environment).offered(), environment.limits) if environment else ([], None)
         self.codec, self._described = codec, tools if codec.describes_tools else ()
         self._runs_calls = bool(tools and self.limits)
         if self.limits and self.limits.turns > 1:

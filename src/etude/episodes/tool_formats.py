@@ -220,7 +220,8 @@ class Plain(WrittenFormat):
                 bodies.append("".join(own.strip('"') + "\n" for own in slots))
             if len(parameters) > 1:
                 bodies.append(slot(name, tool.parameters, definitions) + "\n")
-            lines += ["", tool.description, "\nor\n".join(f"```{tool.fence or name}\n{body}```" for body in bodies)]
+            blocks = "\nor\n".join(f"```{tool.fence or name}\n{body}```" for body in bodies)
+            lines += ["", tool.docstring or tool.description, blocks]
         return "\n".join(lines)
 
     def _read_block(self, text: str, opening: re.Match[str]) -> Found:

@@ -10,11 +10,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from etude.core.environment import Call, Environment, Limits, Message, Observation, Reply, Transcript
+from etude.core.environment import Call, Environment, Limits, Message, Observation, Reply, Tool, ToolUse, Transcript
 from etude.core.errors import EtudeError, suggest
 from etude.core.records import Finish, Problem, Rollout, Tokens, Verdict
 from etude.episodes.floor import Floor
 from etude.episodes.tool_formats import UNREADABLE
+from etude.episodes.tool_watch import BrokenToolError, ToolWatch
+from etude.tasks.functions import Tools
 from etude.tasks.task import EpisodeResult, Task, TrainerState
 
 _ONE_TURN = Limits(turns=1, seconds=None)
@@ -44,10 +46,11 @@ class Arena:
     """Plays episodes, as many at once as their limits allow."""
 
     _floors: dict[Limits, Floor] = field(default_factory=dict)
+    _watch: ToolWatch = field(default_factory=ToolWatch)
 
     async def play(self, environment: Environment, speaker: Speaker) -> Rollout:
         limits = environment.limits
-        episode = _Episode(environment, speaker, limits or _ONE_TURN)
+        episode = _Episode(environment, speaker, limits or _ONE_TURN, self._watch)
         place = self._floors.setdefault(limits, Floor(limits)).place() if limits else contextlib.nullcontext()
         finish, verdict = Finish.CRASHED, Verdict.broken("The episode was abandoned.")
         try:
@@ -62,7 +65,7 @@ class Arena:
                 episode.artefacts["crash"] = verdict.error
                 rollout.finish, verdict = Finish.CRASHED, Verdict.of(False)
             rollout.verdict = replace(verdict, metrics={**verdict.metrics, "turns": len(episode.steps)})
-            rollout.extras[Transcript] = Transcript(episode.messages, episode.artefacts)
+            rollout.extras[Transcript] = Transcript(episode.messages, episode.artefacts, episode.tool_uses)
         if rollout.judged and rollout.finish not in (Finish.TIMEOUT, Finish.CRASHED):
             tokens, messages = (rollout.tokens, episode.messages) if limits else (episode.last.tokens, ())
             result = EpisodeResult(episode.last.text, tokens, rollout.verdict, messages, environment.has_answer)
@@ -83,8 +86,10 @@ class _SpeakerError(Exception):
 
 
 class _Episode:
-    def __init__(self, environment: Environment, speaker: Speaker, limits: Limits) -> None:
+    def __init__(self, environment: Environment, speaker: Speaker, limits: Limits, watch: ToolWatch) -> None:
         self._environment, self._speaker, self._limits = environment, speaker, limits
+        self._tools, self._watch = Tools(environment), watch
+        self.tool_uses: dict[str, ToolUse] = {}
         self.last = Speech("", Reply(""), Finish.STOP)
         self.steps: list[tuple[Call | str, Observation]] = []
         self.messages: list[Message] = []
@@ -101,6 +106,8 @@ class _Episode:
             self.artefacts |= self._environment.artefacts()
         except _SpeakerError as error:
             raise error.args[0] from None
+        except BrokenToolError:
+            raise
         except Exception as error:
             cause = str(error) if isinstance(error, EtudeError) else f"{type(error).__name__}: {error}"
             return Finish.CRASHED, Verdict.broken(cause)
@@ -149,16 +156,30 @@ class _Episode:
                     return Finish.LOOP
 
     async def _act(self, action: Call | str) -> Observation:
-        names = [tool.name for tool in self._environment.tools]
+        tools = {tool.name: tool for tool in self._tools.offered()}
         if isinstance(action, str):
             observation = await self._environment.respond(action)
         elif action == UNREADABLE:
             observation = Observation("That tool call is malformed or unfinished, so nothing ran.", failed=True)
-        elif action.name not in names:
+        elif action.name not in tools:
             name = action.name[:80]
-            observation = Observation(f"There is no tool '{name}'. {suggest(name, names)}", failed=True)
+            observation = Observation(f"There is no tool '{name}'. {suggest(name, tools)}", failed=True)
         else:
-            observation = await self._environment.call(action)
+            return await self._call(tools[action.name], action)
+        return self._checked(observation)
+
+    async def _call(self, tool: Tool, call: Call) -> Observation:
+        use = self.tool_uses.setdefault(tool.name, ToolUse())
+        use.calls += 1
+        use.failures += 1  # until it has worked, so that a call that hangs or crashes counts too
+        observation = self._checked(await self._tools.call(call, self._limits.seconds))
+        use.failures -= not observation.failed
+        if observation.raised:
+            use.errors.append(observation.text)
+        self._watch.observe(tool, call, observation)
+        return replace(observation, raised=None)  # Its traceback holds all the tool's variables.
+
+    def _checked(self, observation: object) -> Observation:
         if not isinstance(observation, Observation) or not math.isfinite(observation.reward):
             raise EtudeError(f"The environment must give an Observation with a finite reward, not {observation!r:.80}.")
         return replace(observation, text=clipped(observation.text, self._limits.observation))

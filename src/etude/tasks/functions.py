@@ -1,60 +1,89 @@
-"""Typed Python functions as an environment's tools."""
+"""Typed Python functions and methods as an environment's tools."""
 
 import asyncio
 import functools
 import inspect
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic import ValidationError
 
 from etude.core.environment import Call, Environment, Limits, Observation, Tool
-from etude.core.errors import EtudeError
+from etude.core.errors import EtudeError, without_secrets
 from etude.core.records import Row, Tokens, Verdict
-from etude.core.threads import on_own_thread
+from etude.tasks.tool_schemas import signature_of
+from etude.tasks.tool_threads import Runner, runner_for
 
 
 class FunctionTool:
-    """The docstring describes it, the annotations check its arguments, and a parameter `row` gets the problem's."""
+    """The docstring describes it, and the annotations check its arguments."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, name = function, getattr(function, "__name__", repr(function))
-        if not callable(function) or not (description := inspect.getdoc(function)):
-            raise EtudeError(f"The tool {name} must be a function with a docstring, which is what the model reads.")
-        try:
-            parameters = dict(inspect.signature(function, eval_str=True).parameters)
-            self._takes_row = parameters.pop("row", None) is not None
-            self._arguments = _model(name, parameters.values())
-            schema = self._arguments.model_json_schema()
-        except (NameError, TypeError, PydanticUserError) as error:
-            cause = str(error).partition("\n")[0]
-            raise EtudeError(f"The tool {name} needs parameters with types that JSON can hold: {cause}") from error
-        for titled in (schema, *schema["properties"].values()):
-            titled.pop("title", None)  # it only repeats the name
-        self.tool = Tool(name, description, schema)
+    def __init__(self, function: Callable[..., Any], *, hides_row: bool = False, runner: Runner | None = None) -> None:
+        """With `hides_row`, a parameter `row` is not the model's to give, and gets the problem's row."""
+        self._function, self._runner = function, runner
+        self._signature = signature_of(function, hides_row=hides_row)
+        self.tool = self._signature.tool
 
-    async def __call__(self, call: Call, row: Row) -> Observation:
+    async def __call__(self, call: Call, seconds: float | None, row: Row | None = None) -> Observation:
         """The policy chose the arguments, so it is shown what they raise. Only an `EtudeError` is breakage."""
         try:
-            checked = self._arguments.model_validate(call.arguments)
+            checked = self._signature.arguments.model_validate(call.arguments)
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}." for fault in error.errors())
-            return Observation(f"Bad arguments. {' '.join(faults)}", failed=True)
-        fields = self._arguments.model_fields
-        arguments = {str(fields[key].alias): value for key, value in checked} | (
-            {"row": row} if self._takes_row else {}
-        )
+            return Observation(without_secrets(f"Bad arguments. {' '.join(faults)}"), failed=True)
+        fields = self._signature.arguments.model_fields
+        arguments = {str(fields[key].alias): value for key, value in checked}
+        arguments |= {"row": row} if self._signature.takes_row else {}
+        self._runner = self._runner or await runner_for(self._function)
         try:
-            result = await on_own_thread(functools.partial(self._function, **arguments))
-            result = await result if inspect.isawaitable(result) else result
+            result = await finished(self._runner, functools.partial(self._function, **arguments), seconds)
         except EtudeError:
             raise
         except Exception as error:
-            return Observation(f"{type(error).__name__}: {error}", failed=True)
+            return Observation(without_secrets(f"{type(error).__name__}: {error}"), failed=True, raised=error)
         if isinstance(result, Observation):
             return result
         return Observation(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str))
+
+
+async def finished(runner: Runner, work: Callable[[], Any], seconds: float | None) -> Any:
+    """What a function gives, `async` or not."""
+    result = await (work() if inspect.iscoroutinefunction(work) else runner(work, seconds))
+    return await result if inspect.isawaitable(result) else result
+
+
+class Tools:
+    """One environment's `tools`, whichever way each is given."""
+
+    def __init__(self, environment: Environment) -> None:
+        self._environment = environment
+        self._functions: dict[object, tuple[object, FunctionTool]] = {}
+
+    def offered(self) -> list[Tool]:
+        tools = [own.tool if isinstance(own, FunctionTool) else own for own in self._entries()]
+        if len({tool.name for tool in tools}) < len(tools):
+            raise EtudeError(f"The tools have two functions of one name: {', '.join(tool.name for tool in tools)}.")
+        return tools
+
+    async def call(self, call: Call, seconds: float | None) -> Observation:
+        for entry in self._entries():
+            if isinstance(entry, FunctionTool) and entry.tool.name == call.name:
+                return await entry(call, seconds)
+        return await self._environment.call(call)
+
+    def _entries(self) -> list[Tool | FunctionTool]:
+        """Read anew each time, since an environment may change its tools."""
+        return [own if isinstance(own, Tool) else self._function(own) for own in self._environment.tools]
+
+    def _function(self, entry: Callable[..., Any]) -> FunctionTool:
+        key = entry if inspect.ismethod(entry) else id(entry)  # Each access to a method makes a new, equal object.
+        if key not in self._functions:
+            # A method that is listed in the class's body is still a plain function there.
+            is_method = any(entry is own for kind in type(self._environment).__mro__ for own in vars(kind).values())
+            bound = getattr(self._environment, entry.__name__) if is_method else entry
+            self._functions[key] = entry, FunctionTool(bound)
+        return self._functions[key][1]
 
 
 class Toolbox(Environment):
@@ -68,11 +97,11 @@ class Toolbox(Environment):
         judge: Callable[[str, Tokens], Verdict],
     ) -> None:
         self._functions = {function.tool.name: function for function in functions}
-        self._row, self._judge, self.has_answer = row, judge, False
+        self._row, self._judge, self._seconds, self.has_answer = row, judge, limits.seconds, False
         self.tools, self.limits = [function.tool for function in functions], limits
 
     async def call(self, call: Call) -> Observation:
-        return await self._functions[call.name](call, self._row)
+        return await self._functions[call.name](call, self._seconds, self._row)
 
     async def respond(self, text: str) -> Observation:
         self.has_answer = True
@@ -81,15 +110,3 @@ class Toolbox(Environment):
     async def grade(self, text: str, tokens: Tokens) -> Verdict:
         # A verifier that takes the last number would otherwise find an answer among a call's arguments.
         return await asyncio.to_thread(self._judge, text, tokens) if self.has_answer else Verdict.of(False)
-
-
-def _model(name: str, parameters: Iterable[inspect.Parameter]) -> type[BaseModel]:
-    """Fields go by alias, since a parameter may have a name that pydantic reserves."""
-    fields: dict[str, Any] = {}
-    for place, parameter in enumerate(parameters):
-        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if parameter.annotation is parameter.empty or not is_named:
-            raise TypeError(f"'{parameter}' has no type, or cannot be given by name.")
-        default = ... if parameter.default is parameter.empty else parameter.default
-        fields[f"field{place}"] = (parameter.annotation, Field(default, alias=parameter.name))
-    return create_model(name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)

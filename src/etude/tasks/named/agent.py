@@ -110,7 +110,7 @@ class Agent(Custom):
 
     @functools.cached_property
     def _functions(self) -> list[FunctionTool]:
-        return [FunctionTool(function) for tool in self.tools for function in listed(_loaded(tool))]
+        return [FunctionTool(function, hides_row=True) for tool in self.tools for function in listed(_loaded(tool))]
 
     @functools.cached_property
     def _world(self) -> Any:
