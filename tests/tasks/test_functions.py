@@ -59,7 +59,7 @@ def in_a_notebook(job):
     return asyncio.run(cell())
 
 
-def order(drink: str, cups: int, sizes: list[float], milk: Literal["oat", "soy"] | None, note: str | None) -> str:
+def order(drink: str, cups: int, sizes: list[float], milk: Literal["oat", "soy"] | None, note: str | None):
     """Orders a drink.
 
     Note: it is paid for at once.
@@ -176,8 +176,9 @@ def test_only_the_tools_that_need_the_main_thread_run_there():
     module.db = types.ModuleType("db")
     module.db.tied = sqlite3.connect(":memory:")
     module.db.shared = sqlite3.connect(":memory:", check_same_thread=False)
+    module.signal = signal
     module.is_main = lambda: threading.current_thread() is threading.main_thread()
-    source = 'def {0}() -> bool:\n "Asks."\n db.{0}.execute("select 1")\n return is_main()\n'
+    source = 'def {0}() -> bool:\n "Asks."\n db.{0}.execute("select ?", [signal.SIGINT])\n return is_main()\n'
     exec(source.format("tied") + source.format("shared"), vars(module))
 
     @contextlib.contextmanager

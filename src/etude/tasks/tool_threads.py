@@ -88,7 +88,8 @@ def _serves_here(connection: sqlite3.Connection) -> bool:
 def _tied_objects(code: object) -> list[Any]:
     """What `code` can reach that this thread cannot use. The search goes nearest first."""
     package = _package(code)
-    waiting, seen = collections.deque([code]), {id(code): code}
+    waiting = collections.deque([code])
+    seen: dict[int, Any] = {id(code): code}
     while waiting and len(seen) < _MOST_OBJECTS:
         for part in _parts(waiting.popleft(), package):
             if id(part) not in seen and gc.is_tracked(part):
