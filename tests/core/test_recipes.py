@@ -1,4 +1,5 @@
 import codecs
+import functools
 
 import pytest
 from hypothesis import given
@@ -34,6 +35,34 @@ def test_naming_another_component_selects_its_defaults(naming):
     other = Recipe.resolve(override(table, {"objective.surrogate.low": 0.1, naming: "dapo"})).objective
     assert (other.name, other.epochs, other.surrogate.low, other.surrogate.high) == ("dapo", 1, 0.1, 0.28)
     assert Recipe.resolve(override(table, {naming: "grpo"})).objective.epochs == 4
+
+
+@pytest.mark.parametrize("suffix", [".name", ""])
+@pytest.mark.parametrize(
+    ("table", "key", "own", "other"),
+    [
+        ({"objective": {"epochs": 4}}, "objective", "grpo", "dapo"),
+        ({"blocks": {"size": 4}}, "blocks", "fixed", "b1"),
+        ({"curriculum": {"refill": True}}, "curriculum", "shuffle", "posterior"),
+        ({"objective": {"surrogate": {"high": 0.5}}}, "objective.surrogate", "clip", "reinforce"),
+        ({"objective": {"name": "cispo", "surrogate": {"high": 0.5}}}, "objective.surrogate", "clipped_weight", "clip"),
+    ],
+)
+def test_a_table_without_a_name_is_that_of_the_default_component(table, key, own, other, suffix):
+    def named(name):
+        return functools.reduce(dict.get, key.split("."), override(table, {key + suffix: name}, Recipe))
+
+    assert named(other) == {"name": other}
+    assert named(own) == {"name": own, **functools.reduce(dict.get, key.split("."), table)}
+
+
+def test_a_nameless_table_is_dropped_by_a_stage_or_a_recipe_that_names_another_but_a_task_has_no_default(tmp_path):
+    (tmp_path / "base.toml").write_text("objective.epochs = 4\ntask.shots = 2")
+    (tmp_path / "own.toml").write_text('extends = "base.toml"\nobjective = "dapo"\ntask = "gsm8k"')
+    table = read_recipe(tmp_path / "own.toml", Recipe)
+    assert table == {"objective": {"name": "dapo"}, "task": {"name": "gsm8k", "shots": 2}}
+    staged = Recipe.resolve({**MINIMAL, "objective": {"epochs": 4}, "stages": {"a": {"steps": 1, "objective": "sft"}}})
+    assert (staged.objective.epochs, staged.stages["a"].objective.epochs) == (4, 1)
 
 
 def test_the_diffusion_quickstart_takes_another_estimator():

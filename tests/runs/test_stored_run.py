@@ -1,6 +1,7 @@
 """Run folders are users' data, so one that an earlier etude wrote must go on working."""
 
 import functools
+import json
 import shutil
 import tomllib
 from pathlib import Path
@@ -80,3 +81,41 @@ def test_the_remedies_for_memory_and_time_need_no_new_run(recipe):
     run.check(Recipe.resolve(override(table, remedies)))
     with pytest.raises(EtudeError, match=r"other settings:\n  task.correct_at"):
         run.check(Recipe.resolve(override(table, remedies | {"task.correct_at": 2})))
+
+
+def as_format_1(marker, change):
+    """The folder as the first release left it, which wrote `correct_at` out and lacked some settings."""
+    marker.write_text(json.dumps({"format": 1, "data": json.loads(marker.read_text())["data"]}))
+    marker.with_name("places.json").unlink()
+    config = tomllib.loads((file := marker.with_name("config.toml")).read_text())
+    del config["sampling"]["min_p"]
+    change(config)["correct_at"] = 1.0
+    file.write_text(tomli_w.dumps(config))
+
+
+@pytest.mark.parametrize("given", [{}, {"correct_at": 1.0}])
+@pytest.mark.parametrize("reward", [lambda completion, row: 1.5, "exact"], ids=["function", "built in"])
+def test_a_run_of_format_1_keeps_its_threshold_under_the_same_command(recipe, reward, given):
+    rows = [{"prompt": "say", "answer": "a"}]
+    settings = {"rows": rows, "test_rows": rows, "reward": reward, "out": recipe.parent / "run", "quiet": True}
+    as_format_1(etude.train(recipe, steps=1, **settings).path / "run.json", lambda config: config["task"])
+    for steps in (2, 3):
+        run = etude.train(recipe, steps=steps, task=given, **settings)
+        assert (run.config["task"]["correct_at"], run.metrics[-1]["pass_rate"]) == (1, reward != "exact")
+    task = {"train": rows, "test": rows, "verifier": reward}
+    assert etude.evaluate(run.path, task=task, out=recipe.parent / "e").rows[0]["pass@1"] == (reward != "exact")
+
+
+def test_a_threshold_that_a_newer_run_was_given_cannot_be_left_out(recipe):
+    table = read_recipe(recipe)
+    run = begun_without(recipe.parent / "run", override(table, {"task.correct_at": 1.0}))
+    with pytest.raises(EtudeError, match=r"task.correct_at: 1.0 -> 'unset'"):
+        run.check(Recipe.resolve(table))
+
+
+def test_an_evaluation_of_format_1_goes_on_under_the_same_command(model, tmp_path):
+    task = {"name": "custom", "test": [{"prompt": "say"}], "verifier": lambda completion, row: 1.5}
+    settings = {"task": task, "out": tmp_path / "out", "quiet": True}
+    first = etude.evaluate(model(), lengths=[2], **settings)
+    as_format_1(first.path / "evaluation.json", lambda config: config["tasks"]["custom"])
+    assert etude.evaluate(model(), lengths=[2, 3], **settings).rows[-1]["pass@1"] == 1

@@ -10,9 +10,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import etude
-from etude import EtudeError
+from etude import EtudeError, Task
 from etude.runs.run import RunFolder, locate_model
-from etude.workflows import saving
+from etude.workflows import saving, training
 from tests import tiny
 from tests.outcomes import contents, outcome
 
@@ -41,6 +41,47 @@ def test_five_lines_teach_a_model(model, tmp_path, monkeypatch):
     assert run.path.parent == tmp_path / "runs"
     assert run.metrics[0]["pass_rate"] < 0.2 < 0.7 < run.metrics[-1]["pass_rate"]
     assert run.generate("say 99").count("a") >= 2
+
+
+def shout(text: str) -> str:
+    """Says it louder."""
+    return text.upper()
+
+
+def brief(completion, row):
+    return len(completion) < 99
+
+
+def wordy(completions, **columns):
+    return [0.25] * len(completions)
+
+
+@pytest.mark.parametrize(
+    ("start", "settings", "expected"),
+    [
+        (None, {"task": {"name": "agent", "tools": [shout]}}, {"name": "agent", "tools": (shout,)}),
+        (None, {"task": Task.find("agent")(tools=[shout])}, {"name": "agent", "tools": (shout,)}),
+        (None, {"task": {"name": "gsm8k", "shots": 2}}, {"name": "gsm8k", "shots": 2}),
+        (None, {"task": {"system": "Be brief."}}, {"name": "custom", "system": "Be brief."}),
+        ("task = { name = 'agent', tools = 'tools:shout' }", {}, {"name": "agent", "tools": ("tools:shout",)}),
+        ("task = { name = 'gsm8k', shots = 2 }", {}, {"name": "custom", "shots": 0}),
+        ("task = { name = 'gsm8k', shots = 2 }", {"task": {"system": "Hi."}}, {"name": "custom", "system": "Hi."}),
+        ("task = { name = 'gsm8k', shots = 2 }", {"rows": None}, {"name": "gsm8k", "shots": 2}),
+    ],
+)
+def test_rows_and_a_reward_keep_the_task_that_is_named(tmp_path, monkeypatch, start, settings, expected):
+    (file := tmp_path / "recipe.toml").write_text(start or "")
+    begun = []
+    monkeypatch.setattr(training, "train", lambda recipe, run, quiet: (begun.append(recipe), run.begin({}, {})))
+    etude.train(file, model="some/model", reward=brief, out=tmp_path / "run", **{"rows": [{"prompt": "?"}]} | settings)
+    assert (expected | {"verifier": brief}).items() <= dict(begun[0].task).items()
+
+
+def test_several_weighted_rewards_on_a_built_in_task(model, tmp_path):
+    rows = [{"question": "1 + 1?", "answer": "#### 2"}]
+    settings = {"steps": 1, "prompts_per_step": 1, "sampling": {"max_tokens": 2}, "eval": False, "out": tmp_path}
+    run = etude.train(model=model(), task="gsm8k", rows=rows, reward=[brief, wordy], reward_weights=[2, 4], **settings)
+    assert {"reward": 3, "rewards/brief": 1, "rewards/wordy": 0.25}.items() <= run.metrics[0].items()
 
 
 def test_it_trains_inside_a_running_event_loop_as_in_a_notebook(recipe):

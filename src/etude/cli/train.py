@@ -33,8 +33,9 @@ def train(
     """Train a model. The same command on the same folder resumes."""
     from etude.core.recipes import override, parse_overrides, read_recipe
     from etude.runs.run import RunFolder
+    from etude.workflows.recipe import Recipe
 
-    table = override(read_recipe(recipe), parse_overrides(overrides or []))
+    table = override(read_recipe(recipe, Recipe), parse_overrides(overrides or []), Recipe)
     out = out or Path("runs", Path(recipe).stem)
     run = RunFolder(out, accept_changes)
     if dry_run:

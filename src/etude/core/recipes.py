@@ -11,7 +11,7 @@ from typing import Any
 
 from etude.core.errors import EtudeError, nearest
 from etude.core.paths import RecipeText, nameable
-from etude.core.settings import flatten
+from etude.core.settings import Settings, flatten
 from etude.core.text import read_text
 from etude.core.values import bounded, too_deep
 
@@ -28,7 +28,7 @@ def shipped_recipes() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.toml"))
 
 
-def read_recipe(recipe: str | Path) -> dict[str, Any]:
+def read_recipe(recipe: str | Path, kind: type[Settings] = Settings) -> dict[str, Any]:
     """The table in a TOML file, or in the shipped recipe of that name, laid over the recipe that it `extends`."""
     path = _find(recipe, Path())
     chain = {path.resolve(): (table := _read_table(path))}
@@ -39,7 +39,7 @@ def read_recipe(recipe: str | Path) -> dict[str, Any]:
         if path.resolve() in chain:
             raise EtudeError(f"{path} extends itself, directly or through other recipes.")
         chain[path.resolve()] = table = _read_table(path)
-    return functools.reduce(lambda base, own: _lay_over(base, dict(_leaves(own))), reversed(chain.values()))
+    return functools.reduce(lambda base, own: _lay_over(base, dict(_leaves(own)), kind), reversed(chain.values()))
 
 
 def _find(recipe: str | Path, folder: Path) -> Path:
@@ -94,19 +94,28 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def override(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def override(table: Mapping[str, Any], overrides: Mapping[str, Any], kind: type[Settings] = Settings) -> dict[str, Any]:
     """`table` with the overrides, dotted or nested, laid over it.
 
     Naming another component selects its defaults: the settings that `table` gave the one before are dropped.
+    `kind` is what the table will be parsed as, which tells what a component without a name is.
     """
-    return _lay_over(table, {tuple(key.split(".")): value for key, value in flatten(overrides).items()})
+    return _lay_over(table, {tuple(key.split(".")): value for key, value in flatten(overrides).items()}, kind)
 
 
-def _lay_over(table: Mapping[str, Any], changes: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
+def _lay_over(table: Mapping[str, Any], changes: Mapping[tuple[str, ...], Any], kind: type[Settings]) -> dict[str, Any]:
     result: dict[str, Any] = _copied(table)
     for keys in sorted(changes, key=lambda keys: (len(keys), keys[-1] != "name")):
+        if isinstance(changes[keys], str):
+            _name_default(result, keys[:-1] if keys[-1] == "name" else keys, kind)
         _set(result, list(keys), _copied(changes[keys]), is_component=False)
     return result
+
+
+def _name_default(table: dict[str, Any], keys: tuple[str, ...], kind: type[Settings]) -> None:
+    own: Any = functools.reduce(lambda above, key: above.get(key) if isinstance(above, dict) else None, keys, table)
+    if isinstance(own, dict) and "name" not in own and (name := kind.default_name(table, keys)):
+        own["name"] = name
 
 
 def _copied(value: Any) -> Any:

@@ -4,9 +4,9 @@ import importlib
 import pkgutil
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeGuard, get_args
+from typing import Any, ClassVar, Self, TypeGuard, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -40,6 +40,23 @@ class Settings(BaseModel):
         except ValidationError as error:
             faults = dict.fromkeys(_describe(fault, cls, prefix) for fault in error.errors())
             raise EtudeError("\n".join(faults)) from None
+
+    @classmethod
+    def default_name(cls, table: Mapping[str, Any], keys: Sequence[str]) -> str | None:
+        """The component that the nameless table at `keys` stands for, given the names that `table` has above it."""
+        kind: type[Settings] = cls
+        default = None
+        for key in keys:
+            if key not in kind.model_fields:
+                return None
+            default, table = getattr(default, key, kind.model_fields[key].default), table[key]
+            if not isinstance(default, Settings):
+                return None
+            kind = type(default)
+            if isinstance(default, Component) and table.get("name", default.name) != default.name:
+                family = next(base for base in kind.__mro__ if Component in base.__bases__)
+                kind, default = cast(type[Component], family).find(str(anchor_reference(table["name"]))), None
+        return default.name if isinstance(default, Component) else None
 
     def is_changed(self, key: str) -> bool:
         """Whether a setting differs from its default. A stored recipe spells out the defaults too."""

@@ -21,7 +21,7 @@ def describe(settings: Record, rows: Sequence[Record], skipped: Sequence[str]) -
     decoding |= {key: settings[key] for key in ("samples", "seed")}
     kind = "training" if settings["split"] == "train" else "held-out"
     lines = [
-        f"model: {model['name']} ({model.get('dtype') or settings['endpoint']['model']})",
+        f"model: {model['name']} ({settings.get('endpoint', {}).get('model') or model['dtype']})",
         f"decoding: {' '.join(f'{key}={value}' for key, value in decoding.items())}",
         *["split: train"] * (settings["split"] == "train"),
         "",

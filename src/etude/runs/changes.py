@@ -48,6 +48,20 @@ def changes(stored: Mapping[str, Any], given: Settings | Mapping[str, Any], fold
     }
 
 
+def with_defaults(given: Any, stored: Any, defaults: Mapping[str, Any]) -> Any:
+    """`given`, with each setting that it leaves unset and that was stored at one of these former defaults."""
+    if not (isinstance(given, Settings | Mapping) and isinstance(stored, Mapping)):
+        return given
+    table = {key: with_defaults(value, stored.get(key), defaults) for key, value in dict(given).items()}
+    table |= {
+        key: value for key, value in defaults.items() if table.get(key, UNSET) is None and stored.get(key) == value
+    }
+    changed = {key: value for key, value in table.items() if value is not dict(given)[key]}
+    if not changed:
+        return given
+    return given.model_copy(update=changed) if isinstance(given, Settings) else table
+
+
 def _newer(stored: Any, given: Any, prefix: str = "") -> Iterator[str]:
     """The settings and whole tables that `stored` lacks and `given` has at their defaults, each ending in a dot."""
     if not (isinstance(stored, Mapping) and isinstance(given, Settings | Mapping)):

@@ -32,7 +32,11 @@ class Cell:
 
 class EvaluationFolder(Folder):
     kind: ClassVar[str] = "evaluation"
-    may_change: ClassVar[tuple[str, ...]] = tuple(f"tasks.*.{key}" for key in TASK_PACING)
+    may_change: ClassVar[tuple[str, ...]] = (
+        *("checkpoint", "lengths", "sampling.max_tokens", "block_sizes"),  # each value has cells of its own
+        *("sampler_batch", "model.device", "model.share_prompts", "endpoint.timeout", "endpoint.retries"),
+        *(f"tasks.*.{key}" for key in TASK_PACING),
+    )
 
     def attempts(self, cell: Cell) -> Log:
         step = "" if cell.step is None else f"step-{cell.step:06d}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import tomli_w
 from filelock import FileLock, Timeout
@@ -18,12 +18,16 @@ from etude.core.paths import PLACES, follow_move, places_of
 from etude.core.settings import Settings
 from etude.core.text import read_text
 from etude.runs import atomic
-from etude.runs.changes import changes
+from etude.runs.changes import changes, with_defaults
 
-FORMAT = 1
+FORMAT = 2
+FORMER_DEFAULTS: Mapping[int, Mapping[str, Any]] = {1: {"correct_at": 1.0}}
+"""By format. A folder keeps the format that it began in, and these defaults with it, so that its figures compare."""
 LOCK = ".lock"
 TASK_PACING = ("timeout", "concurrency")
 """A task's settings that say how its verifier is run, and not what it pays."""
+
+Given = TypeVar("Given", bound=Settings | Mapping[str, Any])
 
 
 class Folder:
@@ -57,6 +61,11 @@ class Folder:
             raise EtudeError(f"{self._config} is damaged: {error}") from error
         return config
 
+    def as_begun(self, settings: Given) -> Given:
+        """The settings, under the defaults of the release that began this folder."""
+        defaults = FORMER_DEFAULTS.get(self._facts().get("format", FORMAT))
+        return with_defaults(settings, self.config(), defaults) if defaults else settings
+
     def check(self, settings: Settings | Mapping[str, Any], is_final: bool = False) -> None:
         """Refuses a folder that holds anything but a beginning made with these settings. Writes nothing."""
         if not self.exists:
@@ -66,7 +75,7 @@ class Folder:
         self._read_marker()
         if not self.has_begun:
             return
-        if refused := self._refused(changes(self.config(), settings, self.path), is_final):
+        if refused := self._refused(changes(self.config(), self.as_begun(settings), self.path), is_final):
             lines = [f"  {key}: {before!r} -> {now!r}" for key, (before, now) in refused.items()]
             raise EtudeError("\n".join([f"{self.path} was begun with other settings:", *lines, self.remedy()]))
 
@@ -107,7 +116,7 @@ class Folder:
         atomic.write_text(self._config, tomli_w.dumps(settings))
 
     def mark(self, fingerprints: Mapping[str, str], **facts: Any) -> None:
-        marker = self._facts() | {"format": FORMAT, "data": {**self._fingerprints(), **fingerprints}, **facts}
+        marker = {"format": FORMAT, **self._facts(), "data": {**self._fingerprints(), **fingerprints}, **facts}
         atomic.write_text(self._marker, json.dumps(marker, indent=2) + "\n")
 
     @classmethod

@@ -183,7 +183,7 @@ class RewardedTask(Task):
                 f"reward_weights has {len(self.reward_weights)} weights, and verifier {len(self.verifiers)} entries. "
                 "Give one weight for each."
             )
-        if self.own_verifier:
+        if self.own_verifier and (self.has_functions or self.correct_at != 1):  # It pays 1 for a correct answer.
             self._refuse_changed(f"when {self.own_verifier} decides what is correct", "correct_at")
         if self.verifiers and not names:
             self._refuse_changed("when only your own functions give the reward", "partial_credit", "format_reward")

@@ -3,15 +3,20 @@
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from etude.core.paths import anchor_reference
 from etude.core.recipes import override, read_recipe
 from etude.core.records import Prompt, Row
+from etude.core.settings import flatten
 from etude.report.page import write_report
 from etude.report.summary import summarise
 from etude.runs.run import RunFolder
+from etude.tasks.named.custom import Custom
+from etude.tasks.reward_functions import Reward
+from etude.tasks.task import Task
 from etude.workflows import exporting, generation, training
 from etude.workflows.evaluation import running
 from etude.workflows.evaluation.resolving import resolve
@@ -70,7 +75,8 @@ def train(
     *,
     rows: Iterable[Row] | str | Path | None = None,
     test_rows: Iterable[Row] | str | Path | Literal[False] | None = None,
-    reward: Callable[..., Any] | str | None = None,
+    reward: Reward | str | Sequence[Reward | str] | None = None,
+    reward_weights: Sequence[float] | None = None,
     out: str | Path | None = None,
     accept_changes: bool = False,
     quiet: bool = False,
@@ -82,17 +88,21 @@ def train(
         recipe: A TOML file or a shipped recipe's name.
         rows: Training rows with a `prompt` column, or a file of them.
         test_rows: Held-out rows. By default a share of `rows` is held out, and with `False` none.
-        reward: A function of `(completion, row)`, one written for TRL, or a built-in verifier's name.
+        reward: A function of `(completion, row)`, one written for TRL, or a built-in verifier's name; or a list.
+        reward_weights: A weight for each entry of `reward`. By default all are 1.
         out: The run's folder. By default a new one under `runs/`.
         accept_changes: Resume although your code or `optimizer.lr` has changed. The run records the change.
         quiet: Show no progress.
         settings: Any of a recipe's keys, such as `model="…"`, `steps=20` or `sampling={"max_tokens": 64}`.
     """
-    table = override(read_recipe(recipe) if recipe else {}, settings)
-    given = {"task.train": rows, "task.test": test_rows, "task.verifier": reward}
-    if task := {key: value for key, value in given.items() if value is not None}:
-        is_custom = reward is not None or "task" not in table
-        table = override({"task": {}, **table}, {"task.name": "custom"} | task if is_custom else task)
+    table = read_recipe(recipe, Recipe) if recipe else {}
+    is_named_here = any(flatten(settings).get(key) for key in ("task", "task.name"))
+    if rows is not None and reward is not None and not is_named_here and not _takes_any_rows(table.get("task", {})):
+        del table["task"]  # its settings are for the rows and the verifier that these replace
+    table = override(table, settings, Recipe)
+    given = {"train": rows, "test": test_rows, "verifier": reward, "reward_weights": reward_weights}
+    if own := {key: value for key, value in given.items() if value is not None}:
+        table["task"] = _task_with(table.get("task", {}), own)
     resolved = Recipe.resolve(table)
     out = out or _new_folder(RUNS, resolved.model.device)
     training.train(resolved, RunFolder(out, accept_changes), quiet)
@@ -135,6 +145,17 @@ def generate(
         checkpoint: Of a run: `latest`, `best` or a step.
     """
     return generation.generate(model, prompt, settings, raw=raw, checkpoint=checkpoint).text
+
+
+def _task_with(task: Any, own: Mapping[str, Any]) -> Any:
+    if isinstance(task, Task):
+        return type(task).parse({key: getattr(task, key) for key in task.model_fields_set} | dict(own), "task.")
+    return {"name": "custom", **task, **own} if isinstance(task, Mapping) else {"name": task, **own}
+
+
+def _takes_any_rows(task: Any) -> bool:
+    name = task.get("name", "custom") if isinstance(task, Mapping) else task
+    return issubclass(Task.find(str(anchor_reference(name))), Custom)
 
 
 def _new_folder(parent: Path, device: str) -> Path:

@@ -114,7 +114,7 @@ class Recipe(Settings):
     def resolve(cls, table: Mapping[str, Any], prefix: str = "") -> Self:
         """`parse`, with the defaults that follow from other settings."""
         recipe = cls.parse({**table, "stages": None}, prefix)
-        stages = {name: cls.resolve(own, f"stages.{name}.") for name, own in stage_tables(table).items()}
+        stages = {name: cls.resolve(own, f"stages.{name}.") for name, own in stage_tables(table, cls).items()}
         for name, stage in stages.items():
             if any(getattr(stage.model, key) != getattr(recipe.model, key) for key in _ORIGIN):
                 raise EtudeError(f"stages.{name} names a model of its own, but one model passes through every stage.")

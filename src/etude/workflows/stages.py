@@ -7,11 +7,11 @@ from typing import Any
 from etude.core.decoding import TRUNCATION_KEYS, Decoding
 from etude.core.errors import EtudeError
 from etude.core.recipes import override
-from etude.core.settings import flatten
+from etude.core.settings import Settings, flatten
 from etude.objectives.objective import Objective
 
 
-def stage_tables(table: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def stage_tables(table: Mapping[str, Any], kind: type[Settings]) -> dict[str, dict[str, Any]]:
     """The whole table of each of `table`'s earlier stages, in order."""
     shared, stages = {key: value for key, value in table.items() if key != "stages"}, table.get("stages") or {}
     if not isinstance(stages, Mapping):
@@ -25,7 +25,7 @@ def stage_tables(table: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         # Were it inherited, giving the run more steps would change a stage that has finished.
         if not isinstance(changes, Mapping) or "steps" not in changes or changes.get("stages"):
             raise EtudeError(f"stages.{name} must be a table that sets its own steps, and has no stages of its own.")
-        whole, own = override(shared, changes), flatten(changes)
+        whole, own = override(shared, changes, kind), flatten(changes)
         if Objective.parse(whole.get("objective", "grpo"), f"stages.{name}.objective.").supervised:
             unsampled = {"group_size": 1, "sampling.temperature": 1.0}
             unsampled |= {f"sampling.{key}": getattr(Decoding(), key) for key in TRUNCATION_KEYS}

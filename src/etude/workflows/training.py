@@ -100,6 +100,7 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
         )
     with ExitStack() as stack:
         world.lead(lambda: stack.enter_context(run.claim(recipe)))
+        recipe = run.as_begun(recipe)
         problems, held_out = _load_problems(recipe, display)
         coordinator = recipe.curriculum.start(problems, recipe.seed, recipe.group_size)
         data = {TRAINING_ROWS: fingerprint(problems), "the held-out rows": fingerprint(held_out)}

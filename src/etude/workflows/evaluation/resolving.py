@@ -34,7 +34,7 @@ def resolve(
     model: str | Path, config: str | Path | None, changes: Mapping[str, Any]
 ) -> tuple[EvaluationSettings, Subject]:
     """Lays the changes over the file's settings, and both over what a run says of its own model and task."""
-    table = _merged(read_recipe(config) if config else {}, changes)
+    table = _merged(read_recipe(config, EvaluationSettings) if config else {}, changes)
     given = flatten(table)
     if "model.name" in given or "model" in given:
         raise EtudeError("The model is the first argument, so model.name would do nothing. Remove it.")
@@ -78,7 +78,7 @@ def _merged(table: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     if "tasks" in changes:
         chosen = _by_label(changes.pop("tasks"))
         before = {label: before.get(label) or task if task == {} else task for label, task in chosen.items()}
-    return override({**table, "tasks": before}, changes)
+    return override({**table, "tasks": before}, changes, EvaluationSettings)
 
 
 def _by_label(tasks: Any) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from etude.core.errors import EtudeError
-from etude.core.settings import flatten
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.identity import model_fingerprint
 from etude.report.accuracy import accuracy_by_cell
@@ -60,11 +59,13 @@ def carry_out(
 ) -> Results:
     """Without `out`, the folder is named after all that shapes the attempts, so only the same evaluation finds it."""
     world = join_world(settings.model.device)
-    display, tasks = Display(quiet or not world.is_leader), settings.labelled_tasks()
-    fixed = _fixed_settings(settings) | {"tasks": {label: task.to_table() for label, task in tasks.items()}}
+    display, are_several = Display(quiet or not world.is_leader), bool(settings.tasks)
+    settings = _spelt_out(settings)
     if out:
-        world.lead(lambda: EvaluationFolder(out).check(fixed))
-    exams = suite.load(tasks, settings.split, settings.problems, bool(settings.tasks), display)
+        world.lead(lambda: EvaluationFolder(out).check(settings))
+        settings = EvaluationFolder(out).as_begun(settings)
+    tasks, fixed = settings.tasks, _fixed(settings.to_table())
+    exams = suite.load(tasks, settings.split, settings.problems, are_several, display)
     leaks = _leaks(subject, exams, display) if settings.split == "test" else None
     fingerprints = {f"the rows of {label}": fingerprint(exam.split) for label, exam in exams.items()}
     fingerprints |= world.lead(lambda: code_digests([tasks, settings.blocks]))
@@ -74,7 +75,7 @@ def carry_out(
     fingerprints |= {"the weights" + ("" if step is None else f" of step {step}"): own for step, own in weights.items()}
 
     with ExitStack() as stack:
-        world.lead(lambda: stack.enter_context(folder.claim(fixed)))
+        world.lead(lambda: stack.enter_context(folder.claim(settings)))
         stack.enter_context(display)
         world.lead(lambda: folder.check_data(fingerprints))
         display.note(f"Attempts are kept in {folder.path}")
@@ -93,26 +94,29 @@ def carry_out(
     return results
 
 
-def _fixed_settings(settings: EvaluationSettings) -> Record:
+def _spelt_out(settings: EvaluationSettings) -> EvaluationSettings:
+    """With each task under its label and its rows found, and with the precision that `auto` stands for here."""
+    model = settings.model
+    if not settings.endpoint:
+        dtype = choose_dtype(model.dtype, choose_device(model.device))
+        model = model.model_copy(update={"dtype": str(dtype).removeprefix("torch.")})
+    return settings.model_copy(update={"model": model, "task": None, "tasks": settings.labelled_tasks(), "data": None})
+
+
+def _fixed(table: Record, prefix: str = "") -> Record:
     """What all of a folder's attempts share. It leaves out what varies by cell, and what only changes the speed."""
-    table = settings.to_table()
-    dtype = choose_dtype(settings.model.dtype, choose_device(settings.model.device))
-    table["model"]["dtype"] = str(dtype).removeprefix("torch.")
-    if settings.endpoint:
-        del table["model"]["dtype"], table["endpoint"]["timeout"], table["endpoint"]["retries"]
-    del table["model"]["device"], table["model"]["share_prompts"], table["sampling"]["max_tokens"]
-    if not settings.sampling.min_p:  # folders from before the setting existed lack it, and keep their names
-        del table["sampling"]["min_p"]
-    free = ("checkpoint", "lengths", "block_sizes", "task", "tasks", "data", "sampler_batch")
-    return {key: value for key, value in table.items() if key not in free}
+    return {
+        key: _fixed(value, f"{prefix}{key}.") if isinstance(value, dict) else value
+        for key, value in table.items()
+        if not EvaluationFolder.is_free(prefix + key)
+    }
 
 
 def _default_folder(fixed: Record, *fingerprints: object) -> Path:
     labels = list(fixed["tasks"])
-    shaping = {key: value for key, value in flatten(fixed).items() if not EvaluationFolder.is_free(key)}
     words = f"{Path(fixed['model']['name']).name[:60]}-{labels[0] if len(labels) == 1 else f'{len(labels)}-tasks'}"
     name = re.sub(r"[^\w.-]", "_", words)
-    return EVALS / f"{name}-{digest((shaping, fingerprints)) >> 32:08x}"
+    return EVALS / f"{name}-{digest((fixed, fingerprints)) >> 32:08x}"
 
 
 def _leaks(subject: Subject, exams: Mapping[str, Exam], display: Display) -> dict[str, Counter[str]] | None:

@@ -65,11 +65,13 @@ def shipped_sweeps() -> list[str]:
 
 def read_grid(sweep: str | Path, overrides: Mapping[str, Any]) -> Grid:
     """A cell's settings are the file's, then each axis's in turn, then the overrides."""
-    base = read_recipe(_find(sweep))
+    from etude.workflows.recipe import Recipe  # imports torch, which a worker must not before it has its device
+
+    base = read_recipe(_find(sweep), Recipe)
     axes = _axes({"grid": base.pop("grid", False)}, overrides)
     last = _without(overrides, "grid", "slurm")
     # Naming a component drops its settings. So names come first: those of the overrides, then those of the axes.
-    base = override(base, _without(overrides, "grid"))
+    base = override(base, _without(overrides, "grid"), Recipe)
     in_turn = sorted(axes, key=lambda axis: _setting(axis).count("."))
     if not isinstance(slurm := base.pop("slurm", {}), dict):
         raise EtudeError('slurm is a table of sbatch\'s options, such as slurm.partition="gpu".')
@@ -87,7 +89,7 @@ def read_grid(sweep: str | Path, overrides: Mapping[str, Any]) -> Grid:
     for choice in itertools.product(*axes.values()):
         settings, labels = base, dict(zip(axes, choice, strict=True))
         for changes in (*(axes[axis][labels[axis]] for axis in in_turn), last):
-            settings = override(settings, changes)
+            settings = override(settings, changes)  # a table without a name holds for every component on an axis
         code = code_of(tuple(references_in(settings)))
         jobs.append(Job(GridCell(_name(labels), labels, settings_digest({**settings, **code})), settings, code))
     [(name, copies)] = Counter(job.cell.name.casefold() for job in jobs).most_common(1)
