@@ -8,6 +8,7 @@ from etude.core.environment import Call, Environment, Limits, Observation, Reply
 from etude.core.records import Verdict
 from etude.models.codec import TokenizerCodec
 from etude.models.settings import InferenceSettings
+from etude.tasks.standard import BUILTINS, Case
 from tests.episodes import scripted
 
 
@@ -46,6 +47,11 @@ def test_a_reply_starts_in_reasoning_only_where_the_template_opened_it(cue, is_o
 @pytest.mark.parametrize(("prompt", "is_open"), [("Assistant: <think>\n", True), ("Use <think>. Assistant:", False)])
 def test_a_prompt_without_a_template_can_open_the_reasoning(prompt, is_open):
     assert heard(["7"], prompt, chat=False, describe_tools=False).starts_in_reasoning == is_open
+
+
+@pytest.mark.parametrize(("reply", "answer"), [("\\boxed{7}, but", None), ("8?</think>\\boxed{7}", "7")])
+def test_a_draft_in_reasoning_that_the_template_opened_is_no_answer(reply, answer):
+    assert BUILTINS["math"].answer(heard([reply], cue="<think>\n"), Case("7", "", {})) == answer
 
 
 def test_tags_that_the_tokenizer_marks_special_are_kept():

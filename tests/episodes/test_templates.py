@@ -66,10 +66,10 @@ def test_every_template_that_trl_ships(name):
 
     # A prompt with calls and results in it loses neither, and one that ends in a begun reply is left open.
     history = [QUESTION, echo("asked").message(), {"role": "tool", "content": "told"}, Reply("So,").message()]
-    opening = tokenizer.decode(Dialect(codec).opening([*history, QUESTION, Reply("It is").message()]))
+    opening = tokenizer.decode(Dialect(codec).opening([*history, QUESTION, Reply("It is:\n").message()]))
     assert "asked" in opening
     assert "told" in opening
-    assert opening.endswith("It is")
+    assert opening.endswith("It is:\n")
 
 
 @pytest.mark.parametrize(

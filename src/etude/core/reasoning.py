@@ -7,6 +7,7 @@ TAGS = {
     "<seed:think>": "</seed:think>",  # Seed-OSS
     "[THINK]": "[/THINK]",  # Mistral
     "<|START_THINKING|>": "<|END_THINKING|>",  # Command A
+    "<|channel|>analysis": "<|channel|>final<|message|>",  # gpt-oss
     "<|channel>thought": "<channel|>",  # Gemma 4
 }
 START = re.compile("|".join(map(re.escape, TAGS)))

@@ -54,7 +54,8 @@ class ChatTemplate:
             return self._render(messages, tools, add_generation_prompt=True)
         begun = messages[-1]["content"]
         if begun and not reasoning.unclosed(begun):
-            return self._render(messages, tools, continue_final_message=True)
+            text = self._render(messages, tools, continue_final_message=True)
+            return text.rstrip() + str(begun)[len(begun.rstrip()) :]  # some templates trim a message
         # Templates close or drop a message's reasoning, so one that is under way follows the cue instead.
         text = self._render(messages[:-1], tools, add_generation_prompt=True)
         return (text.removesuffix(reasoning.unclosed(self.cue)) if begun else text) + str(begun)

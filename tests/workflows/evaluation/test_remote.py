@@ -39,7 +39,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.seen.append((self.path, self.headers["Authorization"], request))
-        completion = {"choices": [{"message": shopper(request)}], "usage": {"completion_tokens": 5}}
+        completion = {"choices": [{"message": self.server.reply(request)}], "usage": {"completion_tokens": 5}}
         self.answer(*self.server.fault(request) or (200, completion))
 
     def answer(self, status, body):
@@ -58,6 +58,7 @@ def server(monkeypatch, tmp_path):
     monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 64)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as made:
         made.models, made.seen, made.fault = ["shopper"], [], lambda request: None
+        made.reply = shopper
         made.address = f"http://127.0.0.1:{made.server_port}"
         threading.Thread(target=made.serve_forever, args=(0.01,)).start()
         yield made
@@ -135,3 +136,26 @@ def test_what_cannot_work_is_refused_before_any_attempt(server, settings, messag
     with pytest.raises(EtudeError, match=message):
         evaluate(server, **settings)
     assert not server.seen
+
+
+def test_a_chat_is_sent_in_openais_form_with_its_tools_and_a_begun_reply_is_continued(server):
+    tool = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}
+    prompt = [
+        {"role": "user", "content": [{"type": "text", "text": "2 + 2?"}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": {"a": 2}}}]},
+        {"role": "tool", "content": "4"},
+        {"role": "assistant", "content": "\\boxed{"},
+    ]
+    server.reply = lambda request: {"content": "4}"}
+    task = {"name": "custom", "test": [{"prompt": prompt, "tools": [tool], "answer": "4"}]}
+    [attempt] = evaluate(server, task=task).attempts()
+    [(*_, request)] = server.seen
+    [call] = request["messages"][1]["tool_calls"]
+    assert (call["function"]["arguments"], request["messages"][2]["tool_call_id"]) == ('{"a": 2}', call["id"])
+    assert (request["tools"], request["continue_final_message"]) == ([tool], True)
+    assert (attempt["completion"], attempt["correct"]) == ("\\boxed{4}", True)
+
+
+def test_a_call_that_the_server_read_in_unfinished_reasoning_does_not_run(server):
+    server.reply = lambda request: {**shopper(request), "content": "<think>Perhaps"}
+    assert {len(attempt["transcript"]) for attempt in evaluate(server).attempts()} == {1}

@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from etude.core import reasoning
 from etude.core.records import Completion
 
 MAX_COMPLETION = 2_000_000
@@ -19,13 +20,6 @@ MAX_ANSWER = 10_000
 PYTHON = ("python", "python3", "py", "py3")
 
 _SPECIAL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581.-]{1,40}[|\uff5c]>|<(?:/s|eos|pad|end_of_turn)>")
-# How models mark their own thinking: most of them, Seed-OSS, Magistral, Command A, gpt-oss and Gemma 4.
-_THINKING_START = re.compile(
-    r"<think>|<seed:think>|\[THINK\]|<\|START_THINKING\|>|<\|channel\|>analysis|<\|channel>thought"
-)
-_THINKING_END = re.compile(
-    r"</think>|</seed:think>|\[/THINK\]|<\|END_THINKING\|>|<\|channel\|>final<\|message\|>|<channel\|>"
-)
 _BRACE = re.compile(r"\\(?:boxed|fbox) {0,3}\{|\\.|[{}]")
 _FENCE = re.compile(r"(?<!`)`{3,}+[ \t]*+([\w+#-]*+)(?:[ \t]*+\r?\n)?")
 _FENCE_END = re.compile(r"^[ \t]*+`{3,}+|(?<!`)`{3,}+(?=[ \t.]*+\r?$)", re.MULTILINE)
@@ -60,8 +54,8 @@ def final_reply(completion: str) -> str:
     completion = Completion.of(completion)
     if len(completion) > MAX_COMPLETION:
         return ""
-    *thoughts, text = _THINKING_END.split(completion)
-    if _THINKING_START.search(text) or (completion.starts_in_reasoning and not thoughts):
+    *thoughts, text = reasoning.END.split(completion)
+    if reasoning.START.search(text) or (completion.starts_in_reasoning and not thoughts):
         return ""
     return _outside_reasoning(_SPECIAL_TOKEN.sub("", text), completion.ended)
 
