@@ -14,7 +14,8 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     with reading(name):
         tokenizer: Any
         if read_json(name, "tokenizer_config.json").get("tokenizer_class") == "DreamTokenizer":
-            tokenizer = Qwen2Tokenizer.from_pretrained(repository, revision=revision)  # Dream's class is a copy of it
+            # Dream's class is a copy of it.
+            tokenizer = Qwen2Tokenizer.from_pretrained(repository, revision=revision or "main")
         else:
             # A blank configuration keeps transformers from looking for the model's own class.
             config = PreTrainedConfig() if is_diffusion(read_json(name, "config.json")) else None
