@@ -62,15 +62,15 @@ class Script:
         self.kept.discard(episode)
 
 
-def dialogue(dialect, sampler, first):
-    return Dialogue(dialect, sampler, first, lambda tokens: (dialect.codec.decode(tokens), tokens))
+def dialogue(dialect, sampler, first, prompt=""):
+    return Dialogue(dialect, sampler, first, lambda tokens: (dialect.codec.decode(tokens), tokens), prompt)
 
 
 async def episode(environment, replies, prompt="Go.", *, using=None, arena=None):
     dialect = Dialect(using or codec(), environment)
     first = Request(dialect.opening(prompt), Decoding(), 0)
     script = Script(dialect, replies)
-    rollout = await (arena or Arena()).play(environment, dialogue(dialect, script, first))
+    rollout = await (arena or Arena()).play(environment, dialogue(dialect, script, first, prompt))
     assert script.kept <= {None}
     return rollout
 

@@ -81,6 +81,7 @@ class Transcript:
     """All that followed the prompt."""
     artefacts: Mapping[str, str]
     tools: Mapping[str, ToolUse] = field(default_factory=dict)
+    prompt_suffix: str = ""
 
 
 class Limits(Settings):
@@ -125,6 +126,10 @@ class Environment(ABC):
     async def __aexit__(self, *exception: object) -> None:
         return None
 
+    def prompt_suffix(self) -> str:
+        """Text for the end of the prompt's last message, such as a first observation. Asked for after entering."""
+        return ""
+
     async def call(self, call: Call) -> Observation:
         """Runs a `Tool` among `tools`. The name has been checked and the arguments have not."""
         raise NotImplementedError(f"{type(self).__name__} offers tools, so it must define `call`.")
@@ -136,6 +141,10 @@ class Environment(ABC):
     @abstractmethod
     async def grade(self, text: str, tokens: Tokens) -> Verdict:
         """Judges the episode, however it ended. `text` and `tokens` are the last reply."""
+
+    def for_rewards(self) -> object:
+        """What reward functions get in `environments`. With None they get none, and may run in other processes."""
+        return None if type(self).__module__.startswith("etude.") else self
 
     def artefacts(self) -> Mapping[str, str]:
         """What to store with the attempt, such as `{"patch": diff}`. Asked for after the environment is left."""

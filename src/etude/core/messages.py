@@ -10,6 +10,7 @@ import numpy as np
 
 from etude.core.cells import structured
 from etude.core.environment import Message, Tool
+from etude.core.records import Prompt
 from etude.core.values import read_json
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
@@ -29,6 +30,16 @@ def normalised(given: object) -> Message:
     elif "content" not in message:
         raise ValueError(f"a message has neither content nor tool calls: {given!r:.80}.")
     return {**message, "content": _text(message.get("content", ""))}
+
+
+def with_suffix(prompt: Prompt, suffix: str) -> str | list[dict[str, Any]]:
+    """A copy of the prompt, with `suffix` at the end of its last message."""
+    if isinstance(prompt, str):
+        return prompt + suffix
+    messages = [dict(message) for message in prompt]
+    if suffix:
+        messages[-1]["content"] += suffix
+    return messages
 
 
 def paired(messages: Sequence[Message]) -> list[Message]:

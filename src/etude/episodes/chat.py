@@ -76,6 +76,9 @@ class _Chat:
         self._texts: list[str] = []
         self._tokens = 0
 
+    def extend_prompt(self, suffix: str) -> None:
+        self._messages[-1] = {**self._messages[-1], "content": self._messages[-1]["content"] + suffix}
+
     async def speak(self, observations: Sequence[Message]) -> Speech | None:
         if self._call_ids:
             results = zip(self._call_ids, observations, strict=True)

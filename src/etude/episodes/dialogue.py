@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from etude.core.environment import Call, Environment, Message, Reply
 from etude.core.errors import EtudeError
+from etude.core.messages import with_suffix
 from etude.core.protocols import Codec, Request, Sampler
 from etude.core.randomness import derive_seed
 from etude.core.records import Completion, Finish, Prompt, Rollout, Tokens, Verdict
@@ -14,7 +15,7 @@ from etude.core.supports import Supports
 from etude.episodes.tool_formats import FORMATS, Plain, ResponseTemplate, ToolFormat, WrittenFormat, reply_of
 from etude.episodes.turns import Speech, clipped
 from etude.tasks.functions import Tools
-from etude.tasks.prompts import messages_of
+from etude.tasks.prompts import begun_reply, messages_of
 
 
 class Dialect:
@@ -107,10 +108,11 @@ class Dialogue:
         sampler: Sampler,
         first: Request,
         answer: Callable[[Tokens], tuple[str, Tokens]],
-        begun: str = "",
+        prompt: Prompt = "",
     ) -> None:
-        """`answer` gives what the environment is shown of a reply's ids. The prompt holds `begun` of the first."""
-        self._dialect, self._sampler, self._answer, self._begun = dialect, sampler, answer, begun
+        """`answer` gives what the environment is shown of a reply's ids. `first` holds the ids of `prompt`."""
+        self._dialect, self._sampler, self._answer = dialect, sampler, answer
+        self._prompt, self._begun = prompt, begun_reply(prompt)
         self._first = replace(first, episode=first.seed) if dialect.limits else first
         self._seeds = itertools.chain([first.seed], (derive_seed(first.seed, "turn", n) for n in itertools.count(1)))
         self._calls: Sequence[Call] = ()
@@ -121,6 +123,10 @@ class Dialogue:
         self._versions: list[int] = []
         self._passes = 0
         self._extras: dict[type, object] = {}
+
+    def extend_prompt(self, suffix: str) -> None:
+        prompt = with_suffix(self._prompt, suffix)
+        self._first, self._begun = replace(self._first, prompt=self._dialect.opening(prompt)), begun_reply(prompt)
 
     async def speak(self, observations: Sequence[Message]) -> Speech | None:
         dialect, tokens = self._dialect, self._tokens

@@ -114,10 +114,10 @@ class Episodes:
         return rollouts
 
     async def _play(self, problem: Problem, dialect: Dialect, request: Request) -> Rollout:
-        dialogue = Dialogue(dialect, self.sampler, request, self.planner.answer, begun_reply(problem.prompt))
+        dialogue = Dialogue(dialect, self.sampler, request, self.planner.answer, problem.prompt)
         rollout = await self.arena.play(self.task.environment(problem), dialogue)
         if limits := dialect.limits:
-            rollout.budget = min(limits.turns * request.decoding.max_tokens, self.codec.context - len(request.prompt))
+            rollout.budget = min(limits.turns * request.decoding.max_tokens, self.codec.context - len(rollout.prompt))
         return rollout
 
     async def _judge(self, problem: Problem, prompt: Tokens, state: TrainerState, tokens: Tokens) -> Verdict:

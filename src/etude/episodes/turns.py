@@ -34,6 +34,9 @@ class Speech:
 class Speaker(Protocol):
     """The policy's side of one episode. It remembers the conversation."""
 
+    def extend_prompt(self, suffix: str) -> None:
+        """Adds to the prompt's last message, before the first reply."""
+
     async def speak(self, observations: Sequence[Message]) -> Speech | None:
         """The reply to these, or None if they leave no room for one."""
 
@@ -65,11 +68,18 @@ class Arena:
                 episode.artefacts["crash"] = verdict.error
                 rollout.finish, verdict = Finish.CRASHED, Verdict.of(False)
             rollout.verdict = replace(verdict, metrics={**verdict.metrics, "turns": len(episode.steps)})
-            rollout.extras[Transcript] = Transcript(episode.messages, episode.artefacts, episode.tool_uses)
+            rollout.extras[Transcript] = Transcript(episode.messages, episode.artefacts, episode.uses, episode.suffix)
         if rollout.judged and rollout.finish not in (Finish.TIMEOUT, Finish.CRASHED):
             tokens, messages = (rollout.tokens, episode.messages) if limits else (episode.last.tokens, ())
-            result = EpisodeResult(episode.last.text, tokens, rollout.verdict, messages, environment.has_answer)
-            rollout.extras[EpisodeResult] = result
+            rollout.extras[EpisodeResult] = EpisodeResult(
+                episode.last.text,
+                tokens,
+                rollout.verdict,
+                messages,
+                environment.has_answer,
+                environment.for_rewards(),
+                episode.suffix,
+            )
         return rollout
 
 
@@ -89,7 +99,8 @@ class _Episode:
     def __init__(self, environment: Environment, speaker: Speaker, limits: Limits, watch: ToolWatch) -> None:
         self._environment, self._speaker, self._limits = environment, speaker, limits
         self._tools, self._watch = Tools(environment), watch
-        self.tool_uses: dict[str, ToolUse] = {}
+        self.uses: dict[str, ToolUse] = {}
+        self.suffix = ""
         self.last = Speech("", Reply(""), Finish.STOP)
         self.steps: list[tuple[Call | str, Observation]] = []
         self.messages: list[Message] = []
@@ -130,6 +141,9 @@ class _Episode:
 
     async def _converse(self, await_round: Callable[[], Awaitable[None]] | None) -> Finish:
         told: list[Message] = []
+        self.suffix = self._environment.prompt_suffix()
+        if self.suffix:
+            self._speaker.extend_prompt(self.suffix)
         while True:
             if await_round:
                 await await_round()
@@ -169,7 +183,7 @@ class _Episode:
         return self._checked(observation)
 
     async def _call(self, tool: Tool, call: Call) -> Observation:
-        use = self.tool_uses.setdefault(tool.name, ToolUse())
+        use = self.uses.setdefault(tool.name, ToolUse())
         use.calls += 1
         use.failures += 1  # until it has worked, so that a call that hangs or crashes counts too
         observation = self._checked(await self._tools.call(call, self._limits.seconds))

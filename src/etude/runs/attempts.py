@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from etude.core.blocks import Denoising
 from etude.core.environment import Transcript
 from etude.core.errors import EtudeError
+from etude.core.messages import with_suffix
 from etude.core.protocols import Codec
 from etude.core.records import Finish, Group, Problem, Rollout, Success, Tokens, Verdict
 from etude.core.views import MASK
@@ -42,12 +43,13 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec
         record["denoising"] = {key: getattr(trace, key) for key in _TRACED}
     if problem.confidential:
         return record
-    prompt = problem.prompt if isinstance(problem.prompt, str) else [dict(message) for message in problem.prompt]
+    episode = rollout.extras.get(Transcript)
+    prompt = with_suffix(problem.prompt, episode.prompt_suffix if episode else "")
     if rollout.finish is Finish.PROMPT_TOO_LONG:  # it may have millions of characters
         whole = prompt if isinstance(prompt, str) else "\n\n".join(str(message["content"]) for message in prompt)
         prompt = prompt if len(whole) <= _MOST_OF_A_LONG_PROMPT else f"{whole[:_MOST_OF_A_LONG_PROMPT]} [...]"
     record |= {"prompt": prompt, "completion": rollout.text, "tokens": rollout.tokens}
-    if episode := rollout.extras.get(Transcript):
+    if episode:
         record |= {"transcript": list(episode.messages), "artefacts": dict(episode.artefacts)}
     if trace and codec and rollout.passes:
         record["denoising"] |= _replay(trace, codec)

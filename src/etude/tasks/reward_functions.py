@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.errors import EtudeError
+from etude.core.messages import with_suffix
 from etude.core.records import Prompt, Row, Verdict
 from etude.core.references import load_object
 from etude.core.threads import Slots, main_thread, on_own_thread
@@ -157,7 +158,7 @@ def _trl_call(prompt: Prompt, row: Row, results: Sequence[EpisodeResult], state:
 
     keywords: dict[str, Any] = {column: [value] * len(results) for column, value in row.items()}
     keywords |= {
-        "prompts": [prompt if isinstance(prompt, str) else [dict(message) for message in prompt] for _ in results],
+        "prompts": [with_suffix(prompt, result.prompt_suffix) for result in results],
         "completions": [completion(result) for result in results],
         "completion_ids": [list(result.tokens) for result in results],
         "trainer_state": state,
@@ -184,13 +185,13 @@ def _start(function: Reward, call: _Call) -> list[Score] | Callable[[], Awaitabl
         try:
             return _read(await returned, call, metrics)
         except (Exception, SystemExit) as error:
-            return call.broken(_describe(error))
+            return call.broken(describe_error(error))
 
     try:
         returned = function(*call.arguments, **keywords)
         return finish if inspect.isawaitable(returned) else _read(returned, call, metrics)
     except (Exception, SystemExit) as error:
-        return call.broken(_describe(error))
+        return call.broken(describe_error(error))
 
 
 async def _finish(finish: Callable[[], Any], seconds: float | None) -> list[Score]:
@@ -214,7 +215,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     if isinstance(error, EtudeError):
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -229,10 +230,10 @@ def _read(returned: Any, call: _Call, metrics: Mapping[str, float]) -> list[Scor
             f"The verifier returned {returned!r:.80} for a list of {call.count}. It must return one reward for each."
         )
     logged = {name: value for name, value in metrics.items() if math.isfinite(value)}
-    return [Score(_value(value), logged) for value in values]
+    return [Score(as_reward(value), logged) for value in values]
 
 
-def _value(value: Any) -> bool | float | Verdict | None:
+def as_reward(value: Any) -> bool | float | Verdict | None:
     if isinstance(value, Verdict):
         metrics = {name: _finite(figure) for name, figure in value.metrics.items()}
         return Verdict(bool(value.correct), _finite(value.score), metrics, value.error)

@@ -6,13 +6,13 @@ import inspect
 import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Protocol, Self
 
 from pydantic import BeforeValidator, PlainValidator, PositiveFloat, PositiveInt, model_validator
 
 from etude.core.paths import anchor_reference
-from etude.core.records import Problem, Prompt, Success, Tokens, Verdict
+from etude.core.records import Problem, Prompt, Row, Success, Tokens, Verdict
 from etude.core.threads import run_blocking
 from etude.tasks.problems import domain_of
 from etude.tasks.reward_functions import Reward, RewardFunction, Score
@@ -32,6 +32,17 @@ def _as_verifiers(given: Any) -> Any:
 
 
 Verifiers = Annotated[str | Reward | tuple[str | Reward, ...] | None, PlainValidator(_as_verifiers)]
+
+
+class Term(Protocol):
+    """One of a task's rewards."""
+
+    @property
+    def takes_groups(self) -> bool: ...
+
+    async def __call__(
+        self, prompt: Prompt, row: Row, results: Sequence[EpisodeResult], state: TrainerState
+    ) -> list[Score]: ...
 
 
 class RewardedTask(Task):
@@ -64,6 +75,10 @@ class RewardedTask(Task):
 
     def prompt_for_rewards(self, problem: Problem) -> Prompt:
         return problem.prompt
+
+    def added_rewards(self) -> Mapping[str, Term]:
+        """Rewards of weight 1 that count beside those of `verifier`, by name."""
+        return {}
 
     # What the base provides.
 
@@ -100,13 +115,13 @@ class RewardedTask(Task):
     @property
     def _awaits_group(self) -> bool:
         """A subclass that defines `verify` has the last word on each completion, and calls the functions from there."""
-        return self.has_functions and type(self).verify is RewardedTask.verify
+        return any(self._terms.values()) and type(self).verify is RewardedTask.verify
 
     def _own_verdict(self, problem: Problem, completion: str) -> Verdict:
         return guarded(self.verify_own, problem, completion) if self.own_verifier else Verdict.of(False)
 
     async def _apply(self, problem: Problem, results: Sequence[EpisodeResult], state: TrainerState) -> list[Verdict]:
-        async def scores(function: RewardFunction | None) -> list[Score]:
+        async def scores(function: Term | None) -> list[Score]:
             if function is None:
                 return [Score(result.verdict) for result in results]
             return await function(self.prompt_for_rewards(problem), problem.row, results, state)
@@ -116,7 +131,7 @@ class RewardedTask(Task):
 
     def _combine(self, own: Verdict, scores: Sequence[Score]) -> Verdict:
         """As in TRL, a function that gives None adds nothing, and a completion that all give None is left out."""
-        weights = self.reward_weights or [1.0] * len(scores)
+        weights = [*(self.reward_weights or ()), *[1.0] * len(scores)][: len(scores)]
         terms = [
             (score.value, weight) for score, weight in zip(scores, weights, strict=True) if score.value is not None
         ]
@@ -154,13 +169,16 @@ class RewardedTask(Task):
         return False, Success.UNKNOWN
 
     @functools.cached_property
-    def _terms(self) -> dict[str, RewardFunction | None]:
+    def _terms(self) -> dict[str, Term | None]:
         """By the name under which each is logged. None stands for the task's own verifier."""
-        terms: dict[str, RewardFunction | None] = {}
+        terms: dict[str, Term | None] = {}
         seen = Counter[str]()
+        named: list[tuple[str, Term | None]] = []
         for entry in self.verifiers:
-            function = RewardFunction(entry, self.timeout, self.concurrency) if is_function(entry) else None
-            base = name = function.name if function else str(entry)
+            own = RewardFunction(entry, self.timeout, self.concurrency) if is_function(entry) else None
+            named.append((own.name if own else str(entry), own))
+        for base, function in (*named, *self.added_rewards().items()):
+            name = base
             while name in terms:
                 seen[base] += 1
                 name = f"{base}_{seen[base] + 1}"
@@ -168,7 +186,17 @@ class RewardedTask(Task):
         return terms
 
     @model_validator(mode="after")
-    def _check_rewards(self) -> Self:
+    def _validate_rewards(self) -> Self:
+        if not self._needs_code_for_rewards:
+            self._check_rewards()
+        return self
+
+    @property
+    def _needs_code_for_rewards(self) -> bool:
+        """Whether only the user's code can tell `own_verifier`. Reading a recipe runs none, so `check` must ask."""
+        return False
+
+    def _check_rewards(self) -> None:
         names = [entry for entry in self.verifiers if not is_function(entry)]
         if stranger := next((name for name in names if name != self.own_verifier), None):
             raise ValueError(
@@ -187,7 +215,6 @@ class RewardedTask(Task):
             self._refuse_changed(f"when {self.own_verifier} decides what is correct", "correct_at")
         if self.verifiers and not names:
             self._refuse_changed("when only your own functions give the reward", "partial_credit", "format_reward")
-        return self
 
     def _describe_own(self, stranger: str) -> str:
         return f"'{self.own_verifier}', which stands for the task's own."

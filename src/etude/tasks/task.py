@@ -25,6 +25,8 @@ class EpisodeResult:
     has_answer: bool = True
     environment: object | None = None
     """The user's own object, for functions that take TRL's `environments`."""
+    prompt_suffix: str = ""
+    """What the environment added to the prompt."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -171,6 +171,9 @@ def test_a_reward_for_trl_sees_calls_and_results_and_one_for_a_reply_sees_only_a
 
 
 def test_a_worlds_grade_is_one_of_several_rewards():
-    table = GUESSING | {"verifier": ["agent", lambda completions: [0.5]], "limits": {"turns": 1}}
+    table = GUESSING | {
+        "verifier": ["agent", lambda environments: [own.secret / 4 for own in environments]],
+        "limits": {"turns": 1},
+    }
     [verdict] = judged_group(table, [["No idea."]])
     assert (verdict.correct, verdict.rewards) == (False, {"agent": 0, "lambda": 0.5})

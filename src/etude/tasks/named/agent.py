@@ -6,21 +6,26 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from etude.core.cells import is_blank, structured
+from etude.core.cells import cell, is_blank, structured
 from etude.core.environment import Environment, Limits, Message
 from etude.core.errors import EtudeError
 from etude.core.paths import anchor_reference
-from etude.core.records import Problem, Row, Verdict
+from etude.core.records import Problem, Prompt, Row, Verdict
 from etude.core.references import load_object
 from etude.core.values import read_json
 from etude.tasks.functions import FunctionTool, Toolbox
 from etude.tasks.named.custom import Custom
-from etude.tasks.problems import domain_of
+from etude.tasks.problems import digest, domain_of
 from etude.tasks.reward_functions import Reward
-from etude.tasks.rewards import listed
+from etude.tasks.rewards import Term, listed
+from etude.tasks.standard import Builtin
+from etude.tasks.task import UNTRAINED, EpisodeResult, TrainerState
+from etude.tasks.trl_environments import EnvironmentPool, EnvironmentReward, TrlEnvironment
 
 Reference = Annotated[object, BeforeValidator(anchor_reference)]
 """`file.py:object`, `module:object`, or from Python the object itself."""
+
+_NO_EPISODE = "A world grades whole episodes, so a completion cannot be scored by itself."
 
 
 class Agent(Custom):
@@ -30,7 +35,7 @@ class Agent(Custom):
     tools: Annotated[tuple[Reference, ...], BeforeValidator(listed)] = ()
     """Typed functions, or lists of them. The first reply without a call goes to `verifier`."""
     world: Reference | None = None
-    """In place of `tools`: an `Environment` class, which is made from each row and grades its episode."""
+    """In place of `tools`: an `Environment` class, which is made from each row, or a class written for TRL."""
     limits: Limits | None = None
     """In place of the world's own."""
 
@@ -39,27 +44,47 @@ class Agent(Custom):
         if bool(self.tools) == bool(self.world):
             raise ValueError("needs either tools (file.py:function) or a world (file.py:Class).")
         if self.world:
-            self._refuse_changed("in a world that grades itself", "answer_column", "format_reward")
+            self._refuse_changed("in a world", "answer_column", "format_reward")
         return self
 
     @property
     def verifiers(self) -> tuple[str | Reward, ...]:
-        return (domain_of(self.name),) if self.world and not self.is_changed("verifier") else super().verifiers
+        if self.world and not self.is_changed("verifier"):
+            return (self.own_verifier,) if self.own_verifier else ()
+        return super().verifiers
 
     @property
     def own_verifier(self) -> str | None:
-        return domain_of(self.name) if self.world else super().own_verifier
+        if not self.world:
+            return super().own_verifier
+        return None if self._pool else domain_of(self.name)
 
-    def _describe_own(self, stranger: str) -> str:
-        return f"'{self.own_verifier}', the world's own grade." if self.world else super()._describe_own(stranger)
+    def added_rewards(self) -> Mapping[str, Term]:
+        return {self._pool.name: EnvironmentReward(self._pool.name)} if self._pool and self._pool.has_reward else {}
 
     def check(self) -> None:
+        if self.world:
+            try:
+                self._check_rewards()
+            except ValueError as error:
+                raise EtudeError(f"task: {error}") from error
         super().check()
         names = [function.tool.name for function in self._functions]
         if len(set(names)) < len(names):
             raise EtudeError(f"task.tools has two functions of one name: {', '.join(names)}.")
-        if self.world and not (isinstance(self._world, type) and issubclass(self._world, Environment)):
-            raise EtudeError(f"task.world must be a subclass of etude.core.environment.Environment, not {self.world}.")
+        if self._pool and not self._terms:
+            raise EtudeError(
+                f"Nothing gives a reward. Define {self._pool.name}.get_reward, or set task.verifier to your function."
+            )
+
+    def question(self, row: Row) -> Prompt:
+        # As in TRL, `reset` may supply the whole prompt.
+        is_absent = not self.is_changed("prompt_column") and is_blank(cell(row, self._prompt_column(row)))
+        return "" if self._pool and is_absent else super().question(row)
+
+    def identity(self, row: Row) -> int:
+        """Rows for TRL often share one prompt, and pose their problems through `reset`."""
+        return digest(sorted(row.items())) if self._pool else super().identity(row)
 
     def instruct(self) -> str:
         return "" if self.world else super().instruct()
@@ -75,10 +100,21 @@ class Agent(Custom):
 
     def grade(self, completion: str, row: Row) -> Verdict:
         if self.world:
-            raise EtudeError("A world grades whole episodes, so a completion cannot be scored by itself.")
+            raise EtudeError(_NO_EPISODE)
         return super().grade(completion, row)
 
+    async def judge_group(
+        self, problem: Problem, results: Sequence[EpisodeResult], state: TrainerState = UNTRAINED
+    ) -> list[Verdict]:
+        verdicts = await super().judge_group(problem, results, state)
+        if self._pool:
+            for result in results:
+                self._pool.release(result.environment)
+        return verdicts
+
     def environment(self, problem: Problem) -> Environment:
+        if self._pool:
+            return TrlEnvironment(self._pool, problem.row, self.limits or Limits(), hold=self.takes_groups)
         if not self.world:
             return Toolbox(
                 self._offered(problem.row),
@@ -95,6 +131,18 @@ class Agent(Custom):
 
     def transcript(self, problem: Problem) -> Sequence[Message] | None:
         return _transcript(problem.row) or super().transcript(problem)
+
+    @property
+    def _needs_code_for_rewards(self) -> bool:
+        return bool(self.world)
+
+    def _describe_own(self, stranger: str) -> str:
+        if self._pool:
+            return f"usable with {self._pool.name}, whose get_reward counts without being listed."
+        return f"'{self.own_verifier}', the world's own grade." if self.world else super()._describe_own(stranger)
+
+    def _own_verdict(self, problem: Problem, completion: str) -> Verdict:
+        return Verdict.broken(_NO_EPISODE) if self.world else super()._own_verdict(problem, completion)
 
     def _start_of_answer(self, roles: Sequence[str]) -> int:
         """The calls that follow the last question are the agent's own work."""
@@ -115,6 +163,17 @@ class Agent(Custom):
     @functools.cached_property
     def _world(self) -> Any:
         return _loaded(self.world)
+
+    @functools.cached_property
+    def _pool(self) -> EnvironmentPool | None:
+        """For a world that is written for TRL."""
+        if not self.world or (isinstance(self._world, type) and issubclass(self._world, Environment)):
+            return None
+        return EnvironmentPool(self._world)
+
+    @functools.cached_property
+    def _builtin(self) -> Builtin | None:
+        return None if self.world else super()._builtin
 
 
 def _loaded(reference: Any) -> Any:

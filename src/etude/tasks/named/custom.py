@@ -47,7 +47,7 @@ class Custom(DatasetTask):
 
     @model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:
-        if not self.verifiers:
+        if self.verifier is None:
             raise ValueError("verifier cannot be turned off. Name a built-in one, or file.py:function.")
         if not self._builtin:
             self._refuse_changed("when your own function gives the reward", "answer_column")
