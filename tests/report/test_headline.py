@@ -13,12 +13,12 @@ from etude import EtudeError, Verdict
 from etude.cli import app
 from etude.core.environment import Environment
 from etude.core.outcomes import Outcomes
-from etude.core.records import Problem
+from etude.core.records import Problem, with_metrics
 from etude.report.accuracy import accuracy_by_domain
 from etude.report.contents import gather
 from etude.report.diagnosis import Diagnosis
 from etude.report.history import periods_of
-from etude.report.measures import step_measures, with_metrics
+from etude.report.measures import step_measures
 from etude.runs.attempts import attempt_record
 from etude.runs.run import RunFolder
 from etude.workflows.progress import Progress
@@ -242,18 +242,20 @@ class Session(Environment):
         Session.open -= 1
 
     async def grade(self, text, tokens):
-        return Verdict.of(True)
+        return Verdict(True, 1, {"turns": 9})
 
 
 def test_when_most_episodes_crash_that_is_said_first_with_the_cause(train, capsys):
     rows = [{"prompt": f"say {number}"} for number in range(16)]
     run = train({"name": "agent", "world": f"{__file__}:Session", "train": rows[:8], "test": rows[8:]}, steps=5)
     shown, summary = capsys.readouterr().err, run.summary()
-    assert "held-out agent at step 0: 75% of attempts crashed and are left out; 100.0%" in shown
+    assert "held-out agent at step 0: 75% of attempts crashed and are left out; 100.0% of the rest" in shown
     assert shown.index("14 episodes crashed") < shown.index("step 1/5  crashed 88%")
-    assert summary.splitlines()[0].startswith("warning: 70 episodes crashed")
-    assert summary.splitlines()[0].endswith("ConnectionError: the server is full")
+    assert summary.startswith(
+        "warning: 70 episodes crashed in 5 steps, most often with 'ConnectionError: the server is full'"
+    )
     assert "Is it learning? Cannot tell yet. Too few held-out attempts were judged." in summary
     for blame in ("task.verifier", "The verifier", "harder problems"):
         assert blame not in shown + summary
+    assert (run.metrics[0]["agent/turns"], run.metrics[0]["agent/turns_metric"]) == (1, 9)
     assert gather([run.path])["runs"][0]["faults"][0]["title"] == "Episodes crash"

@@ -322,6 +322,14 @@ def test_a_verifiers_metric_does_not_take_the_place_of_a_curve(model, visit, tmp
         assert plotted(page, "#curves", title) == {"scored": [7, 7]}
 
 
+def test_a_curve_says_what_it_leaves_out(model, visit, tmp_path):
+    run = scored.train(model(), tmp_path / "scored", scored.task("flaky"), quiet=True)
+    page = visit(run.path)
+    trained, held = max(own["broken"] for own in run.metrics), max(own["verifier_errors"] for own in run.evals) / 24
+    for title, share in (("Pass rate", trained), ("Held-out pass@1", held)):
+        expect(page.locator("figcaption").filter(has_text=title)).to_contain_text(f"Up to {share:.1%} broke")
+
+
 def test_a_change_is_marked_and_no_line_runs_across_it(copy, visit):
     copy.changes.append([{"step": 2, "name": MARKUP, "before": "a", "after": "b", "affects_scores": True}])
     page = visit(copy.path)

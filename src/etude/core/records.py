@@ -18,6 +18,16 @@ Split = Literal["train", "test"]
 Extra = TypeVar("Extra")
 
 
+def with_metrics(figures: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """etude's `figures`, and beside them `metrics` that may be a user's. A name that is taken gains a suffix."""
+    merged = dict(figures)
+    for name, value in metrics.items():
+        while name in merged:
+            name += "_metric"
+        merged[name] = value
+    return merged
+
+
 class Completion(str):
     """A reply's text, with the two facts that a verifier needs and cannot read from it.
 

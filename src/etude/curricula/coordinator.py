@@ -8,7 +8,7 @@ from typing import Any
 
 from etude.core.errors import EtudeError
 from etude.core.outcomes import Outcomes
-from etude.core.records import Draw, Finish, Group
+from etude.core.records import Draw, Finish, Group, with_metrics
 from etude.curricula.filters import Refill, Retire
 from etude.curricula.selector import Selector
 
@@ -69,8 +69,8 @@ class Coordinator:
 
     def metrics(self) -> dict[str, float]:
         """For the log line of the step last observed."""
-        own = {name + "_metric" * (name in self._counts): value for name, value in self._selector.metrics().items()}
-        return {f"curriculum/{name}": value for name, value in (own | self._counts).items()}
+        figures = with_metrics(self._counts, self._selector.metrics())
+        return {f"curriculum/{name}": value for name, value in figures.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {

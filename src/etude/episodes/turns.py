@@ -12,7 +12,7 @@ from typing import Protocol
 
 from etude.core.environment import Call, Environment, Limits, Message, Observation, Reply, Tool, ToolUse, Transcript
 from etude.core.errors import EtudeError, suggest
-from etude.core.records import Finish, Problem, Rollout, Tokens, Verdict
+from etude.core.records import Finish, Problem, Rollout, Tokens, Verdict, with_metrics
 from etude.episodes.floor import Floor
 from etude.episodes.tool_formats import UNREADABLE
 from etude.episodes.tool_watch import BrokenToolError, ToolWatch
@@ -67,7 +67,7 @@ class Arena:
             if verdict.error is not None and limits.crash_is_failure:
                 episode.artefacts["crash"] = verdict.error
                 rollout.finish, verdict = Finish.CRASHED, Verdict.of(False)
-            rollout.verdict = replace(verdict, metrics={**verdict.metrics, "turns": len(episode.steps)})
+            rollout.verdict = replace(verdict, metrics=with_metrics({"turns": len(episode.steps)}, verdict.metrics))
             rollout.extras[Transcript] = Transcript(episode.messages, episode.artefacts, episode.uses, episode.suffix)
         if rollout.judged and rollout.finish not in (Finish.TIMEOUT, Finish.CRASHED):
             tokens, messages = (rollout.tokens, episode.messages) if limits else (episode.last.tokens, ())

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
+from etude.core.records import with_metrics
 from etude.core.views import Parameters, View
 from etude.learner.division import divide
 from etude.learner.optimizer import Optimizer, OptimizerSettings
@@ -65,13 +66,13 @@ class Learner:
             losses = self._accumulate(update, fixed, still_old=number == 0 and not old)
             tallies.append(sum(world.gather(Tally.of(losses)), Tally()))
             norms.append(self.optimizer.step(rate, tallies[-1].count))
-        return {
+        figures = {
             "loss": _finite_mean([tally.total / tally.count if tally.count else 0.0 for tally in tallies]),
             "grad_norm": _finite_mean(norms),
             "empty_updates": sum(norm == 0 for norm in norms),
             "nonfinite_updates": sum(not math.isfinite(norm) for norm in norms),
-            **sum(tallies, Tally()).means(),
         }
+        return with_metrics(figures, sum(tallies, Tally()).means())
 
     @torch.no_grad()
     def _score_fixed(self, views: Iterable[View], old: Sequence[Tensor] | None) -> dict[View, Scores]:

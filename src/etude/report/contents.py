@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,10 +16,10 @@ from etude.core.wording import counted
 from etude.report.accuracy import accuracy_by_cell
 from etude.report.comparison import Comparison
 from etude.report.curves import held_out_curves, training_curves
-from etude.report.diagnosis import TITLES, WINDOW, Diagnosis
+from etude.report.diagnosis import TITLES, WINDOW, Diagnosis, Fault
 from etude.report.excerpts import Source, excerpts
 from etude.report.headline import lacks_pass_rate, share_of
-from etude.report.history import describe_change, pass_rates_in, periods_of
+from etude.report.history import Period, describe_change, pass_rates_in, periods_of
 from etude.report.learning import Change, is_it_learning
 from etude.report.measures import domain_key
 from etude.report.subjects import Subject, find_subjects, stages_of
@@ -114,7 +114,6 @@ def _run(run: RunFolder, afterwards: EvaluationFolder | None, config: Record, am
         evals, evaluated = _evaluated_afterwards(afterwards)
         start, compared = 0, evals
     learning = is_it_learning(compared, lambda own: (each for source in evaluated[own] for each in source.log), start)
-    faults = [fault for period in periods for fault in Diagnosis.of(period.steps, config["steps"]).faults.values()]
     trained = {domain for own in steps for domain in pass_rates_in(own)}
 
     room = ROLLOUT_BYTES // among
@@ -138,7 +137,7 @@ def _run(run: RunFolder, afterwards: EvaluationFolder | None, config: Record, am
             for period in periods
             for change in period.changes
         ],
-        "faults": [asdict(fault) | {"title": TITLES[fault.name]} for fault in faults],
+        "faults": [asdict(fault) | {"title": TITLES[fault.name]} for fault in _faults(periods, config["steps"])],
         "is_diagnosed": len(steps) >= min(WINDOW, config["steps"]),
         "domains": sorted(trained | {domain_key(record["task"]) for record in evals}),
         "curves": training_curves(steps, CURVE_NUMBERS * 3 // 4 // among),
@@ -146,6 +145,15 @@ def _run(run: RunFolder, afterwards: EvaluationFolder | None, config: Record, am
         "training": excerpts(training, "draw", room - held_room * bool(held), MOST_TRAINING_STEPS),
         "held": excerpts(held, "problem", held_room, MOST_EVALUATIONS),
     }
+
+
+def _faults(periods: Sequence[Period], steps: int) -> Iterable[Fault]:
+    """Each period is diagnosed by itself, and a fault that several have is listed once."""
+    faults: dict[str, Fault] = {}
+    for period in periods:
+        for name, fault in Diagnosis.of(period.steps, steps).faults.items():
+            faults[name] = replace(fault, first_step=faults.get(name, fault).first_step)
+    return faults.values()
 
 
 def _facts(config: Record, step: int) -> list[tuple[str, str]]:

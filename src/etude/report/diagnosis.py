@@ -130,27 +130,27 @@ def _breakage(now: Sequence[Record]) -> Iterator[tuple[str, str]]:
     errors, steps = _total(now, "verifier_errors") - crashes, counted(len(now), "step")
     if not crashes + scored + errors:
         return
-    share = f" In all, {rough(_spoilt(now))} of the rollouts were lost." * bool(_spoilt(now))
     causes = [step["commonest_error"] for step in now if "commonest_error" in step]
-    cause = f" The commonest cause: {max(causes, key=causes.count)}" if causes else ""
+    seen = f"in {steps}" + (f", most often with '{max(causes, key=causes.count)}'." if causes else ".")
+    if share := _spoilt(now):
+        seen += f" In all, {rough(share)} of the rollouts were lost."
     if crashes:
         yield (
             "crashes",
-            f"{counted(crashes, 'episode')} crashed in {steps}. Such episodes are left out.{share} "
-            "Mend the environment, or lower task.limits.at_once if it cannot serve so many. Each keeps its cause, "
-            f"under `error`.{cause}",
+            f"{counted(crashes, 'episode')} crashed {seen} They are left out, and each keeps its cause under `error`. "
+            "Mend the environment, or lower task.limits.at_once if it cannot serve so many.",
         )
     if scored:
         yield (
             "crashes_scored",
-            f"The environment broke in {counted(scored, 'episode')} in {steps}, which task.limits.crash_is_failure "
-            f"scored 0.{share} Each keeps its cause, under `artefacts`.{cause}",
+            f"{counted(scored, 'episode')} crashed {seen} task.limits.crash_is_failure scored them 0, and each keeps "
+            "its cause under `artefacts`.",
         )
     if errors:
         yield (
             "verifier_errors",
-            f"The verifier broke on {counted(errors, 'rollout')} in {steps}. Such rollouts are left out.{share} Mend "
-            f"the verifier or what it runs on. Each keeps its cause, under `error`.{cause}",
+            f"The verifier broke on {counted(errors, 'rollout')} {seen} They are left out, and each keeps its cause "
+            "under `error`. Mend the verifier, or what it runs on.",
         )
 
 

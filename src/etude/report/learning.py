@@ -95,7 +95,8 @@ def _causes(records: Sequence[Record]) -> list[str]:
 
 def _lost_peak(evals: Sequence[Record], figure: Headline) -> str:
     """Names the best evaluation in between, if its interval lies wholly above the latest's."""
-    steps = [list(records) for _, records in itertools.groupby(evals, lambda record: record["step"])]
+    every = (list(records) for _, records in itertools.groupby(evals, lambda record: record["step"]))
+    steps = [records for records in every if not is_mostly_broken(records)]
 
     def ends(records: Sequence[Record], end: int) -> float:
         return fmean((figure.interval(record) or (-math.inf, math.inf))[end] for record in records)

@@ -25,16 +25,6 @@ def metric_key(name: str) -> str:
     return _OWN_FIGURE.sub(r"\g<0>_metric", name)
 
 
-def with_metrics(figures: Record, metrics: Record) -> Record:
-    """`figures`, and beside them the metrics of a component that may be a user's."""
-    merged = dict(figures)
-    for name, value in metrics.items():
-        while name in merged:
-            name += "_metric"
-        merged[name] = value
-    return merged
-
-
 def step_measures(groups: Sequence[Group], supervised: bool, outcomes: Outcomes) -> Record:
     """Covers every group that was sampled, whether or not it gave a gradient. `outcomes` has seen their verdicts."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]

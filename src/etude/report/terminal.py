@@ -100,6 +100,7 @@ class TrainingDisplay(Display):
     def evaluation(self, record: Record) -> None:
         figure, problems = headline_of([record]), counted(record["problems"], "problem")
         value, lost = figure.text(record[figure.key]), breakage([record])
+        problems = f"the rest of {problems}" if record["verifier_errors"] else problems
         parts = [f"{value} of {problems}" if figure.is_share else f"mean reward {value} on {problems}"]
         if len(rewards := named_rewards(record)) > 1:
             parts += [f"{key} {reward_text(own)}" for key, own in rewards.items()]

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from etude.blocks.measures import block_measures
 from etude.core.errors import DivergedError, EtudeError
 from etude.core.randomness import stream
-from etude.core.records import Problem
+from etude.core.records import Problem, with_metrics
 from etude.core.world import AbandonedError
 from etude.learner.learner import Learner
 from etude.report.accuracy import accuracy_by_domain
-from etude.report.measures import mean, step_measures, with_metrics
+from etude.report.measures import mean, step_measures
 from etude.runs.attempts import refuse_if_all_broken, training_attempts, verdict_of
 from etude.runs.logs import Record
 from etude.workflows.journal import Journal

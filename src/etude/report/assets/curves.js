@@ -30,7 +30,13 @@ const FIRST_CHARTS = 9;
 const MOST_LINES = 10;
 
 const isReward = (key) => key.startsWith("rewards/");
-const curveOf = (run, values, style) => ({ ...style, steps: run.curves.steps, values, changes: run.changes });
+
+/** The series of a logged figure, with the share of its domain's rollouts, or of all, that it leaves out. */
+function curveOf(run, key, style) {
+  const { steps, figures } = run.curves;
+  const broken = figures[`${domainOf(run, key)}/broken`] ?? figures.broken ?? [];
+  return { ...style, steps, values: figures[key], broken, changes: run.changes };
+}
 
 function describeFigure(key) {
   if (isReward(key)) return [`Reward: ${key.slice("rewards/".length)}`, "Before weighting"];
@@ -72,7 +78,8 @@ function figureChart(key, series, view, options = {}) {
   const [title, note, isShare] = describeFigure(key);
   const last = series[0].values.findLast((value) => value != null);
   const latest = series.length === 1 && (isShare ? percent : figure)(last);
-  return chart(title, series, { note, isShare, latest, smoothing: view.smoothing, ...options });
+  const notes = [note, (["pass_rate", "reward"].includes(key) || isReward(key)) && leftOut(series)];
+  return chart(title, series, { note: notes, isShare, latest, smoothing: view.smoothing, ...options });
 }
 
 /** A line for each run. A run with one domain has that domain's own figures here too. */
@@ -84,9 +91,9 @@ function overallCharts(runs, view) {
   };
   const lines = new Map();
   for (const run of runs) {
-    const own = new Map(Object.entries(run.curves.figures).map(([key, values]) => [named(run, key), values]));
-    for (const [key, values] of own) {
-      const line = curveOf(run, values, { name: run.name, colour: runColour(run) });
+    const own = new Map(Object.keys(run.curves.figures).map((logged) => [named(run, logged), logged]));
+    for (const [key, logged] of own) {
+      const line = curveOf(run, logged, { name: run.name, colour: runColour(run) });
       if (key) lines.set(key, [...(lines.get(key) ?? []), line]);
     }
   }
@@ -102,9 +109,9 @@ function overallCharts(runs, view) {
 }
 
 /** For a chart's note: the largest share of attempts that any of its points leaves out. */
-function leftOut(tasks) {
-  const most = largest(tasks.flatMap(({ broken }) => broken));
-  return most > 0 && `. Up to ${percent(most)} of attempts broke, and are left out`;
+function leftOut(series) {
+  const most = largest(series.flatMap(({ broken }) => broken));
+  return most > 0 && `. Up to ${percent(most)} broke, and are left out`;
 }
 
 /** A chart for each domain that has several rewards, with a line for each. */
@@ -183,11 +190,11 @@ function curvesSection(runs, view) {
 /** Ten lines are all that colours can tell apart, so more domains take several charts. */
 function domainsSection(run, view) {
   const lines = new Map();
-  for (const [key, values] of Object.entries(run.curves.figures)) {
+  for (const key of Object.keys(run.curves.figures)) {
     const name = domainOf(run, key);
     if (!name) continue;
     const own = withinDomain(run, key, name);
-    lines.set(own, [...(lines.get(own) ?? []), curveOf(run, values, { name, colour: domainColour(run, name) })]);
+    lines.set(own, [...(lines.get(own) ?? []), curveOf(run, key, { name, colour: domainColour(run, name) })]);
   }
   const charts = worthDrawing(lines).flatMap((key) => {
     const pages = Map.groupBy(lines.get(key), ({ name }) => Math.floor(run.domains.indexOf(name) / MOST_LINES));

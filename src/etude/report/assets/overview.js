@@ -17,7 +17,7 @@ function heading(run) {
 function trainingChart(run, view) {
   const { figures } = run.curves;
   const key = ["pass_rate", "reward", "loss"].find((own) => own in figures);
-  return key && figureChart(key, [curveOf(run, figures[key], { name: run.name, colour: runColour(run) })], view);
+  return key && figureChart(key, [curveOf(run, key, { name: run.name, colour: runColour(run) })], view);
 }
 
 /** How a run's held-out figure, and a difference in it, are written. */
@@ -262,12 +262,13 @@ function comparisonSections(runs, view) {
       swatch(runColour(run)),
       button(run.name, () => view.open(run), "link"),
     );
-  const faults = (run) => unique(run.faults.map(({ title }) => title));
+  const faults = (run) => run.faults.map(({ title }) => title);
   const flag = (run) => {
     const titles = faults(run);
     const text = titles.length === 1 ? titles[0] : count(titles.length, "warning");
     return titles.length > 0 && element("span.badge.warning", { title: titles.join("\n") }, text);
   };
+  const broken = (run) => largest([0, ...run.held_out.flatMap((task) => task.broken)]) || null;
   const hasRewards = runs.some((run) => !wordingOf(run).isShare);
   const [body, exporter] = table(
     "runs",
@@ -281,6 +282,7 @@ function comparisonSections(runs, view) {
         (run) => run.learning.overall,
         (run) => run,
       ),
+      { title: "broken, at most", isNumber: true, value: broken, show: (run) => percent(broken(run)) },
       {
         title: "held-out",
         value: (run) => ANSWERS[run.learning.answer],

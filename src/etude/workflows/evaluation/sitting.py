@@ -107,7 +107,7 @@ class Sitting:
             done += len(new)
             self.display.advance(f"{cell}:", done, total, (time.perf_counter() - started) / (done - before), {})
             if not has_warned and (errors := [attempt["error"] for attempt in new if attempt["error"] is not None]):
-                self.display.warn(f"{cell}: the verifier broke: {errors[0]}")
+                self.display.warn(f"{cell}: an attempt is left out: {errors[0]}")
                 has_warned = True
 
     def _stands(self, attempt: Record) -> bool:
