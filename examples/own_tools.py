@@ -11,7 +11,11 @@ PRICES = {"apple": 3, "bread": 7, "cheese": 12}
 
 
 def price(item: Literal["apple", "bread", "cheese"]) -> int:
-    """Looks up what one of an item costs."""
+    """Looks up what one of an item costs.
+
+    Args:
+        item: As the basket names it.
+    """
     return PRICES[item]
 
 

@@ -64,7 +64,7 @@ def train(recipe, **settings):
     return etude.train(recipe, out=recipe.parent / "run", **usual | settings)
 
 
-@pytest.mark.parametrize("name", TITLES)
+@pytest.mark.parametrize("name", [name for name in TITLES if name != "tools"])  # see test_tools.py
 def test_a_faulty_run_gets_its_warning_in_the_terminal_and_on_the_page(recipe, capsys, name):
     run = train(recipe, **FAULTY[name])
     shown, faults = capsys.readouterr().err, Diagnosis.of(run.metrics, len(run.metrics)).faults

@@ -14,6 +14,7 @@ from etude.core.outcomes import Outcomes
 from etude.core.records import Finish
 from etude.core.settings import flatten
 from etude.report.measures import commonest, mean
+from etude.report.tools import ToolTally
 from etude.runs.attempts import verdict_of
 from etude.runs.evaluation import Cell, EvaluationFolder
 from etude.runs.logs import Record
@@ -102,12 +103,13 @@ class _Tally:
         self._long_prompts: set[str] = set()
         self._samples = 0
         self._usage, self._metrics, self._rewards = _Means(), _Means(), _Means()
-        self._errors = Counter[str]()
+        self._errors, self._tools = Counter[str](), ToolTally()
 
     def add(self, attempt: Record) -> None:
         problem, finish, error = self._problems[attempt["problem"]], Finish(attempt["finish"]), attempt["error"]
         self._samples = max(self._samples, attempt["sample"] + 1)
         self._usage.add({"length": attempt["length"], "passes": attempt["passes"], "truncated": finish.truncated})
+        self._tools.add(attempt.get("tools", {}))
         if finish is Finish.PROMPT_TOO_LONG:
             self._long_prompts.add(attempt["problem"])
         if finish is Finish.CRASHED:
@@ -146,6 +148,7 @@ class _Tally:
             "verifier_errors": self._errors.total(),
             **{key: usage.counts[key] for key in ("crashes", "crashes_scored") if usage.counts[key]},
             **({"commonest_error": commonest(self._errors)} if self._errors else {}),
+            **self._tools.figures(),
         }
 
 

@@ -9,6 +9,7 @@ from typing import Self
 from etude.core.wording import counted
 from etude.report.headline import reward_text, rough
 from etude.report.measures import mean
+from etude.report.tools import ToolTally
 from etude.runs.logs import Record
 
 WINDOW = 5
@@ -22,6 +23,7 @@ TITLES = {
     "crashes": "Episodes crash",
     "crashes_scored": "Crashes scored as failures",
     "verifier_errors": "Verifier errors",
+    "tools": "Tools fail",
     "no_signal": "Groups with no signal",
     "empty": "Empty updates",
     "truncation": "Truncation",
@@ -72,6 +74,8 @@ class Diagnosis:
         is_urgent, is_due = _spoilt(now) > 0.5, self._seen >= WINDOW or step == self._steps
         found = dict(_breakage(now)) if is_urgent or is_due else {}
         urgent = set(found) if is_urgent else set()
+        if failing := " ".join(ToolTally.of(now).failing()):
+            found["tools"] = failing
         if is_due:
             found |= self._check()
         new = [Fault(name, advice, step, step) for name, advice in found.items() if name not in self.faults]
@@ -182,6 +186,9 @@ def _no_signal(now: Sequence[Record], long: Sequence[Record], is_mastered: bool)
     # The rollouts that were lost may be just those that differed from the rest.
     lost = "Some rollouts crashed or broke the verifier, which can cause this. Mend that first."
     has_losses = _total(now, "verifier_errors") or _total(now, "crashes_scored")
+    if not has_losses and not _is_solved(now) and (names := ToolTally.of(now).suspects()):
+        lost = f"Calls of {', '.join(names)} failed, which can cause this. Read the transcripts, and mend that first."
+        has_losses = True
     if _average(now, "no_signal") < 1 or _average(now, "long_prompts"):
         if (share := _average(long, "no_signal")) < 0.9 or _is_solved(long) or _average(now, "long_prompts"):
             return None

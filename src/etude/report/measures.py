@@ -9,10 +9,12 @@ from etude.core.blocks import Denoising
 from etude.core.environment import Transcript
 from etude.core.outcomes import Outcomes
 from etude.core.records import Finish, Group, Rollout
+from etude.report.tools import ToolTally
+from etude.runs.attempts import tool_records
 from etude.runs.logs import Record
 
 # A user's name that etude uses too gets a suffix. So does one that already has it, which keeps two names two keys.
-_OWN_PREFIX = re.compile(r"^(rewards|endings|curriculum|blocks|train|eval)(_domain)*(?=/|$)")
+_OWN_PREFIX = re.compile(r"^(rewards|endings|tools|curriculum|blocks|train|eval)(_domain)*(?=/|$)")
 _OWN_FIGURE = re.compile(r"(^|/)(reward|pass_rate|broken|draw_share|block_size)(_metric)*$")
 
 
@@ -57,7 +59,11 @@ def step_measures(groups: Sequence[Group], supervised: bool, outcomes: Outcomes)
         measures["crashes_scored"] = sum(rollout.finish is Finish.CRASHED for rollout in judged)
     if causes := Counter(cause for group in groups for cause in _causes(group)):
         measures["commonest_error"] = commonest(causes)
-    return measures | _means_by_name(groups, outcomes)
+    tools = ToolTally()
+    for group in groups:
+        for rollout in group.rollouts:
+            tools.add(tool_records(group.problem, rollout))
+    return measures | tools.figures() | _means_by_name(groups, outcomes)
 
 
 def _means_by_name(groups: Sequence[Group], outcomes: Outcomes) -> Record:

@@ -6,6 +6,7 @@ from etude.core.decoding import Decoding
 from etude.core.settings import flatten
 from etude.core.wording import aligned, counted, percent, printable
 from etude.report.headline import breakage, headline_of, is_mostly_broken, lacks_pass_rate, named_rewards, reward_text
+from etude.report.tools import ToolTally
 from etude.runs.evaluation import Cell
 from etude.runs.logs import Record
 
@@ -83,5 +84,6 @@ def _notes(row: Record) -> Iterator[str]:
     if count := row["long_prompts"]:
         fate = "scores 0" if lacks_pass_rate(row) else "counts as wrong"
         yield f"{cell}: {count} of {counted(problems, 'problem')} filled the model's context, which {fate}."
+    yield from (f"{cell}: {note}" for note in ToolTally.of([row]).failing())
     if not is_mostly_broken([row]):  # else it is told above the table
         yield from (f"{cell}: {note}" for note in _losses(row))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import statistics
 from collections.abc import Callable, Sequence
 
 from etude.core.blocks import Denoising
@@ -41,6 +42,8 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec
         record["shaping"] = dict(rollout.shaping)
     if trace := rollout.extras.get(Denoising):
         record["denoising"] = {key: getattr(trace, key) for key in _TRACED}
+    if tools := tool_records(problem, rollout):
+        record["tools"] = tools
     if problem.confidential:
         return record
     episode = rollout.extras.get(Transcript)
@@ -54,6 +57,16 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec
     if trace and codec and rollout.passes:
         record["denoising"] |= _replay(trace, codec)
     return record
+
+
+def tool_records(problem: Problem, rollout: Rollout) -> dict[str, Record]:
+    """How the calls of each tool that was called went."""
+    records: dict[str, Record] = {}
+    for name, use in rollout.extra(Transcript).tools.items() if Transcript in rollout.extras else ():
+        records[name] = {"calls": use.calls, "failures": use.failures, "errors": len(use.errors)}
+        if use.errors and not problem.confidential:
+            records[name]["commonest_error"] = " ".join(statistics.mode(use.errors).split())[:200]
+    return records
 
 
 def training_attempts(groups: Sequence[Group], codec: Codec) -> list[Record]:
