@@ -17,7 +17,9 @@ def load(tmp_path, question, gold, name="custom"):
     return task, task.problems("train")[1]
 
 
-@pytest.mark.parametrize("gold", ["3,5", "-0,125", "1.234,5", "3,5 kg", "7 250", "#N/A", "#VALUE!", "3 +", "C++"])
+@pytest.mark.parametrize(
+    "gold", ["3,5", "-0,125", "1.234,5", "3,5 kg", "7 250", "#N/A", "NaN", "n/a", "(12.50)", "#VALUE!", "3 +", "C++"]
+)
 def test_an_unreadable_or_ambiguous_gold_is_refused(tmp_path, gold):
     with pytest.raises(EtudeError, match=r"rows.csv, line 3: The gold answer"):
         load(tmp_path, "How much?", gold)
@@ -30,9 +32,14 @@ def test_a_named_task_refuses_an_unreadable_gold_in_the_users_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("question", "gold", "answer"),
-    [("How much?", "3,500", "3500"), ("Which?", "3, 5", "5,3"), ("Give both, separated by a comma.", "3,5", "5, 3")],
+    [
+        ("How much?", "3,500", "3500"),
+        ("How much?", "\uff13\uff0e\uff15", "3.5"),
+        ("Which?", "3, 5", "5,3"),
+        ("Give both, separated by a comma.", "3,5", "5, 3"),
+    ],
 )
-def test_a_comma_that_can_mean_one_thing_is_read(tmp_path, question, gold, answer):
+def test_a_gold_that_can_mean_one_thing_is_read(tmp_path, question, gold, answer):
     task, problem = load(tmp_path, question, gold)
     assert task.verify(problem, rf"\boxed{{{answer}}}").correct
 

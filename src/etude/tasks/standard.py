@@ -14,7 +14,8 @@ from etude.tasks.verifiers.choices import find_choice
 
 _DECIMAL_COMMA = re.compile(r"[-+$€]? ?(?![1-9]\d{0,2},\d{3}(?!\d))\d+(?:\.\d{3})*,\d+(?: ?[^\d,]*)?")
 _ASKS_SEVERAL = re.compile(r"\b(?:commas?|(?:find|enter) all|list|solutions|roots|values)\b", re.IGNORECASE)
-_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|VALUE|REF|NUM|NULL|SPILL|ERROR)!|NAME\?)")
+_NO_VALUE = re.compile(r"#?n/a|nan|null|#(?:div/0|value|ref|num|null|spill|error)!|#name\?", re.IGNORECASE)
+_ACCOUNTING = re.compile(r"\([$€£]?\d+(?:\.\d+)?\)")
 
 
 class Case(NamedTuple):
@@ -38,15 +39,17 @@ def _result(case: Case) -> str:
     return last_box(case.gold) or case.gold.rpartition("####")[2].strip()
 
 
-def _maths_gold(case: Case) -> str:
+def _unambiguous(case: Case) -> str:
     """`_result`, unless a spreadsheet may have meant something else by it than LaTeX does."""
     if _DECIMAL_COMMA.fullmatch(case.gold) and not _ASKS_SEVERAL.search(case.question):
         raise EtudeError(
             f"The gold answer {case.gold[:80]!r} may be one number or two. "
             "Write a decimal with a point, as in 3.5, and a list with a space, as in 3, 5."
         )
-    if _SPREADSHEET_ERROR.fullmatch(case.gold):
-        raise EtudeError(f"The gold answer {case.gold!r} is a spreadsheet's error. Mend it or remove the row.")
+    if _ACCOUNTING.fullmatch(case.gold):
+        raise EtudeError(f"The gold answer {case.gold[:80]!r} may be negative. Write it without brackets.")
+    if _NO_VALUE.fullmatch(case.gold):
+        raise EtudeError(f"The gold answer {case.gold!r} marks a missing value. Fill it in or remove the row.")
     return _result(case)
 
 
@@ -76,13 +79,13 @@ _BOX = "Put your final answer in \\boxed{}."
 BUILTINS = {
     "math": Builtin(
         _BOX,
-        lambda case: case.gold.isdecimal() or maths.read_gold(_maths_gold(case)),
-        lambda completion, case: maths.is_correct(completion, _maths_gold(case), case.question),
+        lambda case: case.gold.isdecimal() or maths.read_gold(_unambiguous(case)),
+        lambda completion, case: maths.is_correct(completion, _unambiguous(case), case.question),
     ),
     "number": Builtin(
         _BOX,
-        lambda case: case.gold.isdecimal() or numbers.read_gold(_result(case)),
-        lambda completion, case: numbers.is_correct(completion, _result(case), case.question),
+        lambda case: case.gold.isdecimal() or numbers.read_gold(_unambiguous(case)),
+        lambda completion, case: numbers.is_correct(completion, _unambiguous(case), case.question),
     ),
     "exact": Builtin("Put your final answer between <answer> and </answer>.", lambda case: None, _is_exact),
     "choice": Builtin(

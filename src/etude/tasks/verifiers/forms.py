@@ -89,9 +89,9 @@ _UNIT_NAME = re.compile(r"(?:[a-zA-Z]{2,}+|[mshglLNJKWVCF])(?:[ ./-]++[a-zA-Z]++
 _MONTH = "january|february|march|april|may|june|july|august|september|october|november|december"
 _NO_UNIT = re.compile(rf"{QUALIFIER.pattern}|\b(?:and|pi|[ap]\.?m|{_MONTH})\b", re.IGNORECASE)
 
-# Text that would parse as arithmetic: a time, a date, a range or a score, a version, a code such as B12, and N/A.
+# Text that would parse as arithmetic: a time, a date, a range or a score, a version, or a code such as B12.
 _LABEL = re.compile(
-    r"\d{1,2}:\d\d ?[aApP]\.? ?[mM]\.?|\d+(?: ?- ?\d+)+|\d+(?:/\d+){2}|\d+(?:\.\d+){2,}|[A-Z]+\d[A-Za-z\d]*|N/A"
+    r"\d{1,2}:\d\d ?[aApP]\.? ?[mM]\.?|\d+(?: ?- ?\d+)+|\d+(?:/\d+){2}|\d+(?:\.\d+){2,}|[A-Z]+\d[A-Za-z\d]*"
 )
 _ATOM = re.compile(r"(?:\\sqrt ?)?\d+(?:\.\d+)?|\\(?:pi|infty)\b|(?<![\\a-zA-Z])[a-ch-z](?![a-zA-Z\d])")
 _TERM = r"#(?: ?\^ ?#)?+ ?+"

@@ -19,6 +19,7 @@ _SIGNS = str.maketrans(
         "¼": r"\frac{1}{4}",
         "¾": r"\frac{3}{4}",
         "~": " ",
+        "\N{FULLWIDTH FULL STOP}": ".",
         **{chr(ord("\N{FULLWIDTH DIGIT ZERO}") + digit): str(digit) for digit in range(10)},
     }
 )
