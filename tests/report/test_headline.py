@@ -211,7 +211,12 @@ def test_a_figure_is_shown_with_the_share_that_it_leaves_out(train, capsys):
     assert f"pass rate {step['pass_rate']:.0%} of the rest" in shown
     left_out = f"{record['verifier_errors'] / 24:.0%} of attempts broke the verifier and are left out"
     assert left_out in shown
-    assert run.summary().count(left_out) >= 2
+    assert (summary := run.summary()).count(left_out) >= 2
+
+    metrics, steps = RunFolder(run.path).metrics, run.metrics
+    metrics.path.unlink()
+    metrics.append({key: value for key, value in own.items() if key != "broken"} for own in steps)
+    assert "of rollouts broke and are left out" in summary == run.summary()
 
 
 @pytest.mark.parametrize("losses", [{"verifier_errors": 2, "broken": 0.1}, {"crashes_scored": 2}])

@@ -35,7 +35,7 @@ def periods_of(run: RunFolder) -> list[Period]:
         periods.append(
             Period(
                 int(start),
-                [_step_as_shown(step, rated) for step in own_steps],
+                [_step_as_shown(_with_broken_share(step), rated) for step in own_steps],
                 [_evaluation_as_shown(record, rated) for record in own_evals],
                 [change for change in changes if start < change["step"] <= end],
             )
@@ -67,6 +67,13 @@ def _has_pass_rate(steps: Iterable[Record], evals: Iterable[Record]) -> dict[str
         elif record["score"] is not None:
             rated[domain_key(record["task"])] = record["pass@1"] is not None
     return rated
+
+
+def _with_broken_share(step: Record) -> Record:
+    """The first release logged only the count. `tokens` over `length` is the number of rollouts."""
+    if "broken" in step or not step.get("tokens") or "verifier_errors" not in step:
+        return step
+    return step | {"broken": step["verifier_errors"] * step["length"] / step["tokens"]}
 
 
 def _step_as_shown(step: Record, rated: Mapping[str, bool]) -> Record:
