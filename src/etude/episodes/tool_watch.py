@@ -8,7 +8,6 @@ from pathlib import Path
 
 from etude.core.environment import Call, Observation, Tool
 from etude.core.errors import EtudeError, without_secrets
-from etude.core.wording import counted
 from etude.tasks.tool_threads import THREAD_ERRORS
 
 # How many errors of each kind a tool may raise before it has worked once.
@@ -47,11 +46,13 @@ class ToolWatch:
         limit = _limit(error, call)
         self._raised[key, limit] += 1
         if key not in self._working and self._raised[key, limit] >= limit:
-            advice = " If the model is at fault, have the tool return its complaint as text." * (limit != ON_BUGS)
-            raise BrokenToolError(
-                f"The tool {tool.name} has never worked, and has raised an error like this in "
-                f"{counted(limit, 'call')}. Mend it.{advice}\n{_told(error)}"
+            advice = (
+                "Its code has a fault. Mend it."
+                if limit == ON_BUGS
+                else f"It raised an error like this in {limit:,} calls. Mend it, or if the model is at fault, have it "
+                "return its complaint as text."
             )
+            raise BrokenToolError(f"The tool {tool.name} has never worked. {advice}\n{_told(error)}")
 
 
 def _limit(error: Exception, call: Call) -> int:

@@ -159,3 +159,17 @@ def test_a_chat_is_sent_in_openais_form_with_its_tools_and_a_begun_reply_is_cont
 def test_a_call_that_the_server_read_in_unfinished_reasoning_does_not_run(server):
     server.reply = lambda request: {**shopper(request), "content": "<think>Perhaps"}
     assert {len(attempt["transcript"]) for attempt in evaluate(server).attempts()} == {1}
+
+
+def test_a_server_is_sent_what_an_environment_adds_to_the_prompt(server):
+    class Greeting:
+        def reset(self, name, **columns):
+            return f" I am {name}."
+
+        def get_reward(self):
+            return 1
+
+    server.reply = lambda request: {"content": "Hello."}
+    results = evaluate(server, task={"name": "agent", "world": Greeting, "test": [{"prompt": "Hi.", "name": "Ada"}]})
+    assert server.seen[0][2]["messages"] == [{"role": "user", "content": "Hi. I am Ada."}]
+    assert [(own["prompt"], own["reward"]) for own in results.attempts()] == [("Hi. I am Ada.", 1)]
