@@ -9,6 +9,7 @@ or memory that grows much faster than the input. Each is printed with an input t
 import argparse
 import contextlib
 import json
+import logging
 import math
 import random
 import re
@@ -219,6 +220,7 @@ def set_caps():
 
 
 def main():
+    logging.getLogger("etude").setLevel(logging.ERROR)  # The notes on skipped titles are no faults.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="TARGET", help="the start of some targets' names; by default all")
     parser.add_argument("--seed", type=int, default=0)

@@ -98,7 +98,7 @@ def judged(task, row, seeds, words=MARKS, lengths=(9_000, 64_000), effort=1.0):
 def find_answer(text):
     answers.find_fenced(text)
     assert all(answer == answer.strip() != "" for answer in answers.find_answers(text))
-    assert answers.find_answer(f"{text}<answer>7</answer>") == "7"
+    assert answers.find_answer(f"{text}</think><answer>7</answer>") == "7"
 
 
 def compare_maths(completion, task=Task.parse("math")):  # noqa: B008
@@ -397,7 +397,11 @@ def row_targets():
     call = Reply("", [Call("look", {"at": 1})]).message()
     episode = [call, {"role": "tool", "content": "7"}, {"role": "assistant", "content": "7"}]
     tasks = {
-        "custom": [ROW, {"prompt": json.dumps(ROW["prompt"]), "answer": "7", "solution": "It is 7."}],
+        "custom": [
+            ROW,
+            {"prompt": json.dumps(ROW["prompt"]), "answer": "7", "solution": "It is 7."},
+            {**ROW, "prompt": str(ROW["prompt"])},
+        ],
         "agent": [{**ROW, "transcript": episode}, {**ROW, "transcript": json.dumps(episode)}],
         "gsm8k": [{"question": "Sum?", "answer": "<<3+4=7>>7\n#### 7"}],
         "math": [{"problem": "Sum?", "solution": r"So \boxed{7}.", "answer": "7"}],

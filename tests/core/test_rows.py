@@ -141,7 +141,7 @@ def test_a_row_that_looks_like_a_header_stays_a_row(read, content):
 
 @pytest.mark.parametrize(
     ("name", "said"),
-    [("title.csv", "header is on line 3, so 'My questions; second draft' is"), ("joined.csv", "line 3 repeats")],
+    [("title.csv", "header is on line 3, so 'My questions; second draft' is"), ("joined.csv", "skipped 1 repeat of")],
 )
 def test_no_line_is_skipped_without_a_word(read, caplog, name, said):
     read(name, SAVED[name])

@@ -12,6 +12,7 @@ from etude.core.values import read_literal
 ROW_FAULTS = (EtudeError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 """What code that expects one shape of row raises for another."""
 
+_SAVED_CHAT = re.compile(r"""\s*+\[\s*+\{.*?['"]role['"]""", re.DOTALL)
 # pandas writes lists from Parquet as NumPy prints them: `["a" "b"]`, or inside a table `array([1], dtype=object)`.
 _NUMPY_SPELLING = re.compile(
     r"""(?P<item>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}\])]|True|False)(?P<gap>\s++(?=['"{\[\dTF-]|array))?"""
@@ -40,7 +41,7 @@ def structured(value: Any) -> Any:
 
 def chat_in(value: Any) -> Any:
     """A cell that may hold text or chat messages, with messages that were saved as text read back."""
-    is_saved_chat = isinstance(value, str) and re.match(r"\s*\[\s*\{", value) and re.search("['\"]role['\"]", value)
+    is_saved_chat = isinstance(value, str) and _SAVED_CHAT.match(value)
     return structured(value) if is_saved_chat else value
 
 

@@ -16,6 +16,7 @@ from etude.core.errors import EtudeError
 from etude.core.records import Row
 from etude.core.text import MAX_TEXT, decoded, open_bytes
 from etude.core.values import MAX_DEPTH, bounded, repeated, too_deep, without_repeats
+from etude.core.wording import counted
 
 PlacedRow = tuple[str, Row]
 """Where a row is, such as `data.csv, line 7`, and the row."""
@@ -134,11 +135,12 @@ def _delimited_rows(stream: TextIO, name: str, usual: str, columns: Collection[s
         header.pop()
     if twice := repeated(filter(None, header)):
         raise EtudeError(f"{place}: two columns are named {twice!r}. Rename one.")
+    repeats = 0
     for place, cells in records:
         if not "".join(cells).strip(" \t\x1a"):
             continue
         if cells == written:
-            _log.warning(f"warning: {place} repeats the header, as in joined files, and is skipped.")
+            repeats += 1
         elif len(cells) < len(header) or any(cells[len(header) :]):
             raise EtudeError(
                 f"{place}: the header has {len(header)} columns, {header}, but the row has {len(cells)}. "
@@ -146,6 +148,8 @@ def _delimited_rows(stream: TextIO, name: str, usual: str, columns: Collection[s
             )
         else:
             yield place, dict(zip(header, cells, strict=False))
+    if repeats:
+        _log.warning(f"warning: {name}: skipped {counted(repeats, 'repeat')} of the header, as joined files have.")
 
 
 def _records(lines: Iterable[str], name: str, first: int, **dialect: Any) -> Iterator[tuple[str, list[str]]]:

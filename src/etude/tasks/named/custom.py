@@ -208,7 +208,7 @@ class Custom(DatasetTask):
         return Case(text.strip(), question, self._options(row))
 
     def _options(self, row: Row) -> dict[str, str]:
-        choices = row.get("choices") if self.own_verifier == "choice" else None
+        choices = row.get("choices") if self._builtin is BUILTINS["choice"] else None
         return {} if choices is None else lettered(choices)
 
     @functools.cached_property
