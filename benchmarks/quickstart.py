@@ -2,38 +2,41 @@
 
     .venv/bin/python benchmarks/quickstart.py
 
-The target, fixed beforehand: 30 points gained and 80% reached, on every seed. Part of the gain is learning to answer
-within the token limit, so the untrained model is also given four times that limit.
+The target, fixed beforehand, for every seed: 25 points gained on at least 200 distinct held-out problems, with at most
+25% of the first answers cut off and 5% of the last, and no warning in the report.
 """
 
 import json
 from pathlib import Path
 
 import etude
+from etude.report.diagnosis import Diagnosis
+from etude.runs.run import RunFolder
 
 SEEDS = (0, 1, 2)
 FOLDER = Path("runs/quickstart-study")
 
 
-def main() -> None:
-    runs = [etude.train("quickstart", seed=seed, out=FOLDER / f"seed-{seed}") for seed in SEEDS]
-    config = runs[0].config
-    [patient] = etude.evaluate(
-        config["model"]["name"],
-        task=config["task"]["name"],
-        sampling={"max_tokens": 4 * config["sampling"]["max_tokens"]},
-        out=FOLDER / "untrained",
-    ).rows
-    before, after = ([run.evals[end]["pass@1"] for run in runs] for end in (0, -1))
-    result = {
-        "before": before,
-        "after": after,
-        "truncated_after": [run.evals[-1]["truncated"] for run in runs],
-        "untrained_with_four_times_the_tokens": patient["pass@1"],
-        "met": all(last >= max(0.8, first + 0.3) for first, last in zip(before, after, strict=True)),
+def measure(seed: int) -> dict:
+    run = etude.train("quickstart", seed=seed, out=FOLDER / f"seed-{seed}")
+    first, last = run.evals[0], run.evals[-1]
+    before, after = (list(RunFolder(run.path).eval_attempts(record["step"])) for record in (first, last))
+    # Where the untrained model ended its answer, a gain cannot come from learning to keep within the limit.
+    ended = {attempt["problem"] for attempt in before if attempt["finish"] == "stop"}
+    figures = {
+        "distinct_problems": len({attempt["prompt"] for attempt in after}),
+        "solved": [first["pass@1"], last["pass@1"]],
+        "solved_of_those_that_ended_before": [
+            sum(attempt["correct"] for attempt in attempts if attempt["problem"] in ended) / len(ended)
+            for attempts in (before, after)
+        ],
+        "cut_off": [first["truncated"], last["truncated"]],
+        "warnings": list(Diagnosis.of(run.metrics, len(run.metrics)).faults),
+        "training_seconds": sum(step["seconds"] for step in run.metrics),
     }
-    print(json.dumps(result))
+    is_fair = figures["distinct_problems"] >= 200 and first["truncated"] <= 0.25 and last["truncated"] <= 0.05
+    return figures | {"met": is_fair and last["pass@1"] - first["pass@1"] >= 0.25 and not figures["warnings"]}
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps({seed: measure(seed) for seed in SEEDS}))

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from etude.core.records import Completion
 from etude.tasks.task import Task
 
 
@@ -37,6 +38,9 @@ def test_every_worked_solution_is_true_and_passes():
         ("1.7", False),
         ("17", False),
         ("", False),
+        (Completion("Ada has 10 - 3 = 7", ended=False), False),
+        (Completion(r"\boxed{7} is more than 3", ended=False), True),
+        ("<think>7</think> I cannot say.", False),
     ],
 )
 def test_the_last_number_is_the_answer(completion, correct):

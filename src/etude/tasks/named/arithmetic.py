@@ -11,8 +11,8 @@ from etude.core.records import Row, Split, Verdict
 from etude.tasks.dataset import DatasetTask
 from etude.tasks.verifiers.answers import find_answer, unmarked_reply
 
-_NAMES = ("Ada", "Ben", "Chloe", "Dev", "Elena", "Femi", "Gus", "Hana", "Ivan", "Jade", "Kofi", "Lena")
-_THINGS = ("apples", "books", "coins", "pencils", "shells", "stamps", "marbles", "cards", "plums", "buttons")
+NAMES = ("Ada", "Ben", "Chloe", "Dev", "Elena", "Femi", "Gus", "Hana", "Ivan", "Jade", "Kofi", "Lena")
+THINGS = ("apples", "books", "coins", "pencils", "shells", "stamps", "marbles", "cards", "plums", "buttons")
 _STORIES = {
     "+": (
         "{name} has {a} {things} and gets {b} more. How many {things} does {name} have now?",
@@ -54,10 +54,10 @@ class Arithmetic(DatasetTask):
                     break
             if sign == "+" and random.random() < 0.5:
                 a, b = b, a
-            name, other = random.choice(_NAMES, 2, replace=False)
+            name, other = random.choice(NAMES, 2, replace=False)
             story = str(random.choice(_STORIES[sign]))
             yield {
-                "question": story.format(name=name, other=other, things=random.choice(_THINGS), a=a, b=b),
+                "question": story.format(name=name, other=other, things=random.choice(THINGS), a=a, b=b),
                 "expression": f"{a} {sign} {b}",
                 "answer": str(a + b if sign == "+" else a - b),
             }
@@ -69,5 +69,10 @@ class Arithmetic(DatasetTask):
         return f"{row['expression']} = {row['answer']}" if row.get("expression") else str(row["answer"])
 
     def grade(self, completion: str, row: Row) -> Verdict:
-        answer = find_answer(completion) or unmarked_reply(completion)
-        return Verdict.of(_NUMBER.findall(answer)[-1:] == [str(row["answer"]).strip()])
+        return Verdict.of(last_number(completion) == str(row["answer"]).strip())
+
+
+def last_number(completion: str) -> str | None:
+    """Of the marked answer, or else of a reply that ended."""
+    numbers: list[str] = _NUMBER.findall(find_answer(completion) or unmarked_reply(completion))
+    return numbers[-1] if numbers else None
