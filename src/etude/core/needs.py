@@ -9,8 +9,6 @@ from etude.core.records import Tokens
 class Needs:
     """The loop supplies these in training, and turns off any fast path that would lose them."""
 
-    supports: bool = False
-    """Where sampling truncates, `Supports` records the tokens that each draw chose among."""
     whole_canvas: bool = False
     """Denoising goes on past a stop token until no mask is left."""
     left_to_right: bool = False
@@ -23,6 +21,8 @@ class Needs:
     """A group's rollouts are sampled one after another, and the first correct one is its last."""
     teacher_prompt: str | None = None
     """A template for a second prompt, which may hold `{solution}`. `TeacherPrompt` records its tokens."""
+    supports: bool = False
+    """Where sampling truncates, `Supports` records the tokens that each draw chose among."""
 
 
 NO_NEEDS = Needs()

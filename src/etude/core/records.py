@@ -85,9 +85,9 @@ class Verdict:
     """Further figures to report, such as the share of right cells. They are not rewarded."""
     error: str | None = None
     """Why the verifier itself broke. Such a verdict is counted, and left out of baselines and pass rates."""
-    rewards: Mapping[str, float] = field(default_factory=dict, compare=False, kw_only=True)
+    rewards: Mapping[str, float] = field(default_factory=dict, compare=False)
     """What each entry of `task.verifier` gave before weighting, if the user's functions are among them."""
-    success: Success = field(default=Success.STATED, compare=False, kw_only=True)
+    success: Success = field(default=Success.STATED, compare=False)
 
     def __post_init__(self) -> None:
         if self.error is not None:  # It is stored with the run, and shown in reports that are passed around.
