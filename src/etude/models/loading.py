@@ -48,8 +48,8 @@ def denoises(settings: InferenceSettings) -> bool:
 
 def reopened(settings: ModelSettings, name: str) -> ModelSettings:
     """The settings for a checkpoint of the model, which need not be made or adapted again."""
-    if name == settings.name:
-        return settings
+    if split_revision(name)[0] == split_revision(settings.name)[0]:
+        return settings.model_copy(update={"name": name})
     saved = settings.model_copy(update={"name": name, "scratch": None, "adapt_block_size": None})
     still_to_adapt = settings.adapt_block_size and not denoises(saved)
     return settings.model_copy(update={"name": name}) if still_to_adapt else saved
@@ -92,11 +92,11 @@ def _from_scratch(settings: ModelSettings, seed: int, device: torch.device) -> N
         network: Network = causal_from_scratch(settings.scratch, seed, device, settings.share_prompts)
     else:
         network = from_scratch(settings.scratch, seed, device, torch.float32)
-    _steady_routers(network, settings)
+    steady_routers(network, settings)
     return network
 
 
-def _steady_routers(network: Network, settings: ModelSettings) -> None:
+def steady_routers(network: Network, settings: ModelSettings) -> None:
     if settings.freeze_router:
         freeze_routers(network.module)
     if settings.replay_routing:
@@ -113,7 +113,7 @@ def _load_unsliced(settings: ModelSettings, seed: int, device: torch.device, dty
     else:
         base, _ = unstack(settings.name)
         network = _load_network(base, settings, settings.adapt_block_size, device, dtype, None)
-        _steady_routers(network, settings)
+        steady_routers(network, settings)
     network.module.requires_grad_(False)
     return network
 
@@ -123,6 +123,12 @@ def load_adapter(adapter: PeftModel, saved: SavedAdapter) -> None:
         report: Any = set_peft_model_state_dict(adapter, load_file(saved.weights))
         if faulty := [*report.unexpected_keys, *(key for key in report.missing_keys if ".lora_" in key)]:
             raise EtudeError(f"it does not fit its base model, at {faulty[0]}.")
+
+
+def tokenizer_source(base: str, stack: Sequence[SavedAdapter]) -> str:
+    """The topmost of the adapters and their base that has a tokenizer."""
+    with_tokenizer = (saved.name for saved in reversed(stack) if Path(saved.name, "tokenizer_config.json").is_file())
+    return next(with_tokenizer, base)
 
 
 def _load_saved(
@@ -142,8 +148,7 @@ def _load_saved(
     trains_base = training is not None and training.lora is None
     network = _load_network(base, settings, adapted_size, device, torch.float32 if trains_base else dtype, sharding)
 
-    with_tokenizer = (saved.name for saved in reversed(stack) if Path(saved.name, "tokenizer_config.json").is_file())
-    tokenizer = load_tokenizer(next(with_tokenizer, base))
+    tokenizer = load_tokenizer(tokenizer_source(base, stack))
     codec = TokenizerCodec(tokenizer, settings, network.stop_tokens, network.context)
 
     lora = training.lora if training else adapters.form_of(stack[-1].config) if stack else None
@@ -151,7 +156,7 @@ def _load_saved(
     _merge(network, stack, "4-bit" if settings.quantise else "sharded" if sharding else None)
     network.module.requires_grad_(trains_base)
     if training:
-        _steady_routers(network, training)
+        steady_routers(network, training)
     adapter = None
     if lora and (training or continued):
         adapter = _attach(network, lora, seed, stack[-1].name if stack else base, continued)

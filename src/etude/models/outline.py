@@ -1,5 +1,6 @@
-"""A model's sizes, from its configuration alone."""
+"""A model without its weights: its sizes, and a policy to try settings on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,20 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from etude.models import adapters
+from etude.models.causal.network import CausalNetwork
 from etude.models.causal.routers import ROUTERS
 from etude.models.causal.scratch import causal_configuration
+from etude.models.codec import TokenizerCodec
 from etude.models.diffusion.families import ADAPTED, is_diffusion
 from etude.models.diffusion.network import DiffusionNetwork
-from etude.models.diffusion.scratch import configuration
-from etude.models.settings import ModelSettings
-from etude.models.source import load_config, reading, split_revision, unstack
+from etude.models.diffusion.scratch import byte_tokenizer, configuration
+from etude.models.loading import steady_routers, tokenizer_source
+from etude.models.network import Network, declared_stops
+from etude.models.policy import Policy
+from etude.models.settings import InferenceSettings, ModelSettings
+from etude.models.source import SavedAdapter, load_config, read_json, reading, split_revision, unstack
+from etude.models.tokenizers import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -50,25 +58,51 @@ def _cached_config(name: str) -> object:
 
 
 def outline(settings: ModelSettings) -> Outline:
-    if settings.scratch:
-        size = settings.scratch
-        return (
-            _causal(causal_configuration(size), settings) if size.causal else _diffusion(configuration(size), settings)
-        )
     base, stack = unstack(settings.name) if Path(settings.name).is_absolute() else (settings.name, [])
-    # The cached file's own folder, so that the hub is not asked whether there is a newer one.
-    folder = base if Path(base).is_absolute() else str(Path(str(_cached_config(base))).parent)
-    config = load_config(folder)
+    if base and not Path(base).is_absolute():
+        base = str(Path(str(_cached_config(base))).parent)  # so that the hub is not asked whether there is a newer one
+    network = _weightless_network(settings, base, stack)
+    return _diffusion(network, settings) if isinstance(network, DiffusionNetwork) else _causal(network.module, settings)
+
+
+def weightless_policy(settings: InferenceSettings) -> Policy:
+    """On the meta device. Building it refuses the settings that do not suit the architecture or the tokenizer."""
+    base, stack = unstack(settings.name) if settings.name else ("", [])
+    network = _weightless_network(settings, base, stack)
+    tokenizer = load_tokenizer(tokenizer_source(base, stack)) if base else byte_tokenizer()
     with reading(base):
-        if settings.adapt_block_size or any(saved.block_size for saved in stack):
-            return _diffusion({**config, ADAPTED: True, "block_size": 1}, settings)
+        stops = declared_stops(read_json(base, "generation_config.json").get("eos_token_id")) if base else []
+    codec = TokenizerCodec(tokenizer, settings, [*stops, *network.stop_tokens], network.context)
+    if isinstance(settings, ModelSettings):
+        steady_routers(network, settings)
+        if settings.lora:
+            adapters.attach(network, settings.lora, seed=0)
+    return Policy(network, codec, None, torch.float32)
+
+
+def _weightless_network(settings: InferenceSettings, base: str, stack: Sequence[SavedAdapter]) -> Network:
+    training = settings if isinstance(settings, ModelSettings) else None
+    if training and (size := training.scratch):
+        if size.causal:
+            return _weightless_causal(causal_configuration(size))
+        return DiffusionNetwork(configuration(size), mask_token=0)
+    config = load_config(base)
+    adapted_size = next((own.block_size for own in stack if own.block_size), training and training.adapt_block_size)
+    with reading(base):
         if is_diffusion(config):
-            return _diffusion(config, settings)
-        return _causal(AutoConfig.from_pretrained(folder, trust_remote_code=False), settings)
+            return DiffusionNetwork(config, mask_token=0)
+        if adapted_size:
+            return DiffusionNetwork({**config, ADAPTED: True, "block_size": adapted_size}, mask_token=0)
+        repository, revision = split_revision(base)
+        return _weightless_causal(AutoConfig.from_pretrained(repository, revision=revision, trust_remote_code=False))
 
 
-def _diffusion(config: dict[str, Any], settings: ModelSettings) -> Outline:
-    network = DiffusionNetwork(config, mask_token=0)
+def _weightless_causal(config: Any) -> CausalNetwork:
+    with torch.device("meta"):
+        return CausalNetwork(AutoModelForCausalLM.from_config(config, trust_remote_code=False), share_prompts=False)
+
+
+def _diffusion(network: DiffusionNetwork, settings: ModelSettings) -> Outline:
     shape, routing = network.architecture, network.architecture.routing
     return Outline(
         *_counts(network.module, list(network.layers()), settings),
@@ -85,10 +119,8 @@ def _diffusion(config: dict[str, Any], settings: ModelSettings) -> Outline:
     )
 
 
-def _causal(config: Any, settings: ModelSettings) -> Outline:
-    with torch.device("meta"):
-        module = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    text = config.get_text_config(decoder=True)
+def _causal(module: Any, settings: ModelSettings) -> Outline:
+    text = module.config.get_text_config(decoder=True)
 
     def size(*names: str) -> int:
         return next((value for name in names if isinstance(value := getattr(text, name, None), int)), 0)

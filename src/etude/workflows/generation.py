@@ -21,14 +21,14 @@ from etude.core.settings import Settings
 from etude.core.threads import run_blocking
 from etude.core.views import MASK
 from etude.episodes.dialogue import Dialect
-from etude.models.loading import denoises, load_policy
+from etude.models.loading import load_policy
 from etude.models.settings import InferenceSettings
 from etude.report.terminal import Display
 from etude.sampling.local import local_sampler
 from etude.tasks.prompts import begun_reply, messages_of
 from etude.workflows.assembly import learnt_planner
 from etude.workflows.opening import model_table
-from etude.workflows.pairing import refuse_unless_diffusion
+from etude.workflows.pairing import refuse_before_loading
 
 
 class GenerateSettings(Settings):
@@ -67,7 +67,7 @@ def generate(
     except ValueError as error:
         raise EtudeError(f"In the prompt, {error}") from error
     settings = GenerateSettings.parse(override(model_table(model, checkpoint), overrides))
-    refuse_unless_diffusion(denoises(settings.model), settings.sampling, settings.blocks)
+    refuse_before_loading(settings.model, settings.sampling, [settings.blocks])
     policy = load_policy(settings.model)
     planner = learnt_planner(settings.blocks, policy, settings.model.name, Display().warn)
     dialect, asked = Dialect(policy.codec), planner.instruct(prompt)

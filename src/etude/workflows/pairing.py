@@ -1,16 +1,24 @@
 """Refuses by name the choices that cannot work together, and warns of those that would do nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from etude.blocks.named.fixed import Fixed
 from etude.blocks.schedule import Schedule
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
+from etude.core.needs import NO_NEEDS, Needs
 from etude.core.records import Problem
+from etude.episodes.dialogue import Dialect
+from etude.episodes.supplies import teacher_prompt
+from etude.models.diffusion.lexicon import ModelLexicon
 from etude.models.diffusion.network import DiffusionNetwork
+from etude.models.loading import denoises
+from etude.models.outline import weightless_policy
 from etude.models.policy import Policy
+from etude.models.settings import InferenceSettings
 from etude.objectives.objective import Objective
 from etude.tasks.task import Task
+from etude.workflows.assembly import own_blocks
 
 PROBLEMS_TRIED = 2000
 
@@ -21,11 +29,39 @@ def refuse_unless_diffusion(denoises: bool, decoding: Decoding, blocks: Schedule
         raise EtudeError(f"{', '.join(keys)}: only a diffusion model uses this, and the model is autoregressive.")
 
 
-def refuse_several_turns(task: Task, problems: Sequence[Problem]) -> None:
-    """For a diffusion model. It tries problems from all over the split, since those of a mix differ."""
-    for place in range(0, len(problems), 1 + len(problems) // PROBLEMS_TRIED):
-        if task.environment(problems[place]).limits:
+def refuse_before_loading(
+    model: InferenceSettings,
+    decoding: Decoding,
+    schedules: Iterable[Schedule],
+    tasks: Iterable[tuple[Task, Sequence[Problem]]] = (),
+    needs: Needs = NO_NEEDS,
+) -> None:
+    """Tries the other choices on the model's architecture and tokenizer, without reading or downloading its weights."""
+    is_diffusion, schedules = denoises(model), list(schedules)
+    for blocks in schedules:
+        refuse_unless_diffusion(is_diffusion, decoding, blocks)
+    tried = [(task, problem) for task, problems in tasks for problem in _one_of_each_domain(problems)]
+    environments = [(task, task.environment(problem)) for task, problem in tried]
+    for task, environment in environments:
+        if is_diffusion and environment.limits:
             raise EtudeError(f"The task {task.name} takes several turns, which a diffusion model cannot play.")
+
+    policy = weightless_policy(model)
+    own_blocks(policy, decoding)
+    for blocks in schedules:
+        if type(blocks).__module__.startswith("etude."):  # a user's may read the model's embeddings at once
+            blocks.build(ModelLexicon(policy), seed=0)
+    for _, environment in environments:
+        Dialect(policy.codec, environment)
+    if needs.teacher_prompt:
+        for _, problem in tried:
+            teacher_prompt(problem, needs.teacher_prompt, policy.codec, decoding.max_tokens)
+
+
+def _one_of_each_domain(problems: Sequence[Problem]) -> Iterable[Problem]:
+    """From all over the split, since the parts of a mix differ."""
+    spread = (problems[place] for place in range(0, len(problems), 1 + len(problems) // PROBLEMS_TRIED))
+    return {problem.domain: problem for problem in spread}.values()
 
 
 def idle_warnings(

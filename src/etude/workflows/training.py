@@ -38,7 +38,7 @@ from etude.workflows.interruption import Interruption
 from etude.workflows.journal import Journal
 from etude.workflows.loop import Loop
 from etude.workflows.mllog import Mllog
-from etude.workflows.pairing import idle_warnings
+from etude.workflows.pairing import idle_warnings, refuse_before_loading
 from etude.workflows.pipeline import Pipeline
 from etude.workflows.processes import join_world
 from etude.workflows.progress import Progress
@@ -106,6 +106,8 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
         data = {TRAINING_ROWS: fingerprint(problems), "the held-out rows": fingerprint(held_out)}
         if any(other != data for other in world.gather(data)):
             raise EtudeError("The processes read different rows. Give every machine the same files.")
+        if not run.has_begun:
+            _refuse_pairings(recipe, run.starting_model(model), problems)
         if recipe.stages and not run.has_begun:
             model = _train_stages(recipe.stages, run, model, world, quiet)
         journal = Journal(run, world, display, Mllog(recipe, run, world, len(problems), len(held_out)))
@@ -132,6 +134,14 @@ def _train(recipe: Recipe, run: RunFolder, model: str, world: World, quiet: bool
         world.lead(lambda: stack.enter_context(recipe.trackers.following(run, display)))
         display.start(loop.progress.step, periods_of(run)[-1].steps)
         loop.pipeline.interruption.run(loop.train())
+
+
+def _refuse_pairings(recipe: Recipe, start: str, problems: Sequence[Problem]) -> None:
+    """Those of later stages too, which should not wait for the first to be trained."""
+    for stage in (*list((recipe.stages or {}).values())[1:], recipe):
+        tasks = [(stage.task, problems if stage.task == recipe.task else stage.task.problems("train"))]
+        model = reopened(stage.model, start)
+        refuse_before_loading(model, stage.sampling, [stage.blocks], tasks, stage.objective.needs)
 
 
 def _take_changes(loop: Loop, changes: Sequence[Change]) -> None:

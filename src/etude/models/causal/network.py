@@ -50,6 +50,9 @@ class CausalNetwork(Network):
         body = module.get_decoder()
         self._body = getattr(module, "model", module) if body is module else body
         self._body_name = next((name for name, child in module.named_modules() if child is self._body), "")
+        if module.device.type == "meta":  # it has no weights to probe
+            self.vocabulary, self.shares_prompts = self.config.vocab_size, False
+            return
         self.probe = probe_tokens(self.config.vocab_size)
         self.vocabulary = self._check_body_and_head()
         self.shares_prompts = share_prompts and self._try_sharing()

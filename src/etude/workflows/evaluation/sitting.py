@@ -13,7 +13,7 @@ from etude.core.decoding import Decoding
 from etude.core.records import Problem
 from etude.episodes.chat import ChatEpisodes
 from etude.episodes.episodes import Episodes
-from etude.models.loading import denoises, load_policy
+from etude.models.loading import load_policy
 from etude.report.terminal import Display
 from etude.runs import atomic
 from etude.runs.evaluation import Cell, EvaluationFolder
@@ -27,7 +27,7 @@ from etude.workflows.evaluation.remote import chat_episodes
 from etude.workflows.evaluation.settings import EvaluationSettings
 from etude.workflows.evaluation.suite import Exam
 from etude.workflows.interruption import Interrupted, Interruption
-from etude.workflows.pairing import refuse_several_turns, refuse_unless_diffusion
+from etude.workflows.pairing import refuse_before_loading
 
 
 @dataclass
@@ -71,11 +71,8 @@ class Sitting:
         if settings.endpoint:
             return lambda cell: chat_episodes(settings, exams[cell.task].task)
         model = settings.model.model_copy(update={"name": name})
-        is_diffusion = denoises(model)
-        refuse_unless_diffusion(is_diffusion, settings.sampling, next(iter(schedules.values())))
-        if is_diffusion:
-            for exam in exams.values():
-                refuse_several_turns(exam.task, exam.problems)
+        tasks = [(exam.task, exam.problems) for exam in exams.values()]
+        refuse_before_loading(model, settings.sampling, schedules.values(), tasks)
         self.display.note(f"Loading {name}")
         policy = load_policy(model)
         own, sampler = own_blocks(policy, settings.sampling), local_sampler(policy, settings.sampler_batch)
