@@ -49,7 +49,7 @@ def refuse_before_loading(
     policy = weightless_policy(model)
     own_blocks(policy, decoding)
     for blocks in schedules:
-        if type(blocks).__module__.startswith("etude."):  # a user's may read the model's embeddings at once
+        if type(blocks).__module__.startswith("etude.") and not blocks.embeds:  # a user's may embed unannounced
             blocks.build(ModelLexicon(policy), seed=0)
     for _, environment in environments:
         Dialect(policy.codec, environment)
