@@ -4,18 +4,14 @@ A file that is named counts whole, with the user's own modules that it imports. 
 the code and constants that it can reach count, since the rest of its script may change freely.
 """
 
-import ast
 import dis
 import functools
 import hashlib
-import importlib.util
 import inspect
 import re
-import site
 import sys
-import sysconfig
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -23,17 +19,13 @@ from typing import Any
 
 from etude.core.paths import anchor_reference
 from etude.core.settings import Settings
+from etude.runs.python_files import PythonFile, is_users, locate_module
 
 MOST_FILES = 500
 """Imports are followed no further, since a large library may be installed from its sources."""
 WITHOUT_FILE = "the code passed from Python"
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):\w+")
-_LIBRARIES = (
-    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
-    site.getusersitepackages(),
-    Path(__file__).parents[1],
-)
 
 
 def code_digests(settings: object) -> dict[str, str]:
@@ -81,18 +73,18 @@ class _Walk:
                 if where == "__main__":
                     self._object(getattr(sys.modules[where], name, None), None)
                 else:
-                    self._add_files([Path(where)] if where.endswith(".py") else _locate(where, Path.cwd())[-1:])
+                    self._add_files([Path(where)] if where.endswith(".py") else locate_module(where, Path.cwd())[-1:])
             case _ if callable(value):
                 self._object(value, WITHOUT_FILE)
 
     def _add_files(self, files: list[Path]) -> None:
         for file in files:  # the list grows, so the nearest imports come first
-            if file in self._files or len(self._files) >= MOST_FILES or not (source := _Source.of(file)):
+            if file in self._files or len(self._files) >= MOST_FILES or not (source := PythonFile.of(file)):
                 continue
             self._files.add(file)
             self.parts[_name_of(file)].append(source.text)
-            imported = (found for module in source.imports for found in _locate(module, file.parent))
-            files.extend(filter(_is_users, imported))
+            imported = (found for module in source.imports for found in locate_module(module, file.parent))
+            files.extend(filter(is_users, imported))
 
     def _object(self, value: Any, owner: str | None, is_data: bool = True) -> None:
         """`owner` names the file that a constant counts under. Without `is_data`, only code counts."""
@@ -109,7 +101,7 @@ class _Walk:
             case type():
                 self._class(value)
             case ModuleType():
-                self._add_files([Path(file)] if (file := vars(value).get("__file__")) and _is_users(file) else [])
+                self._add_files([Path(file)] if (file := vars(value).get("__file__")) and is_users(file) else [])
             case MethodType():
                 self._variables({"function": value.__func__, "self": value.__self__}, owner)
             case staticmethod() | classmethod():
@@ -163,7 +155,7 @@ class _Walk:
         self.assigned |= {name for kind, name in instructions if kind == "STORE_DEREF" and name in enclosed}
         read = {name: scope[name] for kind, name in instructions if kind == "LOAD_GLOBAL" and name in scope}
         file = Path(scope.get("__file__") or "")
-        source = _Source.of(file)
+        source = PythonFile.of(file)
         for variables, within in ((read, [""]), (enclosed, function.__code__.co_qualname.split("."))):
             for name, value in variables.items():
                 # Its definition is steadier than its value, which may be the time, a path or a key.
@@ -177,102 +169,17 @@ class _Walk:
         modules += [value.__name__ for value in read.values() if isinstance(value, ModuleType)]
         members = [name for kind, name in instructions if kind in ("IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD")]
         for module in modules:
-            if any(map(_is_users, found := _locate(module, file.parent))) or not found:
-                inner = [own for name in dict.fromkeys(members) for own in _locate(f"{module}.{name}", file.parent)]
-                self._add_files(list(filter(_is_users, found + inner)))
-
-
-class _Source:
-    """A file's code, without its comments, its layout and what only starts a run."""
-
-    def __init__(self, content: bytes) -> None:
-        tree = ast.parse(content)
-        if any(
-            isinstance(node, ast.Call) and re.search(r"\btrain$", ast.unparse(node.func)) for node in ast.walk(tree)
-        ):
-            _blank_steps(tree)
-        self._assignments = list(_assignments(tree, ""))
-        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if __name__ == '__main__':")]
-        self.text = ast.unparse(tree)
-        self.imports: list[str] = []
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import):
-                self.imports += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                package = "." * node.level + (f"{node.module}." if node.module else "")
-                self.imports += [package + alias.name for alias in node.names]
-
-    @staticmethod
-    def of(file: Path) -> "_Source | None":
-        """None if it cannot be read as Python, which importing it will report."""
-        with suppress(OSError, SyntaxError, ValueError):
-            return _parsed(file.read_bytes())
-        return None
-
-    def definition(self, name: str, within: Sequence[str]) -> list[str]:
-        """The statements that assign a variable in these functions ("" is the module), and those that they read."""
-        names, found = [name], []
-        for wanted in names:
-            for scope, target, statement in self._assignments:
-                if target == wanted and (scope in within or (not scope and wanted != name)):
-                    found.append(ast.unparse(statement))
-                    read = (node.id for node in ast.walk(statement) if isinstance(node, ast.Name))
-                    names += [other for other in dict.fromkeys(read) if other not in names]
-        return found
-
-
-_parsed = functools.lru_cache(MOST_FILES)(_Source)
-
-
-def _assignments(parent: ast.AST, scope: str) -> Iterator[tuple[str, str, ast.AST]]:
-    for node in ast.iter_child_nodes(parent):
-        if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                while isinstance(target, ast.Subscript | ast.Attribute):
-                    target = target.value
-                yield from ((scope, name.id, node) for name in ast.walk(target) if isinstance(name, ast.Name))
-        elif not isinstance(node, ast.expr):
-            is_scope = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-            yield from _assignments(node, getattr(node, "name", "") if is_scope else scope)
-
-
-def _blank_steps(script: ast.AST) -> None:
-    """A script may keep the run's length in the same table or call as its reward's settings."""
-    for node in ast.walk(script):
-        if isinstance(node, ast.keyword) and node.arg == "steps":
-            node.value = ast.Constant(None)
-        elif isinstance(node, ast.Dict):
-            for place, key in enumerate(node.keys):
-                if isinstance(key, ast.Constant) and key.value == "steps":
-                    node.values[place] = ast.Constant(None)
-
-
-def _locate(module: str, folder: Path) -> list[Path]:
-    """The files that importing `module` from `folder` would run, outermost first. A last part may be no module."""
-    parts, level = module.lstrip(".").split("."), len(module) - len(module.lstrip("."))
-    folders = [(folder / ("../" * (level - 1))).resolve() if level else folder]
-    if not level:
-        with suppress(ImportError, ValueError):
-            if spec := importlib.util.find_spec(parts[0]):
-                places = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
-                folders = [Path(str(place)).parent for place in places]
-    files = [file for package in folders if level and (file := package / "__init__.py").is_file()]
-    for part in parts:
-        candidates = (file for own in folders for file in (own / part / "__init__.py", own / f"{part}.py"))
-        files += [file for file in candidates if file.is_file()][:1]
-        folders = [own / part for own in folders]
-    return files
-
-
-@functools.cache
-def _is_users(file: str | Path) -> bool:
-    return "site-packages" not in Path(file).parts and not any(map(Path(file).is_relative_to, _LIBRARIES))
+            if any(map(is_users, found := locate_module(module, file.parent))) or not found:
+                inner = [
+                    own for name in dict.fromkeys(members) for own in locate_module(f"{module}.{name}", file.parent)
+                ]
+                self._add_files(list(filter(is_users, found + inner)))
 
 
 def _owner(scope: Mapping[str, Any]) -> str | None:
     """The name under which a module's code counts, or None for a library's."""
     if file := scope.get("__file__"):
-        return _name_of(Path(file)) if _is_users(file) else None
+        return _name_of(Path(file)) if is_users(file) else None
     return None if scope.get("__spec__") else WITHOUT_FILE  # a notebook has no spec, and a built-in module has
 
 
