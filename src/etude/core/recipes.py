@@ -113,7 +113,9 @@ def _lay_over(table: Mapping[str, Any], changes: Mapping[tuple[str, ...], Any], 
 
 
 def _name_default(table: dict[str, Any], keys: tuple[str, ...], kind: type[Settings]) -> None:
-    own: Any = functools.reduce(lambda above, key: above.get(key) if isinstance(above, dict) else None, keys, table)
+    own: Any = table
+    for key in keys:
+        own = own.get(key) if isinstance(own, dict) else None
     if isinstance(own, dict) and "name" not in own and (name := kind.default_name(table, keys)):
         own["name"] = name
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-_LIBRARIES = (
+_LIBRARIES: tuple[str | Path, ...] = (
     *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
     site.getusersitepackages(),
     Path(__file__).parents[1],
@@ -89,8 +89,8 @@ def locate_module(module: str, folder: Path) -> list[Path]:
     if not level:
         with suppress(ImportError, ValueError):
             if spec := importlib.util.find_spec(parts[0]):
-                places = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
-                folders = [Path(str(place)).parent for place in places]
+                places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
+                folders = [Path(place).parent for place in places]
     files = [file for package in folders if level and (file := package / "__init__.py").is_file()]
     for part in parts:
         candidates = (file for own in folders for file in (own / part / "__init__.py", own / f"{part}.py"))

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from etude.core.errors import EtudeError
 from etude.core.settings import Settings
@@ -114,7 +114,7 @@ class RunFolder(Folder):
                 step=step, name=LEARNING_RATE, before=before, after=after, affects_scores=False
             )
         # Those made at a later checkpoint, which has since been removed, now take effect here.
-        undone = [Change(**{**change, "step": step}) for change in self.changes if change["step"] > step]
+        undone = [cast(Change, change | {"step": step}) for change in self.changes if change["step"] > step]
         return [*undone, *found.values()]
 
     def record(self, step: int, new: Sequence[Change]) -> None:
