@@ -83,13 +83,12 @@ def test_the_remedies_for_memory_and_time_need_no_new_run(recipe):
         run.check(Recipe.resolve(override(table, remedies | {"task.correct_at": 2})))
 
 
-def as_format_1(marker, change):
-    """The folder as the first release left it, which wrote `correct_at` out and lacked some settings."""
+def as_format_1(marker):
+    """The folder as the first release left it, which always wrote `correct_at` out and lacked some settings."""
     marker.write_text(json.dumps({"format": 1, "data": json.loads(marker.read_text())["data"]}))
     marker.with_name("places.json").unlink()
     config = tomllib.loads((file := marker.with_name("config.toml")).read_text())
     del config["sampling"]["min_p"]
-    change(config)["correct_at"] = 1.0
     file.write_text(tomli_w.dumps(config))
 
 
@@ -98,7 +97,7 @@ def as_format_1(marker, change):
 def test_a_run_of_format_1_keeps_its_threshold_under_the_same_command(recipe, reward, given):
     rows = [{"prompt": "say", "answer": "a"}]
     settings = {"rows": rows, "test_rows": rows, "reward": reward, "out": recipe.parent / "run", "quiet": True}
-    as_format_1(etude.train(recipe, steps=1, **settings).path / "run.json", lambda config: config["task"])
+    as_format_1(etude.train(recipe, steps=1, task={"correct_at": 1.0}, **settings).path / "run.json")
     for steps in (2, 3):
         run = etude.train(recipe, steps=steps, task=given, **settings)
         assert (run.config["task"]["correct_at"], run.metrics[-1]["pass_rate"]) == (1, reward != "exact")
@@ -115,7 +114,7 @@ def test_a_threshold_that_a_newer_run_was_given_cannot_be_left_out(recipe):
 
 def test_an_evaluation_of_format_1_goes_on_under_the_same_command(model, tmp_path):
     task = {"name": "custom", "test": [{"prompt": "say"}], "verifier": lambda completion, row: 1.5}
-    settings = {"task": task, "out": tmp_path / "out", "quiet": True}
-    first = etude.evaluate(model(), lengths=[2], **settings)
-    as_format_1(first.path / "evaluation.json", lambda config: config["tasks"]["custom"])
-    assert etude.evaluate(model(), lengths=[2, 3], **settings).rows[-1]["pass@1"] == 1
+    settings = {"out": tmp_path / "out", "quiet": True}
+    first = etude.evaluate(model(), task=task | {"correct_at": 1.0}, lengths=[2], **settings)
+    as_format_1(first.path / "evaluation.json")
+    assert etude.evaluate(model(), task=task, lengths=[2, 3], **settings).rows[-1]["pass@1"] == 1
