@@ -9,7 +9,7 @@ from etude.cli.options import Checkpoint
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or an adapter to merge.", show_default=False)],
     out: Annotated[Path, typer.Option(help="A new folder for the model.", show_default=False)],
     checkpoint: Checkpoint = None,
     dtype: Annotated[str, typer.Option(help="bfloat16 halves the size, but rounds small updates away.")] = "float32",

@@ -13,6 +13,16 @@ from torch import Tensor, nn
 from etude.core.errors import EtudeError, suggest
 from etude.models.network import Network
 from etude.models.settings import Lora
+from etude.models.source import SavedAdapter
+
+_PLAIN_OPTIONS = {
+    *("r", "lora_alpha", "target_modules", "init_lora_weights"),
+    *("lora_dropout", "fan_in_fan_out", "eva_config", "inference_mode", "task_type"),
+    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version"),
+}
+"""Those that `Lora` can say, or that do not change a trained adapter. Any other, a future one too, leads to a merge."""
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora")
+"""Those that leave the base as it is."""
 
 
 class _AccumulatingLinear(lora.Linear):
@@ -56,29 +66,25 @@ def attach(network: Network, settings: Lora, seed: int) -> PeftModel:
 
 def form_of(saved: PeftConfig) -> Lora | None:
     """The settings that make an adapter like this one, unless it uses more of peft than they can say."""
-    if not isinstance(saved, LoraConfig) or not isinstance(saved.target_modules, set) or saved.bias != "none":
+    if type(saved) is not LoraConfig or not isinstance(saved.target_modules, set) or saved.lora_alpha % 1:
         return None
-    variants = ("use_dora", "use_rslora", "lora_bias", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
-    reach = (
-        "layers_to_transform",
-        "exclude_modules",
-        "modules_to_save",
-        "target_parameters",
-        "trainable_token_indices",
-    )
-    if saved.lora_alpha % 1 or any(getattr(saved, option) for option in (*variants, *reach)):
+    options = saved.to_dict()
+    changed = {key for key, default in LoraConfig().to_dict().items() if options[key] not in (default, [], {})}
+    if changed - _PLAIN_OPTIONS or saved.init_lora_weights not in _PLAIN_INITS:
         return None
     return Lora(rank=saved.r, alpha=saved.lora_alpha, targets=tuple(sorted(saved.target_modules)))
 
 
-def continues(network: Network, settings: Lora, saved: PeftConfig) -> bool:
+def continues(network: Network, settings: Lora, saved: SavedAdapter) -> bool:
     """Whether a saved adapter has the very form that `settings` asks for, so that its training can go on."""
-    form = form_of(saved)
+    form = form_of(saved.config)
     if form is None or (form.rank, form.alpha) != (settings.rank, settings.alpha):
         return False
     every_layer = [name for name, _ in network.module.named_modules()]
-    names = network.projections()
-    return _ending_in(every_layer, form.targets) == (_ending_in(names, settings.targets) if settings.targets else names)
+    names = _ending_in(network.projections(), settings.targets) if settings.targets else network.projections()
+    # Its file can hold more than its options say, such as resized embeddings.
+    keys = {f"base_model.model.{name}.lora_{matrix}.weight" for name in names for matrix in "AB"}
+    return _ending_in(every_layer, form.targets) == names and saved.shapes().keys() == keys
 
 
 def _targets(network: Network, settings: Lora) -> list[str]:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from etude.models.diffusion import loading as diffusion
 from etude.models.diffusion.families import is_diffusion
 from etude.models.diffusion.scratch import byte_tokenizer, from_scratch
 from etude.models.hardware import choose_device, choose_dtype
+from etude.models.merging import merge
 from etude.models.network import Network
 from etude.models.policy import Policy
 from etude.models.settings import InferenceSettings, Lora, ModelSettings
@@ -31,6 +31,7 @@ from etude.models.source import (
     load_config,
     pinned,
     quieten_transformers,
+    read_json,
     reading,
     split_revision,
     unstack,
@@ -127,8 +128,11 @@ def load_adapter(adapter: PeftModel, saved: SavedAdapter) -> None:
 
 def tokenizer_source(base: str, stack: Sequence[SavedAdapter]) -> str:
     """The topmost of the adapters and their base that has a tokenizer."""
-    with_tokenizer = (saved.name for saved in reversed(stack) if Path(saved.name, "tokenizer_config.json").is_file())
-    return next(with_tokenizer, base)
+    for saved in reversed(stack):
+        with reading(saved.name):
+            if read_json(saved.name, "tokenizer_config.json"):
+                return saved.name
+    return base
 
 
 def _load_saved(
@@ -148,12 +152,17 @@ def _load_saved(
     trains_base = training is not None and training.lora is None
     network = _load_network(base, settings, adapted_size, device, torch.float32 if trains_base else dtype, sharding)
 
-    tokenizer = load_tokenizer(tokenizer_source(base, stack))
+    tokenizer = load_tokenizer(source := tokenizer_source(base, stack))
     codec = TokenizerCodec(tokenizer, settings, network.stop_tokens, network.context)
 
     lora = training.lora if training else adapters.form_of(stack[-1].config) if stack else None
-    continued = stack.pop() if stack and lora and adapters.continues(network, lora, stack[-1].config) else None
+    continued = stack.pop() if stack and lora and adapters.continues(network, lora, stack[-1]) else None
     _merge(network, stack, "4-bit" if settings.quantise else "sharded" if sharding else None)
+    # Some base models' own tokenizers have a few tokens without an embedding.
+    if source != base and len(tokenizer) > network.vocabulary and len(tokenizer) > len(load_tokenizer(base)):
+        raise EtudeError(
+            f"The adapter {source} adds tokens, but lacks their embeddings. Use save_embedding_layers=True."
+        )
     network.module.requires_grad_(trains_base)
     if training:
         steady_routers(network, training)
@@ -189,10 +198,7 @@ def _merge(network: Network, stack: Sequence[SavedAdapter], obstacle: str | None
     for saved in stack:
         if obstacle:
             raise EtudeError(f"The adapter {saved.name} cannot be merged into {obstacle} weights. Export it first.")
-        with reading(saved.name):
-            repository, revision = split_revision(saved.name)
-            PeftModel.from_pretrained(network.module, repository, revision=revision).merge_and_unload()
-        vars(network.module).pop("peft_config", None)
+        merge(network, saved)
 
 
 def _attach(network: Network, lora: Lora, seed: int, base: str, continued: SavedAdapter | None) -> PeftModel:

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 from peft import PeftConfig
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers.utils.hub import cached_file
 
 from etude.core.errors import EtudeError
@@ -31,6 +31,11 @@ class SavedAdapter:
     weights: str
     block_size: int | None
     """Of the diffusion model that it makes of an autoregressive base."""
+
+    def shapes(self) -> dict[str, list[int]]:
+        """Of its saved tensors, by name."""
+        with reading(self.name), safe_open(self.weights, "pt") as file:
+            return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
 
 
 def unstack(name: str) -> tuple[str, list[SavedAdapter]]:
