@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, TextIO, cast
 from etude.core.errors import EtudeError
 from etude.core.records import Row
 from etude.core.text import MAX_TEXT, decoded, open_bytes
-from etude.core.values import MAX_DEPTH, bounded, repeated, too_deep, without_repeats
+from etude.core.values import MAX_DEPTH, bounded, read_json, repeated, too_deep, without_repeats
 from etude.core.wording import counted
 
 PlacedRow = tuple[str, Row]
@@ -216,8 +216,21 @@ def _parquet_rows(file: BinaryIO, name: str) -> Iterator[PlacedRow]:
 
 
 def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[PlacedRow]:
-    """The rows of Arrow tables. A float32 becomes the decimal that it prints as: 0.1, and not 0.10000000149."""
+    """The rows of Arrow tables, with JSON columns read and each float32 as it prints: 0.1, and not 0.10000000149."""
     import pyarrow
+
+    def has_json(kind: Any) -> bool:
+        return isinstance(kind, pyarrow.JsonType) or any(has_json(kind.field(at).type) for at in range(kind.num_fields))
+
+    def parsed(value: Any, kind: Any) -> Any:
+        """`datasets` stores as JSON text whatever has no one shape, such as the messages of a chat with tool calls."""
+        if value is None or not has_json(kind):
+            return value
+        if isinstance(kind, pyarrow.JsonType):
+            return read_json(value)
+        if isinstance(kind, pyarrow.StructType):
+            return {inner.name: parsed(value[inner.name], inner.type) for inner in kind}
+        return [parsed(item, kind.value_type) for item in value] if hasattr(kind, "value_type") else value
 
     def retyped(field: Any, new: Any) -> Any:
         """`field` with `new` for each float32 in it, however deep."""
@@ -235,11 +248,15 @@ def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[PlacedRow]:
             pyarrow.schema([retyped(field, new) for field in batch.schema])
             for new in (pyarrow.string(), pyarrow.float64())
         )
-        may_be_long = batch.nbytes > MAX_TEXT
+        may_be_long, as_json = batch.nbytes > MAX_TEXT, [field for field in batch.schema if has_json(field.type)]
         for row in batch.cast(printed).cast(widened).to_pylist():
             place = f"{name}, row {next(numbers)}"
             if may_be_long and len(str(row)) > MAX_TEXT:
                 raise _too_long(place)
+            try:
+                row |= {field.name: parsed(row[field.name], field.type) for field in as_json}
+            except ValueError as error:
+                raise EtudeError(f"{place}: a JSON column cannot be read: {error}") from None
             yield place, row
 
 
