@@ -176,10 +176,11 @@ def test_only_the_tools_that_need_the_main_thread_run_there():
     module.db = types.ModuleType("db")
     module.db.tied = sqlite3.connect(":memory:")
     module.db.shared = sqlite3.connect(":memory:", check_same_thread=False)
+    module.db.cursor = module.db.shared.cursor()
     module.signal = signal
     module.is_main = lambda: threading.current_thread() is threading.main_thread()
     source = 'def {0}() -> bool:\n "Asks."\n db.{0}.execute("select ?", [signal.SIGINT])\n return is_main()\n'
-    exec(source.format("tied") + source.format("shared"), vars(module))
+    exec("".join(map(source.format, ["tied", "shared", "cursor"])), vars(module))
 
     @contextlib.contextmanager
     def alarm():
@@ -192,20 +193,25 @@ def test_only_the_tools_that_need_the_main_thread_run_there():
         with alarm():
             return module.is_main()
 
-    [rollout] = play(environments([module.tied, module.shared, timed]), [call("tied"), call("shared"), call("timed")])
-    assert told(rollout) == ["true", "false", "true"]
+    tools = [module.tied, module.shared, module.cursor, timed]
+    [rollout] = play(environments(tools), [call(tool.__name__) for tool in tools])
+    assert told(rollout) == ["true", "false", "true", "true"]
 
 
-def test_a_connection_that_one_call_opens_for_another_stops_the_run_with_the_remedy():
+@pytest.mark.parametrize("caught", [(), sqlite3.Error], ids=["raised", "returned"])
+def test_a_connection_that_one_call_opens_for_another_stops_the_run_with_the_remedy(caught):
     kept, opened = [], threading.Barrier(2, timeout=30)
 
     def query() -> int:
         """Runs a query."""
         kept.append(sqlite3.connect(":memory:"))
         opened.wait()
-        return [connection.execute("select 1").fetchone() for connection in kept]
+        try:
+            return [connection.execute("select 1").fetchone() for connection in kept]
+        except caught as error:
+            return {"error": str(error)}
 
-    with pytest.raises(EtudeError, match="when the file is imported or in each call"):
+    with pytest.raises(EtudeError, match="in each call, or once at the top"):
         play(environments(query), [call("query")], [call("query")])
 
 

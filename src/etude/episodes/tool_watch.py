@@ -40,8 +40,9 @@ class ToolWatch:
             return
         if any(text in str(error) for text in THREAD_ERRORS):  # It can work by chance, when a thread's id is reused.
             raise BrokenToolError(
-                f"The tool {tool.name} uses something that is tied to another thread. Open a sqlite connection when "
-                f"the file is imported or in each call, and set signal handlers in the tool's own code.\n{_told(error)}"
+                f"The tool {tool.name} uses something that is tied to another thread. Open a sqlite connection in "
+                "each call, or once at the top of the tool's file. Set signal handlers in the tool's own code.\n"
+                + _told(error)
             )
         limit = _limit(error, call)
         self._raised[key, limit] += 1

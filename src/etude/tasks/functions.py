@@ -12,8 +12,11 @@ from pydantic import ValidationError
 from etude.core.environment import Call, Environment, Limits, Observation, Tool
 from etude.core.errors import EtudeError, without_secrets
 from etude.core.records import Row, Tokens, Verdict
+from etude.core.threads import Slots
 from etude.tasks.tool_schemas import signature_of
 from etude.tasks.tool_threads import Runner, runner_for
+
+_one_search = Slots(1)
 
 
 class FunctionTool:
@@ -35,7 +38,9 @@ class FunctionTool:
         fields = self._signature.arguments.model_fields
         arguments = {str(fields[key].alias): value for key, value in checked}
         arguments |= {"row": row} if self._signature.takes_row else {}
-        self._runner = self._runner or await runner_for(self._function)
+        if not self._runner:
+            async with _one_search():  # or each of a step's first calls would search the tool's code
+                self._runner = self._runner or await runner_for(self._function)
         try:
             result = await finished(self._runner, functools.partial(self._function, **arguments), seconds)
         except EtudeError:

@@ -8,6 +8,7 @@ first call, since a failed call cannot safely be repeated and a tool may catch t
 import collections
 import contextlib
 import dis
+import functools
 import gc
 import signal
 import sqlite3
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Protocol
 
+from etude.core.environment import Observation
 from etude.core.threads import Result, Slots, Worker, main_thread, on_own_thread, ordinarily
 
 MAIN_THREAD_SECONDS = 60.0
@@ -25,7 +27,7 @@ MAIN_THREAD_SECONDS = 60.0
 THREAD_ERRORS = ("SQLite objects created in a thread", "signal only works in main thread")
 
 _MOST_OBJECTS = 10_000
-_MOST_ITEMS = 200  # of one container, so that a table of data does not use up the search
+_MOST_ITEMS = 100  # from each end of one container, so that a table of data does not use up the search
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), "site-packages", "dist-packages")
 _one_at_a_time = Slots(1)
 
@@ -42,9 +44,18 @@ async def runner_for(code: object, worker: Worker | None = None) -> Runner:
         return _MainThreadRunner([own for own in reached if isinstance(own, sqlite3.Connection)])
 
     async def run(work: Callable[[], Result], seconds: float | None) -> Result:
-        return await (worker.call if worker else on_own_thread)(work)
+        return await (worker.call if worker else on_own_thread)(functools.partial(_with_thread_error_raised, work))
 
     return run
+
+
+def _with_thread_error_raised(work: Callable[[], Result]) -> Result:
+    """SQL tools often return their errors as text, and this one is no fault of the model's."""
+    result = work()
+    text = str(result) if isinstance(result, str | dict | list | tuple | Observation) else ""
+    if f"this is thread id {threading.get_ident()}" in text:  # The id tells it from the output of another program.
+        raise sqlite3.ProgrammingError(text)
+    return result
 
 
 @dataclass(frozen=True)
@@ -96,11 +107,10 @@ def _tied_objects(code: object) -> list[Any]:
                 seen[id(part)] = part
                 waiting.append(part)
     # By `type`, since a proxy's `__class__` may run its code.
-    return [
-        own
-        for own in seen.values()
-        if own is signal.signal or (issubclass(type(own), sqlite3.Connection) and not _serves_here(own))
-    ]
+    tied = [own for own in seen.values() if issubclass(type(own), sqlite3.Connection) and not _serves_here(own)]
+    # Calls that overlap on one cursor would get each other's rows, whichever threads its connection serves.
+    tied += [own.connection for own in seen.values() if issubclass(type(own), sqlite3.Cursor)]
+    return [*tied, signal.signal] if id(signal.signal) in seen else tied
 
 
 def _parts(whole: Any, package: str) -> Iterator[Any]:
@@ -109,27 +119,36 @@ def _parts(whole: Any, package: str) -> Iterator[Any]:
         yield from (whole.__closure__, whole.__defaults__, whole.__kwdefaults__)
         file = whole.__code__.co_filename
         if _package(whole) == package or not any(folder in file for folder in _LIBRARY_FOLDERS):
-            yield from _named(whole.__code__, whole.__globals__)
+            yield from (_look_up(path, whole.__globals__) for path in _paths(whole.__code__))
     elif issubclass(type(whole), type):
         yield from (*whole.__bases__, *vars(whole).values())
     elif not issubclass(type(whole), ModuleType):
-        yield from gc.get_referents(whole)[:_MOST_ITEMS]
+        parts = gc.get_referents(whole)
+        yield from (*parts[:_MOST_ITEMS], *parts[-_MOST_ITEMS:])
 
 
-def _named(code: CodeType, namespace: Mapping[str, Any]) -> Iterator[Any]:
-    """The globals that `code` loads, and what it loads from those that are modules, as in `db.connection`."""
-    value = None
+@functools.lru_cache(maxsize=1024)  # Each episode's environment is searched, and they share their code.
+def _paths(code: CodeType) -> frozenset[tuple[str, ...]]:
+    """The globals that `code` loads, with their attributes, such as `("db", "connection")`."""
+    paths: set[tuple[str, ...]] = set()
+    path: tuple[str, ...] = ()
     for instruction in dis.get_instructions(code):
         if instruction.opname == "LOAD_GLOBAL":
-            value = namespace.get(instruction.argval)
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and issubclass(type(value), ModuleType):
-            value = vars(value).get(instruction.argval)
+            path = (instruction.argval,)
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and path:
+            path += (instruction.argval,)
         elif instruction.opname != "EXTENDED_ARG":
-            value = None
-        yield value
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _named(constant, namespace)
+            path = ()
+        paths.add(path)
+    return frozenset(paths - {()}).union(*(_paths(own) for own in code.co_consts if isinstance(own, CodeType)))
+
+
+def _look_up(path: Sequence[str], namespace: Mapping[str, Any]) -> Any:
+    """Only through modules, since another object's attribute may run its code."""
+    value = namespace.get(path[0])
+    for name in path[1:]:
+        value = vars(value).get(name) if issubclass(type(value), ModuleType) else None
+    return value
 
 
 def _package(code: object) -> str:
