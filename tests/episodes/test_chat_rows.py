@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import re
 
 import datasets
+import pandas
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -80,12 +82,72 @@ def test_a_prompt_in_openais_form_with_tools_is_what_transformers_renders(name, 
     assert tokenizer.decode(rollout.prompt) == expected
 
 
-def test_the_nulls_that_a_table_adds_change_nothing(tmp_path):
-    codec = templates.model("llama3_1")[1]
-    rows = [{"prompt": AS_TRANSFORMERS, "tools": TOOLS, "answer": "3"}]
-    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "rows.parquet")
-    from_table, direct = (codec.decode(attempt(codec, own).prompt) for own in (tmp_path / "rows.parquet", rows))
-    assert sorted(from_table.replace(",", "").split()) == sorted(direct.replace(",", "").split())  # keys may be sorted
+def brought(rows, way, folder):
+    """The rows as they come from `datasets` or pandas."""
+    table = datasets.Dataset.from_list(rows, on_mixed_types="use_json" if "JSON features" in way else None)
+    table.to_parquet(parquet := folder / "rows.parquet")
+    table.to_json(lines := folder / "rows.jsonl")
+    if way == "frame":
+        return pandas.read_parquet(parquet)
+    return parquet if way.startswith("parquet") else lines if way == "to_json" else table
+
+
+def find(words: list[str], near: dict) -> str:
+    """Finds."""
+
+
+@pytest.mark.parametrize(
+    "way", ["dataset", "parquet", "to_json", "frame", "dataset with JSON features", "parquet with JSON features"]
+)
+@pytest.mark.parametrize("name", ["custom", "agent"])
+def test_a_table_teaches_the_calls_and_shows_the_tools_that_were_put_into_it(tmp_path, name, way):
+    def row(arguments, **properties):
+        worked = [said("assistant", None, tool_calls=[call(arguments)]), said("tool", "?"), said("assistant", "No.")]
+        tool = {"name": "find", "description": "Finds.", "parameters": {"type": "object", "properties": properties}}
+        if name == "agent":
+            return {"prompt": "Rain?", "answer": "3", "transcript": worked}
+        return {"messages": [said("user", "Rain?"), *worked], "tools": [tool]}
+
+    def read(source):
+        task = Task.parse({"name": name, "train": source, **({"tools": find} if name == "agent" else {})})
+        return [(own.prompt, task.transcript(own), task.shown_tools(own)) for own in task.problems("train")]
+
+    text = {"type": "string"}
+    rows = [
+        row({"words": ["a", "b"], "near": {"city": "Oslo"}}, unit=text, zone={"nullable": True, "default": None}),
+        row({"day": "Monday", "near": {"sea": "North"}}, unit=text | {"default": "mm"}, default=text),
+    ]
+    assert read(brought(rows, way, tmp_path)) == read(rows)
+
+
+def test_a_null_argument_that_no_table_added_is_taught():
+    tokenizer, codec = templates.model("qwen2_5")
+    rows = [{"messages": [said("user", "Rain?"), said("assistant", None, tool_calls=[call({"city": None})])]}]
+    assert '{"city": null}' in taught(tokenizer, demonstrate(codec, rows))
+
+
+PARALLEL = said("assistant", None, tool_calls=[call({"city": city}) | {"id": city[0]} for city in ("Oslo", "Lima")])
+
+
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [
+        ("qwen2_5", ["Oslo", "Lima", "COLD", "WARM"]),
+        ("phi3", ["Oslo", "Lima", "COLD", "WARM"]),
+        ("llama3_1", ["Oslo", "COLD", "Lima", "WARM"]),
+        ("gptoss", ["Oslo", "COLD", "Lima", "WARM"]),
+    ],
+)
+def test_a_prompt_keeps_parallel_calls_and_pairs_them_with_their_results(name, order):
+    results = [said("tool", "WARM", tool_call_id="L"), said("tool", "COLD", tool_call_id="O")]
+    codec = templates.model(name)[1]
+    rollout = attempt(codec, [{"prompt": [said("user", "Rain?"), PARALLEL, *results], "answer": "3"}])
+    assert re.findall("|".join(order), codec.decode(rollout.prompt)) == order
+
+
+def test_parallel_calls_are_not_taught_as_one():
+    with pytest.raises(EtudeError, match="writes one call in a reply"):
+        demonstrate(templates.model("gptoss")[1], [{"messages": [said("user", "Rain?"), PARALLEL]}])
 
 
 def test_a_template_without_tools_is_shown_them_in_the_plain_format():

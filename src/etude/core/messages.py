@@ -16,11 +16,24 @@ from etude.core.values import read_json
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
+def normalised_chat(given: Sequence[object]) -> list[Message]:
+    """Each message `normalised`, with results in the order of their calls, since most templates show no ids."""
+    # A table, as in Parquet, gives each message the fields of all and each call the arguments of all, as nulls.
+    is_table = any(isinstance(message, Mapping) and message.get("tool_calls", ()) is None for message in given)
+    messages = (normalised(_without_nulls(message) if is_table else message) for message in given)
+    chat: list[Message] = []
+    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        calls = chat[-1].get("tool_calls", ()) if are_results and chat else ()
+        places = {call["id"]: place for place, call in enumerate(calls) if "id" in call}
+        chat += sorted(run, key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+    return chat
+
+
 def normalised(given: object) -> Message:
-    """With text as its content, a table as each call's arguments, and no nulls. A `ValueError` names a fault."""
+    """With text as its content, a table as each call's arguments, and no null field. A `ValueError` names a fault."""
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise ValueError(f'a message must have a "role" and a "content", unlike {given!r:.80}.')
-    # A table of messages gives each the fields of all, as nulls.
     message = {key: value for key, value in given.items() if value is not None}
     calls = message.pop("tool_calls", ())
     if not isinstance(calls, list | tuple | np.ndarray):
@@ -58,6 +71,22 @@ def paired(messages: Sequence[Message]) -> list[Message]:
             message = {"name": waiting.pop(answered), **message, "tool_call_id": answered}
         done.append(message)
     return done
+
+
+def one_call_each(messages: Sequence[Message]) -> list[Message]:
+    """With each of a reply's calls in a message of its own, followed by its result."""
+    done: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        if message["role"] != "tool":
+            done += waiting
+            calls = message.get("tool_calls", ())
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+            message = {**message, "tool_calls": calls[:1]} if calls else message
+        elif waiting and done[-1]["role"] == "tool":
+            done.append(waiting.pop(0))
+        done.append(message)
+    return done + waiting
 
 
 def with_json_arguments(message: Message) -> Message:
@@ -115,7 +144,8 @@ def _tool(schema: object) -> Tool:
 
 
 def _without_nulls(value: object) -> Any:
-    """A table of schemas gives each the parameters of all, as nulls."""
+    """Without the null fields that a table adds, however deep. A schema that allows null may have it as its default."""
     if isinstance(value, Mapping):
-        return {key: _without_nulls(own) for key, own in value.items() if own is not None or key == "default"}
+        kept = "default" if value.get("nullable") or "null" in f"{value.get('type')}{value.get('anyOf')}" else None
+        return {key: _without_nulls(own) for key, own in value.items() if own is not None or key == kept}
     return [_without_nulls(item) for item in value] if isinstance(value, list | tuple | np.ndarray) else value

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from etude.core import reasoning
 from etude.core.environment import Call, Message, Reply, Tool
 from etude.core.errors import EtudeError
-from etude.core.messages import paired, with_json_arguments
+from etude.core.messages import one_call_each, paired, with_json_arguments
 
 TEMPLATE_DATE = datetime(2025, 1, 1)
 """For templates that print today's date, which would change a run's prompts at midnight."""
@@ -50,6 +50,8 @@ class ChatTemplate:
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
         """Up to the model's reply. If the last message is the assistant's, the model continues it."""
+        if any(map(self._loses_calls, messages)):
+            messages = one_call_each(messages)
         if messages[-1]["role"] != "assistant":
             return self._render(messages, tools, add_generation_prompt=True)
         begun = messages[-1]["content"]
@@ -73,6 +75,12 @@ class ChatTemplate:
 
     def as_written(self, reply: Message) -> str:
         """A worked reply as the model would write it after the cue, up to its closing."""
+        if self._loses_calls(reply):
+            names = ", ".join(call["function"]["name"] for call in reply["tool_calls"])
+            raise EtudeError(
+                f"The model's chat template writes one call in a reply, so the calls of {names:.200} cannot be taught "
+                "together. Give each call a reply of its own, or set model.tool_format=plain."
+            )
         is_text = reply.keys().isdisjoint(("tool_calls", *_REASONING_FIELDS))
         text: str = reply["content"] if is_text else self._rendered_reply(reply)
         if thought := reasoning.START.match(reasoning.unclosed(self.cue)):
@@ -89,6 +97,15 @@ class ChatTemplate:
     @functools.cached_property
     def writes_calls(self) -> bool:
         return _REPLIED in self._probe_call(_RESULT)
+
+    @functools.cached_property
+    def _writes_one_call(self) -> bool:
+        """Llama's refuses a reply with two, and gpt-oss's leaves out the second."""
+        both = self._probe(_QUESTION, _stand_in([_TOOL.name] * 2), _RESULT, _RESULT, cue=True)
+        return self.writes_calls and both.count(_REPLIED) < 2
+
+    def _loses_calls(self, message: Message) -> bool:
+        return len(message.get("tool_calls", ())) > 1 and self._writes_one_call
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **mode: Any) -> str:
         try:

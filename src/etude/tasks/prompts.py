@@ -7,7 +7,7 @@ from typing import TypeGuard
 
 from etude.core.environment import Message
 from etude.core.errors import suggest
-from etude.core.messages import normalised
+from etude.core.messages import normalised_chat
 from etude.core.records import Prompt, Row
 
 # The braces of a LaTeX command are not a field, or `\boxed{answer}` would give the answer away.
@@ -41,12 +41,12 @@ def fill(template: str, question: Prompt, row: Row) -> Prompt:
 
 
 def messages_of(prompt: Prompt) -> list[Message]:
-    """Each `normalised`."""
+    """As `normalised_chat` gives them."""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if not len(prompt):
         raise ValueError("there are no messages.")
-    return [normalised(message) for message in prompt]
+    return normalised_chat(prompt)
 
 
 def is_chat(value: object) -> TypeGuard[list[Message]]:

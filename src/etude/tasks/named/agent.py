@@ -4,15 +4,16 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import BeforeValidator, model_validator
 
 from etude.core.cells import cell, is_blank, structured
 from etude.core.environment import Environment, Limits, Message
 from etude.core.errors import EtudeError
+from etude.core.messages import normalised_chat
 from etude.core.paths import anchor_reference
 from etude.core.records import Problem, Prompt, Row, Verdict
 from etude.core.references import load_object
-from etude.core.values import read_json
 from etude.tasks.functions import FunctionTool, Toolbox
 from etude.tasks.named.custom import Custom
 from etude.tasks.problems import digest, domain_of
@@ -184,30 +185,17 @@ def _loaded(reference: Any) -> Any:
 
 def _transcript(row: Row) -> list[Message]:
     given = row.get("transcript")
-    messages = [] if is_blank(given) else structured(given)
-    if not isinstance(messages, list):
-        raise ValueError(f"the transcript must be a list of messages, not {messages!r:.80}.")
-    follows_reply = False
-    for place, message in enumerate(messages):
-        match message:
-            case {"role": "assistant"} if not follows_reply and _is_reply(message):
-                follows_reply = True
-            case {"role": "tool" | "user", "content": str()} if place:
-                follows_reply = False
-            case _:
-                raise ValueError(
-                    f"message {place + 1} of the transcript is out of place or not in OpenAI's form: {message!r:.80}. "
-                    "A transcript starts with the assistant's reply, and has a tool or user message between any two."
-                )
+    written = [] if is_blank(given) else structured(given)
+    if not isinstance(written, list | np.ndarray):
+        raise ValueError(f"the transcript must be a list of messages, not {written!r:.80}.")
+    messages = normalised_chat(list(written))
+    before = None
+    for place, message in enumerate(messages, 1):
+        role = message["role"]
+        if not (before != "assistant" if role == "assistant" else before and role in ("tool", "user")):
+            raise ValueError(
+                f"message {place} of the transcript is out of place: {message!r:.80}. "
+                "A transcript starts with the assistant's reply, and has a tool or user message between any two."
+            )
+        before = role
     return messages
-
-
-def _is_reply(message: Message) -> bool:
-    def is_call(call: object) -> bool:
-        match call:
-            case {"function": {"name": str(), "arguments": arguments}}:
-                return isinstance(read_json(arguments) if isinstance(arguments, str) else arguments, Mapping)
-        return False
-
-    calls = message.get("tool_calls") or []
-    return isinstance(message.get("content") or "", str) and isinstance(calls, list) and all(map(is_call, calls))
