@@ -73,7 +73,6 @@ def test_when_the_last_server_dies_the_run_resumes_on_another(recipe, model, tmp
         with pytest.raises(EtudeError, match="No server is left"):
             etude.train(recipe, out=out, quiet=True, servers={"addresses": first.address, "retries": 0}, **settings)
     assert list(out.glob("checkpoints/step-*"))
-    (recipe.parent / "killer.py").write_text((recipe.parent / "reward.py").read_text())
     with served(model(), out) as second:
         run = etude.train(recipe, out=out, quiet=True, servers={"addresses": second.address}, **settings)
     drawn = sorted((each["draw"], each["sample"]) for each in attempts(run))
