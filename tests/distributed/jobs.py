@@ -66,6 +66,7 @@ def stop_one_and_resume(train):
             os.kill(os.getpid(), signal.SIGTERM)
         return scattered(completion, row)
 
+    signalling.__name__ = scattered.__name__  # it names a metric
     with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
         train(reward=signalling)
     assert (out / "checkpoints/step-000001").exists()

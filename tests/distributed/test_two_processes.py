@@ -93,7 +93,8 @@ def tensors(run):
 def assert_same(run, alone):
     assert all(step["grad_norm"] > 0 for step in alone.metrics)
     for ours, theirs in zip(run.metrics, alone.metrics, strict=True):
-        untimed = [key for key in theirs if "second" not in key]
+        assert [key for key in ours if ours[key] is None] == [key for key in theirs if theirs[key] is None]
+        untimed = [key for key in theirs if "second" not in key and theirs[key] is not None]
         assert [ours[key] for key in untimed] == pytest.approx([theirs[key] for key in untimed], rel=1e-3, abs=1e-5)
     assert [run.evals[0], run.evals[-1]] == [alone.evals[0], alone.evals[-1]]
     assert run.evals[-1]["problems"] == 7
