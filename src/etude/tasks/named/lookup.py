@@ -21,7 +21,7 @@ class Lookup(DatasetTask):
     instruction: ClassVar[str] = "Answer in one sentence."
 
     name: str = "lookup"
-    people: int = Field(7, ge=2, le=len(NAMES))
+    people: int = Field(5, ge=2, le=len(NAMES))
     """In each story."""
     train_size: int = Field(4096, ge=1, le=10**7)
     test_size: int = Field(256, ge=1, le=10**7)
