@@ -1,3 +1,7 @@
+import time
+from contextlib import suppress
+from pathlib import Path
+
 import pytest
 
 from etude.sandbox.backends import Bubblewrap
@@ -21,3 +25,18 @@ def bubblewrap():
     except SandboxError as error:
         pytest.skip(str(error).splitlines()[0])
     return Bubblewrap()
+
+
+def processes_named(word):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            found += [int(path.parent.name)] if path.read_bytes().startswith(word.encode()) else []
+    return found
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

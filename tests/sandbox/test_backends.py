@@ -7,21 +7,18 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 import uuid
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from etude.core.errors import EtudeError
-from etude.core.records import Finish
 from etude.episodes.turns import Arena
 from etude.sandbox.backends import Apptainer, Bubblewrap, Docker, Image
 from etude.sandbox.bubblewrap import SandboxError
 from etude.tasks.named.r2e_gym import R2EGym
 from etude.tasks.swe.agent import Agent
-from tests.sandbox.fixtures import bubblewrap  # noqa: F401
+from tests.sandbox.fixtures import bubblewrap, eventually, processes_named  # noqa: F401
 from tests.sandbox.images import BROKEN, NAME, ROW, SECRET, backend, images  # noqa: F401
 from tests.tasks.swe.scripted import Script, bash, edit, play, seen
 
@@ -36,21 +33,6 @@ def task(backend, images):  # noqa: F811
 @pytest.fixture
 def problem(task):
     return task.problems("train")[0]
-
-
-def processes_named(word):
-    found = []
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        with suppress(OSError):
-            found += [int(path.parent.name)] if path.read_bytes().startswith(word.encode()) else []
-    return found
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def no_container_is_left(engine):
@@ -118,8 +100,7 @@ def test_a_hang_a_flood_and_a_killed_sandbox_each_affect_only_their_own_episode(
     assert "too much output" in seen(flooded)[0]
     assert "BlockingIOError" in seen(forked)[0]
     assert "shell has ended" in seen(wrecker)[0]
-    assert [rollout.verdict.correct for rollout in (hung, flooded, forked, wrecker)] == [True] * 4
-    assert (killed.finish, killed.verdict.error) == (Finish.CRASHED, "The sandbox was killed from outside.")
+    assert [rollout.verdict.correct for rollout in (hung, flooded, forked, wrecker, killed)] == [True] * 5
     assert no_container_is_left(task.sandbox)
 
 

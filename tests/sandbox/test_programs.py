@@ -17,7 +17,6 @@ import pytest
 
 from etude.core.errors import EtudeError
 from etude.sandbox import bubblewrap
-from etude.sandbox.bubblewrap import SandboxError
 from etude.sandbox.programs import Sandbox
 from tests.sandbox.fixtures import sandbox  # noqa: F401
 
@@ -183,7 +182,7 @@ def test_ctrl_c_at_the_terminal_does_not_reach_a_program_under_way():
         assert json.loads(trainer.communicate()[0]) == [0, "0\n"]
 
 
-def test_a_sandbox_killed_from_outside_is_an_error():
+def test_a_program_whose_sandbox_is_killed_from_outside_runs_again():
     def parent(process):
         return int(Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[1])
 
@@ -192,8 +191,7 @@ def test_a_sandbox_killed_from_outside_is_an_error():
         running = pool.submit(Sandbox(seconds=3).run, f"{source}); child.wait()")
         wait_until(lambda: processes_marked(mark))
         os.kill(parent(parent(*processes_marked(mark))), signal.SIGKILL)
-        with pytest.raises(SandboxError, match="from outside"):
-            running.result()
+        assert running.result().status == "timeout"
 
 
 def test_programs_in_many_threads_share_nothing_and_hash_alike():

@@ -24,6 +24,7 @@ class KilledError(SandboxError):
     """The sandbox died under a program. That is the program's doing only if it happens again in a new sandbox.
 
     A program can make its sandbox end just as a kill from outside would, by lowering the first process's limits.
+    So the second try is what counts: a broken verdict for the first would be a way to dodge a 0.
     """
 
 

@@ -86,15 +86,12 @@ class Sandbox(Settings):
 
         Whatever the program does ends in a `Finished`. A `SandboxError` is never the program's fault.
         """
-        try:
+        with suppress(KilledError):
             return self._run_once(source, stdin, readable)
-        except KilledError:
-            self._run_once("pass", b"", ())  # Raises if no sandbox survives on this machine.
-            try:
-                self._run_once(source, stdin, readable)
-            except KilledError:
-                return Finished(b"", b"", "broke its sandbox")
-            raise
+        self._run_once("pass", b"", ())  # Raises if no sandbox survives on this machine.
+        with suppress(KilledError):
+            return self._run_once(source, stdin, readable)
+        return Finished(b"", b"", "broke its sandbox")
 
     def _run_once(self, source: str, stdin: bytes, readable: Sequence[Path]) -> Finished:
         with _slots, ExitStack() as stack:

@@ -80,6 +80,15 @@ def test_an_answer_that_kills_its_sandbox_scores_0(name):
     assert (verdict.score, verdict.error) == (0, None)
 
 
+def test_an_answer_that_kills_only_its_first_sandbox_is_judged_in_the_second(tmp_path):
+    task, problem = load("mbpp", sandbox={"unconfined": True})
+    once = (
+        f"os.path.exists('{tmp_path}/tried') or (os.mkdir('{tmp_path}/tried'), os.kill(os.getppid(), 9), os._exit(0))"
+    )
+    verdict = task.judge(problem, f"```python\nimport os\ndef halve(n):\n    {once}\n```")
+    assert (verdict.score, verdict.error, (tmp_path / "tried").exists()) == (0, None, True)
+
+
 @needs_sandbox
 @pytest.mark.parametrize(
     "code",

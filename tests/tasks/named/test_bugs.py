@@ -1,9 +1,13 @@
+import os
+import uuid
+
+import psutil
 import pytest
 
 from etude.core.environment import Call, Transcript
 from etude.tasks.named.bugs import OPERATIONS, TEMPLATES, Bugs
 from etude.tasks.overlap import overlap
-from tests.sandbox.fixtures import bubblewrap  # noqa: F401
+from tests.sandbox.fixtures import bubblewrap, eventually, processes_named  # noqa: F401
 from tests.tasks.swe.scripted import bash, play, seen
 
 needs_sandbox = pytest.mark.usefixtures("bubblewrap")
@@ -90,3 +94,21 @@ def test_a_policy_that_kills_its_sandbox_scores_0():
     rollout = play(task, problem, bash(f'"$PYTHON" -c "{limit}"'), busy, busy)
     assert (rollout.verdict.score, rollout.verdict.error) == (0, None)
     assert len(seen(rollout)) < 3
+
+
+@pytest.mark.usefixtures("bubblewrap")
+@pytest.mark.parametrize("repairs", [True, False])
+def test_an_episode_whose_sandbox_is_killed_once_goes_on_in_another(repairs):
+    task, word = Bugs(generate={"train": 1}), f"etude-test-{uuid.uuid4()}"
+    (problem,) = task.problems("train")
+    work = calls_in(task.transcript(problem))[:-1] if repairs else []
+
+    def kill():
+        eventually(lambda: processes_named(word))
+        bubblewraps = [each for each in psutil.Process(*processes_named(word)).parents() if each.ppid() == os.getpid()]
+        bubblewraps[0].children()[0].kill()
+        return bash("cat /tmp/note")
+
+    rollout = play(task, problem, *work, bash(f"echo kept > /tmp/note; (exec -a {word} sleep 100) &"), kill)
+    assert (rollout.verdict.correct, rollout.verdict.error) == (repairs, None)
+    assert "kept" in seen(rollout)[-1]

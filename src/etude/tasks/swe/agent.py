@@ -1,10 +1,8 @@
 """The CodeAct agent: a shell and an editor in a sandbox. The loop, the task's row and the grading stay outside."""
 
-import asyncio
-import time
-from collections.abc import Awaitable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from typing import Protocol, Self, get_args
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from typing import Protocol, Self, TypeVar, get_args
 
 from pydantic import Field, PositiveFloat, ValidationError
 
@@ -25,6 +23,8 @@ _REMARKS = {
     "timeout": "The command took too long, and every process was killed. The next command starts a new shell.",
     "too much output": "That was too much output, and every process was killed. The next command starts a new shell.",
 }
+
+Result = TypeVar("Result")
 
 
 class Agent(Settings):
@@ -56,22 +56,12 @@ class Workshop(Protocol):
 
 
 async def examined(task: Workshop, submission: str, row: Row) -> Verdict:
-    """`task.examine`, with 0 for a submission that breaks the sandbox in which it is tested."""
-    try:
-        return await task.examine(submission, row)
-    except WreckedError:
-        return Verdict.of(False)
-    except KilledError as error:
-        return await _blame(error, task.examine(submission, row))
-
-
-async def _blame(error: KilledError, repetition: Awaitable[object]) -> Verdict:
-    """0 if the policy's work ends a second sandbox too. Otherwise the machine ended the first, and `error` stands."""
-    try:
-        await repetition
-    except (KilledError, WreckedError):
-        return Verdict.of(False)
-    raise error
+    """`task.examine`, tried again if its sandbox is killed, and with 0 for a submission that breaks the sandbox."""
+    with suppress(WreckedError):
+        for _ in range(2):
+            with suppress(KilledError):
+                return await task.examine(submission, row)
+    return Verdict.of(False)
 
 
 class CodeAct(Environment):
@@ -81,10 +71,8 @@ class CodeAct(Environment):
         self._stack = AsyncExitStack()
         self._plan: list[tools.Step] = []
         self._submission = ""
-        self._calls: list[tuple[float, Call]] = []
-        """Each call, after the seconds for which the sandbox had been left to itself."""
-        self._idle_since = time.monotonic()
-        self._death: WreckedError | KilledError | None = None
+        self._calls: list[Call] = []
+        self._is_wrecked = self._was_killed = False
 
     async def __aenter__(self) -> Self:
         self.session = await self._stack.enter_async_context(self._task.workspace(self._row))
@@ -95,14 +83,27 @@ class CodeAct(Environment):
         await self._stack.aclose()
 
     async def call(self, call: Call) -> Observation:
-        self._calls.append((time.monotonic() - self._idle_since, call))
         try:
-            return await self._apply(call)
-        except (WreckedError, KilledError) as error:
-            self._death = error
+            observation = await self._despite_a_kill(lambda: self._apply(call))
+        except WreckedError:
+            self._is_wrecked = True
             return Observation(failed=True, ends=True)
-        finally:
-            self._idle_since = time.monotonic()
+        self._calls.append(call)
+        return observation
+
+    async def _despite_a_kill(self, work: Callable[[], Awaitable[Result]]) -> Result:
+        """After a first kill, the episode's calls are made again in a new sandbox. A second is the policy's doing."""
+        with suppress(KilledError):
+            return await work()
+        if not self._was_killed:
+            self._was_killed = True
+            await self._stack.aclose()
+            await self.__aenter__()
+            with suppress(KilledError):
+                for call in self._calls:
+                    await self._apply(call)
+                return await work()
+        raise WreckedError("A second sandbox was killed.")
 
     async def _apply(self, call: Call) -> Observation:
         try:
@@ -128,33 +129,19 @@ class CodeAct(Environment):
         )
 
     async def grade(self, text: str, tokens: Tokens) -> Verdict:
-        try:
-            await self._submit()
-        except WreckedError:
-            return Verdict.of(False)
-        except KilledError as error:
-            return await _blame(error, self._replay())
-        await self._stack.aclose()
-        return await examined(self._task, self._submission, self._row)
+        if not self._is_wrecked:
+            with suppress(WreckedError):
+                await self._despite_a_kill(self._submit)
+                await self._stack.aclose()
+                return await examined(self._task, self._submission, self._row)
+        return Verdict.of(False)
 
     def artefacts(self) -> Mapping[str, str]:
         return {self._task.artefact: _readable(self._submission)}
 
     async def _submit(self) -> None:
-        if self._death:
-            raise self._death
         await self.session.kill_all()
         self._submission = await self._task.submission(self.session)
-
-    async def _replay(self) -> None:
-        """Makes the episode's calls again in a new sandbox, with short pauses for what they left running."""
-        await self._stack.aclose()
-        assert self.limits
-        async with CodeAct(self._task, self._row, self._agent, self.limits) as again:
-            for pause, call in self._calls:
-                await asyncio.sleep(min(pause, self._agent.quiet_seconds))
-                await again._apply(call)
-            await again._submit()
 
     async def _execute(self, bash: tools.Bash) -> Observation:
         shell, command, earlier = self._shell, bash.command, ""
