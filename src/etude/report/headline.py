@@ -23,7 +23,7 @@ class Headline:
         return percent(value) if self.is_share else reward_text(value)
 
     def difference(self, value: float) -> str:
-        return f"{100 * value:+.1f}" if self.is_share else "+" * (value >= 0) + reward_text(value)
+        return f"{100 * value:+.1f}" if self.is_share else ("-" if value < 0 else "+") + reward_text(abs(value))
 
 
 PASS_AT_1 = Headline("pass@1", "pass@1", "interval", "correct", is_share=True)
