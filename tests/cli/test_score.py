@@ -49,3 +49,27 @@ def test_a_completion_is_called_correct_only_if_the_reward_says_so(tmp_path, sco
     result = CliRunner().invoke(app, ["score", str(tmp_path / "cases.jsonl"), "--jobs", "1"])
     assert [json.loads(line)["correct"] for line in result.stdout.splitlines()] == correct
     assert result.stderr.startswith(summary)
+
+
+def test_ctrl_c_does_not_wait_for_a_reward_that_hangs(tmp_path):
+    source = "import os, time\ndef hang(completion, row):\n    os.kill(os.getppid(), 2)\n    time.sleep(999)\n"
+    (tmp_path / "reward.py").write_text(source)
+    task = {"name": "custom", "verifier": f"{tmp_path}/reward.py:hang", "timeout": 999}
+    case = json.dumps({"task": task, "row": {}, "completion": ""})
+    done = subprocess.run([sys.executable, "-c", COMMAND, "-"], input=case, capture_output=True, text=True, timeout=99)
+    assert (done.returncode, done.stdout) == (130, "")
+
+
+def test_a_function_for_trl_gets_the_prompt_that_the_row_makes(tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "def asked(prompts, **columns):\n    return ['Why?' in own for own in prompts]\n"
+    )
+    rows = [("gsm8k", {"question": "Why?", "answer": "4"}), ("gsm8k", {"answer": "4"}), ("custom", {"prompt": 7})]
+    verifier = f"{tmp_path}/reward.py:asked"
+    cases = (
+        json.dumps({"task": {"name": name, "verifier": verifier}, "row": row, "completion": ""}) for name, row in rows
+    )
+    result = CliRunner().invoke(app, ["score", "-", "--jobs", "1"], input="\n".join(cases))
+    whole, bare, bad = map(json.loads, result.stdout.splitlines())
+    assert (whole["score"], bare["score"], "error" in bare) == (1, 0, False)
+    assert "line 3: the prompt must be text" in bad["error"]

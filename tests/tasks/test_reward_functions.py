@@ -1,10 +1,12 @@
 import asyncio
 import functools
+import json
 import os
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from etude.core.errors import EtudeError
 from etude.core.records import Verdict
 from etude.core.threads import run_blocking
 from etude.sandbox import workers
+from etude.tasks import reward_functions
 from etude.tasks.named.custom import Custom
 from etude.tasks.task import EpisodeResult, TrainerState
 from etude.workflows.interruption import Interrupted, Interruption
@@ -84,6 +87,17 @@ def test_a_function_that_reads_messages_gets_them_for_a_text_prompt_too():
         return [completion[0]["content"] == "4" and prompts[0] == CHAT for completion in completions]
 
     assert [verdict.score for verdict in asyncio.run(judging(task_with(reward), ["5", "", "4"]))] == [0, 0, 1]
+
+
+def test_a_completion_that_trips_a_function_for_text_does_not_change_how_it_is_called():
+    task = task_with(lambda completions, **columns: [json.loads(text)["sum"] == 4 for text in completions])
+    assert asyncio.run(judging(task, ['"four"']))[0].error.startswith("TypeError: string indices")
+    assert asyncio.run(judging(task, ['{"sum": 4}'])) == [Verdict.of(True)]
+
+
+def test_no_part_of_a_secret_is_left_in_a_result_that_is_cut_short(monkeypatch):
+    monkeypatch.setenv("JUDGE_KEYS", "first-0123456789, second-0123456789")
+    assert "second" not in judge(lambda completion, row: "x" * 65 + "second-0123456789").error
 
 
 def test_a_function_for_trl_must_return_a_reward_for_each():
@@ -178,6 +192,54 @@ def test_an_async_function_that_hangs_is_stopped():
     assert "took more than 0.05 s" in judge(lambda completion, row: asyncio.sleep(999), timeout=0.05).error
 
 
+def test_the_deadline_of_an_async_function_runs_from_its_last_answer(monkeypatch):
+    clock, one_at_a_time = [0], asyncio.Lock()
+    monkeypatch.setattr(reward_functions, "time", SimpleNamespace(monotonic=lambda: clock[0] / 100))
+
+    async def reward(completion, row):
+        async with one_at_a_time:
+            await asyncio.sleep(0.02)
+            clock[0] += 1
+        return True
+
+    assert asyncio.run(judging(task_with(reward, timeout=0.02), ["4"] * 10)) == [Verdict.of(True)] * 10
+
+
+def test_an_async_function_that_hangs_without_awaiting_breaks_no_later_call(monkeypatch):
+    monkeypatch.setattr(reward_functions, "STUCK_SECONDS", 0.05)
+    released = threading.Event()
+
+    async def hangs(completion, row):
+        return released.wait()
+
+    assert "took more" in judge(hangs, timeout=0.2).error
+    assert judge(lambda completion, row: asyncio.sleep(0, True)).correct
+    released.set()
+
+
+def test_a_cancellation_inside_an_async_function_is_a_broken_verdict():
+    async def reward(completion, row):
+        (request := asyncio.ensure_future(asyncio.sleep(999))).cancel()
+        await request
+
+    assert "cancelled" in judge(reward).error
+
+
+def test_ctrl_c_does_not_wait_for_a_task_whose_grade_hangs():
+    released, ended = threading.Event(), []
+
+    class Hanging(Custom):
+        def grade(self, completion, row):
+            os.kill(os.getpid(), signal.SIGINT)
+            ended.append(released.wait(60))
+
+    task, interruption = Hanging(train=[{"prompt": "?", "answer": "4"}]), Interruption()
+    with pytest.raises(Interrupted):
+        interruption.run(interruption.together(task.environment(task.problems("train")[0]).grade("4", ())))
+    assert not ended
+    released.set()
+
+
 HANGS = """
 import os, signal, time
 
@@ -241,6 +303,24 @@ def test_a_named_function_keeps_its_logs_and_files(tmp_path, capsys, mode):
     asyncio.run(judging(named(tmp_path, LOGS.format(mode=mode), concurrency=2), replies))
     assert capsys.readouterr().err == "logged\n" * len(replies)
     assert sorted((tmp_path / "judged.txt").read_text().split()) == replies
+
+
+TABLE = """
+import os, pathlib
+
+TABLE = pathlib.Path(__file__).with_name("judged.csv")
+TABLE.write_text("completion\\n")
+
+def reward(completion, row):
+    with TABLE.open("a") as table:
+        print(completion, file=table)
+    return completion != "crash" or os._exit(1)
+"""
+
+
+def test_a_new_worker_does_not_empty_a_file_that_the_import_begins(tmp_path):
+    asyncio.run(judging(named(tmp_path, TABLE, concurrency=1), ["4", "crash", "5"]))
+    assert (tmp_path / "judged.csv").read_text().split() == ["completion", "4", "crash", "5"]
 
 
 LEAKS = """

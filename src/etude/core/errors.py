@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from urllib.parse import quote, quote_plus
 
 _SECRET_NAME = re.compile(
-    r"(KEY|TOKEN|SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIALS?|COOKIE|(^|_)(PASS|PAT|AUTH|DSN)|_PWD)(_|\d|$)",
+    r"(KEYS?|TOKEN|SECRETS?|PASSW(OR)?D|PASSPHRASE|CREDENTIALS?|COOKIE|(^|_)(PASS|PAT|AUTH|DSN)|_PWD)(_|\d|$)",
     re.IGNORECASE,
 )
 _PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
@@ -42,7 +42,9 @@ def without_secrets(text: str) -> str:
     """`text` with `$NAME` in place of the value of each secret environment variable, also as a URL would spell it."""
     secrets: dict[str, str] = {}
     for name, value in os.environ.items():
-        for secret in [*_PASSWORD_IN_URL.findall(value), value.strip() if _SECRET_NAME.search(name) else ""]:
+        # A variable may hold several keys, which are used one at a time.
+        own = [value.strip(), *map(str.strip, value.split(","))] if _SECRET_NAME.search(name) else []
+        for secret in [*_PASSWORD_IN_URL.findall(value), *own]:
             if len(secret) >= _SHORTEST_SECRET:
                 raw = os.fsencode(secret)
                 secrets |= dict.fromkeys((secret, quote(raw), quote_plus(raw), repr(secret)[1:-1]), f"${name}")

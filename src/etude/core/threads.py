@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import ctypes
 import functools
+import os
 import signal
 import threading
 import weakref
@@ -37,8 +38,14 @@ async def on_own_thread(work: Callable[[], Result]) -> Result:
     """If the work hangs, it holds up neither other work nor the process's exit."""
     outcome: Future[Result] = Future()
     outcome.set_running_or_notify_cancel()
-    threading.Thread(target=_settle, args=(outcome, work), daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=(_settle, outcome, work), daemon=True).start()
     return await asyncio.wrap_future(outcome)
+
+
+async def to_thread(work: Callable[..., Result], *arguments: Any) -> Result:
+    """`asyncio.to_thread` with as many calls at once, for work that may hang: Ctrl-C does not wait for it."""
+    async with _thread_slots():
+        return await on_own_thread(functools.partial(work, *arguments))
 
 
 class Worker:
@@ -88,6 +95,9 @@ class Slots:
             self._local.loop, self._local.semaphore = loop, asyncio.Semaphore(self._size)
         semaphore: asyncio.Semaphore = self._local.semaphore
         return semaphore
+
+
+_thread_slots = Slots(min(32, (os.cpu_count() or 1) + 4))
 
 
 class _Stopped(BaseException):

@@ -19,6 +19,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import IO, Any
 
 import psutil
@@ -182,16 +183,21 @@ def _open_paths() -> set[str]:
     return {file.path for file in psutil.Process().open_files()}
 
 
-def _watch_files(shared: Collection[str]) -> Callable[[], None]:
+def _watch_files(shared: Collection[str], importing: threading.Lock) -> Callable[[], None]:
     """Returns what flushes every file that the worker has opened, so that a kill loses nothing of earlier calls.
 
-    The owner imported the user's module too. A file that it holds open, such as a log, is appended to and not emptied.
+    The owner imported the user's module too, so no file is emptied a second time. One that the owner holds open, such
+    as a log, is appended to. One that the import only begins, such as a table with its header, is left alone.
     """
     files, plain_open = weakref.WeakSet[IO[Any]](), io.open
 
     def watched_open(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-        if "w" in mode and not isinstance(file, int) and os.fsdecode(os.path.realpath(file)) in shared:
-            mode = mode.replace("w", "a")
+        if "w" in mode and not isinstance(file, int):
+            path = Path(os.fsdecode(file)).resolve()
+            if str(path) in shared:
+                mode = mode.replace("w", "a")
+            elif importing.locked() and "+" not in mode and path.is_file() and path.stat().st_size:
+                file = os.devnull
         files.add(opened := plain_open(file, mode, *arguments, **keywords))
         return opened
 
@@ -216,8 +222,9 @@ def _serve(reference: str, seconds: float, memory: int, connection: Connection, 
         function, flush = pkgutil.resolve_name(reference), None
         if setup := connection.recv():
             user_code, shared = setup
-            flush = _watch_files(shared)
-            function = function(*user_code)
+            flush = _watch_files(shared, importing := threading.Lock())
+            with importing:
+                function = function(*user_code)
         with contextlib.suppress(ValueError):  # macOS has no such limit, and a job's own may be lower.
             resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
         connection.send(("result", True))

@@ -1,5 +1,6 @@
 """The base of every task that has rows."""
 
+import contextlib
 import functools
 from abc import abstractmethod
 from array import array
@@ -143,6 +144,13 @@ class DatasetTask(RewardedTask):
             if error.args[0] in self.header_names():
                 raise bad_row(self.name, problem.row, error) from error
             raise
+
+    def prompt_for_rewards(self, problem: Problem) -> Prompt:
+        """`etude score` has only the row, and that may hold no more than the gold."""
+        if not problem.prompt:
+            with contextlib.suppress(*ROW_FAULTS):
+                return prompts.with_context(self._ask(self.question(problem.row), problem.row), self.system, [])
+        return problem.prompt
 
     def weigh(self, verdict: Verdict) -> Verdict:
         """`verdict` with partial credit and the format reward added to its score."""

@@ -13,14 +13,16 @@ import math
 import os
 import resource
 import threading
+import time
 import traceback
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from etude.core.errors import EtudeError
+from etude.core.errors import EtudeError, without_secrets
 from etude.core.messages import with_suffix
 from etude.core.records import Prompt, Row, Verdict
 from etude.core.references import load_object
@@ -33,9 +35,11 @@ Reward = Callable[..., Any]
 
 ASYNC_CALLS = 256
 MOST_WORKERS = 8
+STUCK_SECONDS = 5.0
 
 _TRL_PARAMETERS = {"completions", "completion_ids", "environments"}
-_starting_loop = threading.Lock()
+_loop: asyncio.AbstractEventLoop | None = None
+_changing_loop = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +63,9 @@ class _Call:
         return [Score(Verdict.broken(error))] * self.count
 
 
+_Finish = Callable[[], Coroutine[Any, Any, list[Score]]]
+
+
 class RewardFunction:
     def __init__(self, reward: str | Reward, timeout: float, concurrency: int | None) -> None:
         self._function = load_object(reward) if isinstance(reward, str) else reward
@@ -66,7 +73,7 @@ class RewardFunction:
         if not callable(self._function):
             raise EtudeError(f"task.verifier: {reward} is not a function.")
         self.takes_groups = _is_for_trl(self._function, self.name)
-        self._timeout, self._takes_messages = timeout, False
+        self._timeout, self._takes_messages, self._last_answer = timeout, False, 0.0
         self._is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
         self._workers = None
         if isinstance(reward, str) and not self._is_async:
@@ -88,11 +95,13 @@ class RewardFunction:
             return await asyncio.gather(*(self._score_reply(result, row) for result in results))
         as_text = isinstance(prompt, str) and not self._takes_messages and not results[0].messages
         scores = await self._score(_trl_call(prompt if as_text else messages_of(prompt), row, results, state))
-        value = scores[0].value
-        if as_text and isinstance(value, Verdict) and (value.error or "").startswith("TypeError: string indices"):
-            # It reads `completion[0]["content"]`. The model was shown a text prompt as a chat, so that is as true.
-            self._takes_messages = True
-            return await self(prompt, row, results, state)
+        if not (as_text and (error := _error_of(scores)).startswith("TypeError: string indices")):
+            return scores
+        # It may read `completion[0]["content"]`. The model was shown a text prompt as a chat, so that is as true.
+        call = _trl_call(messages_of(prompt), row, results, state)
+        if other := _error_of(scores := await self._score(call)):
+            return call.broken(f"{error}. Given messages in place of text: {other}")
+        self._takes_messages = True
         return scores
 
     async def _score_reply(self, result: EpisodeResult, row: Row) -> Score:
@@ -107,11 +116,34 @@ class RewardFunction:
                     return scores
                 start = functools.partial(_start, self._function, call)
                 started = start() if self._is_async else await main_thread.call(start, seconds)
-                return started if isinstance(started, list) else await _finish(started, seconds)
+                return started if isinstance(started, list) else await self._finish(started, seconds)
         except (TimeoutError, NoReplyError):
             return call.broken(f"The verifier took more than {seconds:g} s. Mend it, or raise task.timeout.")
         except WorkerError as error:
             return call.broken(f"The verifier's process failed: {error}.")
+        except CancelledError:
+            return call.broken("The verifier awaited something that was cancelled.")
+
+    async def _finish(self, finish: _Finish, seconds: float) -> list[Score]:
+        """The time runs from the function's last answer, so that calls may queue in it, as behind a rate limit."""
+
+        async def noted() -> list[Score]:
+            scores = await finish()
+            self._last_answer = time.monotonic()
+            return scores
+
+        began, loop = time.monotonic(), _event_loop()
+        outcome = asyncio.run_coroutine_threadsafe(noted(), loop)
+        waiting = asyncio.wrap_future(outcome)
+        try:
+            while not outcome.done() and (left := max(began, self._last_answer) + seconds - time.monotonic()) > 0:
+                await asyncio.wait([waiting], timeout=left)
+            if outcome.done():
+                return outcome.result()
+        finally:
+            waiting.cancel()
+        await _drop_if_stuck(loop)
+        raise TimeoutError
 
 
 def load(reference: str, source: bytes | None) -> Callable[[_Call], list[Score]]:
@@ -120,7 +152,9 @@ def load(reference: str, source: bytes | None) -> Callable[[_Call], list[Score]]
 
     def score(call: _Call) -> list[Score]:
         started = _start(function, call)
-        return started if isinstance(started, list) else asyncio.run(_finish(started, None))
+        if isinstance(started, list):
+            return started
+        return asyncio.run_coroutine_threadsafe(started(), _event_loop()).result()
 
     return score
 
@@ -168,7 +202,7 @@ def _trl_call(prompt: Prompt, row: Row, results: Sequence[EpisodeResult], state:
     return _Call(len(results), keywords=keywords)
 
 
-def _start(function: Reward, call: _Call) -> list[Score] | Callable[[], Awaitable[list[Score]]]:
+def _start(function: Reward, call: _Call) -> list[Score] | _Finish:
     """Calls the function. If that gives something to await, returns how to finish."""
     metrics: dict[str, float] = {}
     keywords: dict[str, Any] = {}
@@ -194,25 +228,28 @@ def _start(function: Reward, call: _Call) -> list[Score] | Callable[[], Awaitabl
         return call.broken(describe_error(error))
 
 
-async def _finish(finish: Callable[[], Any], seconds: float | None) -> list[Score]:
-    with _starting_loop:
-        loop = _event_loop()
-    outcome = asyncio.run_coroutine_threadsafe(finish(), loop)
-    try:
-        scores: list[Score] = await asyncio.wait_for(asyncio.wrap_future(outcome), seconds)
-    except TimeoutError:
-        if outcome.cancelled() or not outcome.done():
-            raise
-        scores = outcome.result()  # It was in time, and this loop was too busy to notice.
-    return scores
-
-
-@functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One loop for all calls, since an async client that a function keeps is tied to the loop of its first use."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+    global _loop
+    with _changing_loop:
+        if _loop is None:
+            _loop = asyncio.new_event_loop()
+            threading.Thread(target=_loop.run_forever, daemon=True).start()
+        return _loop
+
+
+async def _drop_if_stuck(loop: asyncio.AbstractEventLoop) -> None:
+    """A call that hangs without awaiting holds its loop, and would break every later call."""
+    global _loop
+    is_running = threading.Event()
+    loop.call_soon_threadsafe(is_running.set)
+    if not await on_own_thread(functools.partial(is_running.wait, STUCK_SECONDS)):
+        with _changing_loop:
+            _loop = None if _loop is loop else _loop
+
+
+def _error_of(scores: Sequence[Score]) -> str:
+    return (scores[0].value.error or "") if isinstance(scores[0].value, Verdict) else ""
 
 
 def describe_error(error: BaseException) -> str:
@@ -227,7 +264,7 @@ def _read(returned: Any, call: _Call, metrics: Mapping[str, float]) -> list[Scor
     values = [returned] if call.keywords is None else returned
     if not isinstance(values, Collection) or isinstance(values, str | Mapping) or len(values) != call.count:
         raise EtudeError(
-            f"The verifier returned {returned!r:.80} for a list of {call.count}. It must return one reward for each."
+            f"The verifier returned {_shown(returned)} for a list of {call.count}. It must return one reward for each."
         )
     logged = {name: value for name, value in metrics.items() if math.isfinite(value)}
     return [Score(as_reward(value), logged) for value in values]
@@ -245,5 +282,9 @@ def as_reward(value: Any) -> bool | float | Verdict | None:
 
 def _finite(value: Any) -> float:
     if not (hasattr(value, "__float__") and math.isfinite(value)):
-        raise EtudeError(f"The verifier returned {value!r:.80}. It must return a bool, a finite number or a Verdict.")
+        raise EtudeError(f"The verifier returned {_shown(value)}. It must return a bool, a finite number or a Verdict.")
     return float(value)
+
+
+def _shown(value: Any) -> str:
+    return without_secrets(repr(value))[:80]  # Once cut, a secret could no longer be recognised.

@@ -1,6 +1,5 @@
 """What the rest of etude needs from a task."""
 
-import asyncio
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from etude.core.environment import Environment, Message, Reply, Tool
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Split, Tokens, Verdict
 from etude.core.settings import Component
+from etude.core.threads import to_thread
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,4 +115,4 @@ class _Question(Environment):
         self._task, self._problem, self.tools = task, problem, task.shown_tools(problem)
 
     async def grade(self, text: str, tokens: Tokens) -> Verdict:
-        return await asyncio.to_thread(self._task.judge_reply, self._problem, text, tokens)
+        return await to_thread(self._task.judge_reply, self._problem, text, tokens)

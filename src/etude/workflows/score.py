@@ -1,16 +1,19 @@
 """Judges completions that were made elsewhere, with the verifiers that training uses."""
 
 import asyncio
+import functools
 import json
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any
 
+from etude.core.cells import ROW_FAULTS, bad_row
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Verdict
 from etude.core.rows import PlacedRow
+from etude.core.threads import ordinarily
 from etude.tasks.dataset import DatasetTask
 from etude.tasks.named.mix import Mix
 from etude.tasks.task import EpisodeResult, Task
@@ -22,20 +25,17 @@ _AHEAD = 64  # cases per job that may be judged while a slow one holds the outpu
 def score(cases: Iterable[PlacedRow], jobs: int | None = None) -> Iterator[Verdict]:
     """A verdict for each case of `task`, `row` and `completion`, in order. A bad case raises when its turn comes."""
     jobs = jobs or os.cpu_count() or 1
-    pending: deque[Future[list[Verdict]]] = deque()
-    pool = ThreadPoolExecutor(jobs)
-    try:
+    pending: deque[AsyncResult[list[Verdict]]] = deque()
+    with ThreadPool(jobs) as pool:  # Unlike an executor, it does not make Ctrl-C wait for a verifier that hangs.
         try:
             for group in _groups(cases):
-                pending.append(pool.submit(_judge, *group))
-                while pending and (pending[0].done() or len(pending) > _AHEAD * jobs):
-                    yield from pending.popleft().result()
+                pending.append(pool.apply_async(ordinarily, [functools.partial(_judge, *group)]))
+                while pending and (pending[0].ready() or len(pending) > _AHEAD * jobs):
+                    yield from pending.popleft().get()
         except EtudeError:
-            yield from (verdict for future in pending for verdict in future.result())
+            yield from (verdict for result in pending for verdict in result.get())
             raise
-        yield from (verdict for future in pending for verdict in future.result())
-    finally:
-        pool.shutdown(cancel_futures=True)
+        yield from (verdict for result in pending for verdict in result.get())
 
 
 def _groups(cases: Iterable[PlacedRow]) -> Iterator[tuple[Task, Problem, list[str]]]:
@@ -63,7 +63,10 @@ def _judge(task: Task, problem: Problem, completions: list[str]) -> list[Verdict
     if not task.takes_groups:
         return [task.judge(problem, completion) for completion in completions]
     results = [EpisodeResult(completion, (), task.judge_reply(problem, completion)) for completion in completions]
-    return asyncio.run(task.judge_group(problem, results))
+    try:
+        return asyncio.run(task.judge_group(problem, results))
+    except ROW_FAULTS as error:  # The row has not been through the checks of loading.
+        return [Verdict.broken(str(bad_row(problem.id, problem.row, error)))] * len(results)
 
 
 def _task_of(case: Mapping[str, Any], place: str, tasks: dict[str, Task]) -> Task:
