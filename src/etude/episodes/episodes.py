@@ -14,6 +14,7 @@ from etude.core.needs import NO_NEEDS, Needs, TeacherPrompt
 from etude.core.protocols import Codec, Request, Sampler
 from etude.core.randomness import derive_seed, stream
 from etude.core.records import Completion, Finish, Problem, Rollout, Tokens, Verdict
+from etude.core.threads import to_thread
 from etude.episodes.dialogue import Dialect, Dialogue
 from etude.episodes.supplies import reward_steps, teacher_prompt, until_correct
 from etude.episodes.turns import Arena, judge_group
@@ -124,7 +125,7 @@ class Episodes:
         text, shown = self.planner.answer(tokens)
         ended, in_reasoning = tokens[-1] in self.codec.stop_tokens, self.codec.opens_reasoning(prompt)
         text = Completion(begun_reply(problem.prompt) + text, ended=ended, starts_in_reasoning=in_reasoning)
-        verdict = await asyncio.to_thread(self.task.judge_reply, problem, text, shown)
+        verdict = await to_thread(self.task.judge_reply, problem, text, shown)
         return (await self.task.judge_group(problem, [EpisodeResult(text, shown, verdict)], state))[0]
 
     def _dialect(self, problem: Problem) -> Dialect:

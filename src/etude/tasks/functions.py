@@ -1,6 +1,5 @@
 """Typed Python functions and methods as an environment's tools."""
 
-import asyncio
 import functools
 import inspect
 import json
@@ -12,7 +11,7 @@ from pydantic import ValidationError
 from etude.core.environment import Call, Environment, Limits, Observation, Tool
 from etude.core.errors import EtudeError, without_secrets
 from etude.core.records import Row, Tokens, Verdict
-from etude.core.threads import Slots
+from etude.core.threads import Slots, to_thread
 from etude.tasks.tool_schemas import signature_of
 from etude.tasks.tool_threads import Runner, runner_for
 
@@ -114,4 +113,4 @@ class Toolbox(Environment):
 
     async def grade(self, text: str, tokens: Tokens) -> Verdict:
         # A verifier that takes the last number would otherwise find an answer among a call's arguments.
-        return await asyncio.to_thread(self._judge, text, tokens) if self.has_answer else Verdict.of(False)
+        return await to_thread(self._judge, text, tokens) if self.has_answer else Verdict.of(False)
