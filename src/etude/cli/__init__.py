@@ -10,7 +10,7 @@ import typer
 
 from etude import __version__
 from etude.cli import blocks, difficulty, evaluate, export, generate, listing, report, score, serve, swe, sweep, train
-from etude.core.errors import EtudeError
+from etude.core.errors import EtudeError, without_secrets
 from etude.core.wording import printable
 
 USER_ERROR = 2
@@ -26,7 +26,7 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
         except BrokenPipeError:
             raise  # typer ends quietly, as `| head` expects
         except (EtudeError, OSError) as error:
-            print(f"error: {printable(str(error))}", file=sys.stderr)
+            print(f"error: {printable(without_secrets(str(error)))}", file=sys.stderr)
             raise typer.Exit(USER_ERROR) from None
         except KeyboardInterrupt as interrupt:
             raise typer.Exit(getattr(interrupt, "exit_status", 128 + signal.SIGINT)) from None

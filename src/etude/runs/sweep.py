@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from filelock import FileLock
 
-from etude.core.errors import EtudeError
+from etude.core.errors import EtudeError, without_secrets
 from etude.runs import atomic
 from etude.runs.folder import LOCK, Folder
 from etude.runs.logs import Record
@@ -37,6 +37,10 @@ class Outcome:
     evaluation: str | None = None
     """The name of the evaluation's folder, within the cell's."""
     error: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.error:  # It is stored, and shown in the sweep's table.
+            object.__setattr__(self, "error", without_secrets(self.error))
 
 
 class SweepFolder(Folder):

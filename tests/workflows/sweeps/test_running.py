@@ -85,6 +85,13 @@ def test_a_sweep_goes_on_past_failures_and_ends_in_one_table(grid):
     assert "r1_seed-0  pending" in command(grid, axis, "steps=3", "--dry-run").stdout
 
 
+def test_a_failure_is_stored_without_secrets(grid, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "planted77123")
+    (grid.parent / "reward.py").write_text("import os\nraise RuntimeError('401 for ' + os.environ['JUDGE_KEY'])")
+    assert "401 for $JUDGE_KEY" in command(grid).stderr
+    assert Outcome("failed", error="401 for planted77123").error == "401 for $JUDGE_KEY"
+
+
 def test_an_edited_reward_is_refused_in_a_cell_that_was_done_unless_it_is_accepted(grid, monkeypatch):
     def in_this_process(jobs, work, free):
         with monkeypatch.context() as patch:

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Mapping
 
-from etude.core.errors import EtudeError
+from etude.core.errors import EtudeError, without_secrets
 from etude.core.recipes import override
 from etude.runs.sweep import Outcome, SweepFolder
 from etude.tasks.task import Task
@@ -46,10 +46,10 @@ def carry_out(job: Job, folder: SweepFolder) -> Outcome:
         out = path / f"evaluation-{settings_digest({**evaluated, **job.code})[:8]}"
         results = evaluation.carry_out(*resolve(model, None, changes), out, retry=True)
     except (EtudeError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(without_secrets(f"error: {error}"), file=sys.stderr)
         return Outcome("failed", error=str(error))
     except Exception as error:
-        traceback.print_exc()
+        sys.stderr.write(without_secrets(traceback.format_exc()))
         return Outcome("failed", error=f"{type(error).__name__}: {error}")
     print(results, file=sys.stderr)
     return Outcome("done", results.rows, out.name)
