@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 import tomli_w
 from safetensors.numpy import load_file
+from transformers import AutoTokenizer
 
 import etude
 from etude import EtudeError
 from etude.core.recipes import override, read_recipe
 from etude.runs.run import RunFolder
 from etude.workflows.recipe import Recipe
+from tests.episodes import templates
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -103,6 +105,22 @@ def test_a_run_of_format_1_keeps_its_threshold_under_the_same_command(recipe, re
         assert (run.config["task"]["correct_at"], run.metrics[-1]["pass_rate"]) == (1, reward != "exact")
     task = {"train": rows, "test": rows, "verifier": reward}
     assert etude.evaluate(run.path, task=task, out=recipe.parent / "e").rows[0]["pass@1"] == (reward != "exact")
+
+
+def test_a_run_of_format_1_does_not_go_on_in_another_tool_format(recipe, model, tmp_path):
+    def clock() -> str:
+        """Tells the time."""
+
+    folder = shutil.copytree(model(), tmp_path / "llama")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = templates.source("llama3_1").replace("<|eot_id|>", tokenizer.eos_token)
+    tokenizer.save_pretrained(folder)
+    task = {"name": "agent", "train": [{"prompt": "?", "answer": 1}], "tools": [clock], "limits": {"turns": 1}}
+    settings = {"model": str(folder), "task": task, "out": tmp_path / "run", "quiet": True}
+    etude.train(recipe, steps=1, **settings)
+    as_format_1(etude.train(recipe, steps=2, **settings).path / "run.json")
+    with pytest.raises(EtudeError, match=r"chose llama .* model\.tool_format=plain"):
+        etude.train(recipe, steps=3, **settings)
 
 
 def test_a_threshold_that_a_newer_run_was_given_cannot_be_left_out(recipe):

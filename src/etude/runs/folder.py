@@ -52,6 +52,11 @@ class Folder:
         """Whether its settings are fixed. A start that fails before then can be tried again with others."""
         return self._config.exists()
 
+    @property
+    def format(self) -> int:
+        """The one that it began in."""
+        return int(self._facts().get("format", FORMAT))
+
     def config(self) -> dict[str, Any]:
         """The resolved settings, as plain data. Paths that have moved along with the folder are as they are now."""
         self._read_marker()
@@ -63,7 +68,7 @@ class Folder:
 
     def as_begun(self, settings: Given) -> Given:
         """The settings, under the defaults of the release that began this folder."""
-        defaults = FORMER_DEFAULTS.get(self._facts().get("format", FORMAT))
+        defaults = FORMER_DEFAULTS.get(self.format)
         return with_defaults(settings, self.config(), defaults) if defaults else settings
 
     def check(self, settings: Settings | Mapping[str, Any], is_final: bool = False) -> None:

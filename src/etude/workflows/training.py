@@ -168,6 +168,8 @@ def _load_loop(
     run, world, display = journal.run, journal.world, journal.display
     checkpoint = None if saved_step is None else run.checkpoints.path(saved_step)
     policy, reference = _load_weights(recipe, start, checkpoint, world)
+    if saved_step and run.format == 1 and recipe.model.tool_format == "auto":
+        _check_former_tool_format(recipe, run, policy.codec.tool_format, problems)
     if recipe.model.share_prompts and not policy.network.shares_prompts and not recipe.objective.estimator.denoises:
         display.note("Prompts cannot be shared exactly in this architecture, so its rows are computed separately.")
 
@@ -191,6 +193,18 @@ def _load_loop(
         display.note(f"Resuming {run.path} after step {saved_step}.")
     pipeline = Pipeline(recipe, problems, coordinator, episodes, Interruption(world))
     return Loop(recipe, held_out, progress, pipeline, learner, saver, journal)
+
+
+def _check_former_tool_format(recipe: Recipe, run: RunFolder, chosen: str, problems: Sequence[Problem]) -> None:
+    """In a run of format 1, `auto` chose among three tool formats. A model must not go on in another."""
+    if chosen in ("plain", "hermes", "qwen3_xml"):
+        return
+    environments = map(recipe.task.environment, problems[:: 1 + len(problems) // 100])
+    if any(environment.tools and environment.limits for environment in environments):
+        raise EtudeError(
+            f"{run.path} was begun before model.tool_format=auto chose {chosen} for this model, so it cannot resume. "
+            f"To go on from its weights, choose another --out, and set model.name={run.path} model.tool_format=plain."
+        )
 
 
 def _train_stages(stages: Mapping[str, Recipe], run: RunFolder, model: str, world: World, quiet: bool) -> str:
