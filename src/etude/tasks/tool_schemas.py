@@ -5,18 +5,18 @@ import functools
 import inspect
 import json
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Optional
 
-from docstring_parser import ParseError
-from docstring_parser.google import DEFAULT_SECTIONS, GoogleParser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 
 from etude.core.environment import Tool
 from etude.core.errors import EtudeError
 
-_DOCSTRINGS = GoogleParser([own for own in DEFAULT_SECTIONS if own.title in ("Args", "Returns", "Raises")])
+_SECTION = re.compile(r"^(?P<title>Args|Arguments|Returns|Raises): *(?P<body>(?:\n+ .*)+)\n*", re.MULTILINE)
+_ARGUMENT = re.compile(r"^(\w+) *(?:\(.*?\))?:", re.MULTILINE)
 _CHOICES = re.compile(r"(?P<text>.*?) ?\(choices: ?(?P<choices>\[.*\])\)", re.IGNORECASE)
 _NULL = {"type": "null"}
 
@@ -97,16 +97,19 @@ def _flattened(schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> dic
 
 
 def _sections(docstring: str) -> tuple[str, dict[str, str]]:
-    """The tool's description, and each argument's. A docstring in another style stays whole."""
-    try:
-        parsed = _DOCSTRINGS.parse(docstring)
-    except ParseError:
-        return docstring, {}
-    parts = [(parsed.description or "").strip()]
-    if parsed.returns:  # Neither OpenAI's form of a tool nor most templates have a place for it.
-        parts.append(f"Returns: {parsed.returns.description}")
-    described = {own.arg_name.strip(): " ".join((own.description or "").split()) for own in parsed.params}
-    return "\n\n".join(filter(None, parts)), described
+    """The tool's description, and each argument's. Text outside Google's indented sections stays in the description."""
+    described: dict[str, str] = {}
+
+    def kept(section: re.Match[str]) -> str:
+        if section["title"] == "Raises":
+            return ""
+        if section["title"] == "Returns":  # Neither OpenAI's form of a tool nor most templates have a place for it.
+            return f"Returns: {' '.join(section['body'].split())}\n\n"
+        other, *parts = _ARGUMENT.split(textwrap.dedent(section["body"]))
+        described.update((name, " ".join(text.split())) for name, text in zip(parts[::2], parts[1::2], strict=True))
+        return section[0] if other.strip() else ""
+
+    return _SECTION.sub(kept, docstring).strip(), described
 
 
 def _described(text: str) -> dict[str, Any]:
