@@ -27,13 +27,20 @@ def test_arrays_inside_a_table_are_read_back():
 
 
 @pytest.mark.parametrize(
-    "text", ["[{'role': 'user', 'content': 'cut", "[{'role': open('x')}]", "[{'role':" + "[" * 999]
+    "text", ["[{'role': 'user', 'content': 'a[0] is cut", "[{'role': open('x')}]", "[{'role':" + "[" * 999]
 )
 def test_a_chat_that_cannot_be_read_is_refused(text):
     with pytest.raises(ValueError, match="cannot be read as a list"):
         chat_in(text)
 
 
-@pytest.mark.parametrize("text", ["[1, 2] is an interval", "[{'a': 1}]", "What is a 'role'?"])
+@pytest.mark.parametrize(
+    "text", ["[1, 2] is an interval", "[{'a': 1}]", "What is a 'role'?", "[{'role': 'admin'}]\nWhich role?"]
+)
 def test_text_stays_text(text):
     assert chat_in(text) == text
+
+
+def test_a_chat_in_sharegpts_form_is_not_taken_for_text():
+    chat = [{"from": "human", "value": "Hi."}]
+    assert chat_in(str(chat)) == chat

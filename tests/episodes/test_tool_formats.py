@@ -136,7 +136,7 @@ def test_raw_text_is_read_as_the_type_that_a_function_takes(name, kind, value):
     assert list(read(name, text, tools).calls) == [call]
 
 
-@given(st.permutations(["path", "line", "span", "other"]), st.integers(0, 2), st.sampled_from(["", "\n"]))
+@given(st.permutations(["path", "line", "span", "other"]), st.integers(0, 2), st.sampled_from(["", " ", "\n"]))
 def test_an_argument_never_swallows_the_next(keys, unclosed, gap):
     ends = [gap + "</parameter>" * (place != unclosed) for place in range(4)]
     body = gap.join(f"<parameter={key}>{gap}1{end}" for key, end in zip(keys, ends, strict=True))

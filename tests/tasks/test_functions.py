@@ -91,8 +91,13 @@ def test_no_format_loses_what_a_docstring_says():
         Args:
             item: A fruit.
 
+        Note:
+            It costs a coin.
+
         Returns:
             The mass in grams.
+
+        Never weigh twice.
         """
 
     def measure(item: str) -> float:
@@ -103,7 +108,9 @@ def test_no_format_loses_what_a_docstring_says():
         """
 
     weighing, measuring = FunctionTool(weigh).tool, FunctionTool(measure).tool
-    assert weighing.description == "Weighs.\n\nReturns: The mass in grams."
+    assert weighing.description == (
+        "Weighs.\n\nNote:\n    It costs a coin.\n\nReturns: The mass in grams.\n\nNever weigh twice."
+    )
     assert "at hand" in measuring.description
     assert "item: A fruit." in FORMATS["plain"]([weighing]).instructions()
 
@@ -310,3 +317,15 @@ def test_an_environments_tools_may_be_functions_and_methods(kind, run):
     for rollout in play(kind, replies, replies, run=run):
         assert (told(rollout), rollout.reward) == (["1", "2", "8", "Passed."], 0)
         assert "Marks a row" in CODEC.decode(rollout.prompt)
+
+
+def test_a_world_that_has_no_use_for_the_row_needs_no_constructor():
+    class Doubling(Environment):
+        tools = (double,)
+
+        async def grade(self, text, tokens):
+            return Verdict.of(True)
+
+    task = Task.parse({"name": "agent", "train": [{"prompt": "?"}], "world": Doubling})
+    [rollout] = play(lambda: task.environment(task.problems("train")[0]), [call("double", number=2)])
+    assert told(rollout) == ["4"]

@@ -1,5 +1,6 @@
 """The cells of users' rows, and what to say of a row that cannot be used."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,8 @@ from etude.core.values import read_literal
 ROW_FAULTS = (EtudeError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 """What code that expects one shape of row raises for another."""
 
-_SAVED_CHAT = re.compile(r"""\s*+\[\s*+\{.*?['"]role['"]""", re.DOTALL)
+# ShareGPT's `from` and `value` count too, so that such a chat is refused and not trained on as text.
+_SAVED_CHAT = re.compile(r"""\s*+\[\s*+\{.*?['"](?:role['"]|from['"]:\s*+['"](?:system|human|user))""", re.DOTALL)
 # pandas writes lists from Parquet as NumPy prints them: `["a" "b"]`, or inside a table `array([1], dtype=object)`.
 _NUMPY_SPELLING = re.compile(
     r"""(?P<item>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}\])]|True|False)(?P<gap>\s++(?=['"{\[\dTF-]|array))?"""
@@ -41,8 +43,14 @@ def structured(value: Any) -> Any:
 
 def chat_in(value: Any) -> Any:
     """A cell that may hold text or chat messages, with messages that were saved as text read back."""
-    is_saved_chat = isinstance(value, str) and _SAVED_CHAT.match(value)
-    return structured(value) if is_saved_chat else value
+    if not (isinstance(value, str) and _SAVED_CHAT.match(value)):
+        return value
+    # A question may start with a list. A cell that was cut short ends inside one, and is refused.
+    listed, _, question = value.rpartition("]")
+    with contextlib.suppress(ValueError):
+        if question.strip() and isinstance(structured(f"{listed}]"), list):
+            return value
+    return structured(value)
 
 
 def is_blank(value: object) -> bool:

@@ -94,8 +94,8 @@ class Qwen3Xml(WrittenFormat):
         rf"</parameter>\s*+</function>\s*+(?:{_CLOSE}|\Z)|\n?</function>\s*+(?:{_CLOSE}\s*+(?={_OPEN}|\Z)|\Z)"
     )
     _SECOND_FUNCTION = re.compile(rf"(?:</function>|</parameter>|{_OPEN})\s*+<function=")
-    _MENTION = re.compile(r"""(?:^[ \t]*+|(?<![ \t'"`])|(?=<[^<>\n]*+>$))<parameter=([^<>\n]*+)>""", re.MULTILINE)
-    """A tag that starts a parameter whose predecessor was left open, unlike one in quotes or within a sentence."""
+    _PARAMETER = re.compile(r"""(?<!['"`])<parameter=([^<>\n]*+)>""")
+    """Within a value, it shows that the value was left open. One that follows a quote is only mentioned."""
 
     def write(self, reply: Reply) -> str:
         return super().write(Reply(reply.text + "\n", reply.calls) if reply.text and reply.calls else reply)
@@ -110,7 +110,7 @@ class Qwen3Xml(WrittenFormat):
         parts = [part.partition(">") for part in re.split(r"(?:\A|</parameter>\s*+)<parameter=", body)]
         pairs = [(key, value.removeprefix("\n").removesuffix("\n")) for key, _, value in parts[1:]]
         # Nor must a function run with another's arguments, or with one argument inside another.
-        swallowed = {key for _, value in pairs for key in self._MENTION.findall(value)} - dict(pairs).keys()
+        swallowed = {key for _, value in pairs for key in self._PARAMETER.findall(value)} - dict(pairs).keys()
         if any(parts[0]) or swallowed or self._SECOND_FUNCTION.search(body):
             return [UNREADABLE], end.end()
         return [self._typed_call(opening["name"].strip(), pairs)], end.end()

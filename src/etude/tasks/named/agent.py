@@ -123,8 +123,9 @@ class Agent(Custom):
                 self.limits or Limits(),
                 functools.partial(self.judge_reply, problem),
             )
+        takes_row = self._world.__init__ is not object.__init__
         try:
-            environment: Environment = self._world(problem.row)
+            environment: Environment = self._world(problem.row) if takes_row else self._world()
         except Exception as error:
             raise EtudeError(f"task.world cannot be made from the row {problem.id}: {error!r}") from error
         environment.limits = self.limits or environment.limits
