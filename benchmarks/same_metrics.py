@@ -1,8 +1,8 @@
-"""Checks that a refactoring changed no result: short runs of three recipes, here and at an earlier commit, bit for bit.
+"""Checks that a refactoring changed no result: short runs of three recipes, here and at an earlier commit.
 
     .venv/bin/python benchmarks/same_metrics.py COMMIT [RECIPE ...]
 
-It compares every logged figure but the timings, every sampled token and the final weights. It exits with 1 if any differ.
+It compares every figure but the timings, every sampled token and the final weights, and exits with 1 if any differ.
 """
 
 import argparse
@@ -46,7 +46,9 @@ def main() -> None:
     summary = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        subprocess.run(["git", "archive", "--output", folder / "src.tar", arguments.commit, "src"], cwd=ROOT, check=True)
+        subprocess.run(
+            ["git", "archive", "--output", folder / "src.tar", arguments.commit, "src"], cwd=ROOT, check=True
+        )
         subprocess.run(["tar", "-xf", "src.tar"], cwd=folder, check=True)
         for recipe in arguments.recipes:
             before = results(folder / "src", recipe, folder / "before" / recipe)

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -122,14 +123,14 @@ def test_evaluation_does_not_disturb_training(recipe):
     assert outcome(often.path)["tensors"] == outcome(never.path)["tensors"]
 
 
-def test_the_sampled_ids_reach_the_loss_even_where_their_text_would_encode_otherwise(recipe, model):
-    run = train(recipe, steps=2)
-    codec = tiny.policy(model()).codec
+def test_the_sampled_ids_reach_the_loss_even_where_their_text_would_encode_otherwise(recipe):
+    folder, tokenizer = tiny.save_model(recipe.parent / "model"), tiny.tokenizer()
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Replace("a", "b")
+    tokenizer.save_pretrained(folder)
+    run = train(recipe, steps=2, model={"name": folder})
+    codec = tiny.policy(folder).codec
     attempts = [attempt for step in (1, 2) for attempt in RunFolder(run.path).rollouts(step) if attempt["advantage"]]
-    assert any(
-        list(codec.encode_answer(each["completion"]))[:-1] != each["tokens"][: len(each["completion"])]
-        for each in attempts
-    )
+    assert any(set(each["tokens"][:-1]) - set(codec.encode_answer(each["completion"])) for each in attempts)
     assert max(step.get("sampler_gap", 0) for step in run.metrics) < 1e-5
 
 
