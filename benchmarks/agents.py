@@ -20,13 +20,13 @@ from etude.core.decoding import Decoding
 from etude.core.environment import Call, Environment, Limits, Observation, Reply, Transcript
 from etude.core.protocols import Generation, Request
 from etude.core.records import Finish, Verdict
-from etude.episodes.dialogue import Dialect, Dialogue
-from etude.episodes.turns import Arena
-from etude.models.codec import TokenizerCodec
+from etude.inference.local import local_sampler
 from etude.models.diffusion.scratch import byte_tokenizer
 from etude.models.loading import load_policy
+from etude.models.renderer import TokenizerRenderer
 from etude.models.settings import InferenceSettings
-from etude.sampling.local import local_sampler
+from etude.rollout.conversation import EpisodeFormat, TokenConversation
+from etude.rollout.episode import EpisodeRunner
 from etude.tasks.named.bugs import Bugs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,15 +34,15 @@ CALLS, CROWD = 200, 64
 TURNS, PROMPT_TOKENS, OBSERVATION_TOKENS, REPLY_TOKENS, EPISODES = 10, 1000, 200, 24, 2
 TROUBLES = {"hung": "sleep 1000", "killed": "sleep 999", "flood": "yes"}
 
-BYTES = TokenizerCodec(byte_tokenizer(), InferenceSettings(name="script"), (), None)
+BYTES = TokenizerRenderer(byte_tokenizer(), InferenceSettings(name="script"), (), None)
 
 
 class Script:
     """A sampler that runs these commands and finishes. It notes when it is asked, and can wait for company."""
 
-    def __init__(self, dialect, commands, barrier=None):
+    def __init__(self, episode_format, commands, barrier=None):
         calls = [*(Call("execute_bash", {"command": command}) for command in commands), Call("finish", {"message": ""})]
-        self.replies = (BYTES.encode_answer(dialect.format.write(Reply("", [call]))) for call in calls)
+        self.replies = (BYTES.encode_answer(episode_format.format.write(Reply("", [call]))) for call in calls)
         self.barrier, self.times = barrier, []
 
     async def sample(self, request):
@@ -56,20 +56,22 @@ class Script:
         pass
 
 
-async def play(arena, environment, dialect, sampler, request):
+async def play(runner, environment, episode_format, sampler, request):
     def answer(tokens):
-        return dialect.codec.decode(tokens), tokens
+        return episode_format.renderer.decode(tokens), tokens
 
-    return await arena.play(environment, Dialogue(dialect, sampler, request, answer))
+    return await runner.play(environment, TokenConversation(episode_format, sampler, request, answer))
 
 
-async def scripted(task, problem, commands, arena, barrier=None):
+async def scripted(task, problem, commands, runner, barrier=None):
     environment = task.environment(problem)
     if commands == [TROUBLES["killed"]]:
         asyncio.get_running_loop().call_later(0.7, kill_sandbox, environment)
-    dialect = Dialect(BYTES, environment)
-    script = Script(dialect, commands, barrier)
-    rollout = await play(arena, environment, dialect, script, Request(dialect.opening(problem.prompt), Decoding(), 0))
+    episode_format = EpisodeFormat(BYTES, environment)
+    script = Script(episode_format, commands, barrier)
+    rollout = await play(
+        runner, environment, episode_format, script, Request(episode_format.opening(problem.prompt), Decoding(), 0)
+    )
     return rollout, script.times
 
 
@@ -97,7 +99,7 @@ async def calls():
     """From one request for a reply to the next: reading the call, the shell, and encoding what it printed."""
     task, problems = bugs(turns=CALLS + 1, stop_loops=False)
     used = cpu_seconds()
-    _, times = await scripted(task, problems[0], ["echo ok"] * CALLS, Arena())
+    _, times = await scripted(task, problems[0], ["echo ok"] * CALLS, EpisodeRunner())
     gaps = sorted(1000 * (later - earlier) for earlier, later in itertools.pairwise(times))
     return {
         "median_ms": median(gaps),
@@ -108,9 +110,9 @@ async def calls():
 
 async def crowd():
     """No episode makes its second call until all have made their first, so all the sandboxes are open together."""
-    (task, problems), arena, barrier = bugs(), Arena(), asyncio.Barrier(CROWD)
+    (task, problems), runner, barrier = bugs(), EpisodeRunner(), asyncio.Barrier(CROWD)
     started, used = time.perf_counter(), cpu_seconds()
-    played = await asyncio.gather(*(scripted(task, own, repair(own), arena, barrier) for own in problems))
+    played = await asyncio.gather(*(scripted(task, own, repair(own), runner, barrier) for own in problems))
     figures = {"seconds": time.perf_counter() - started, "cpu_seconds": cpu_seconds() - used}
     return {"at_once": CROWD, "repaired": sum(rollout.verdict.correct for rollout, _ in played), **figures}
 
@@ -118,15 +120,15 @@ async def crowd():
 async def trouble():
     """Eight ordinary episodes, alone and then beside three that go wrong."""
 
-    async def ordinary(task, problems, arena):
+    async def ordinary(task, problems, runner):
         started = time.perf_counter()
-        played = await asyncio.gather(*(scripted(task, own, repair(own), arena) for own in problems.take(range(8))))
+        played = await asyncio.gather(*(scripted(task, own, repair(own), runner) for own in problems.take(range(8))))
         return {"repaired": sum(own.verdict.correct for own, _ in played), "seconds": time.perf_counter() - started}
 
-    alone = await ordinary(*bugs(), Arena())
-    (task, problems), arena = bugs(), Arena()
-    troubled = (scripted(task, problems[-1], [command], arena) for command in TROUBLES.values())
-    *others, beside = await asyncio.gather(*troubled, ordinary(task, problems, arena))
+    alone = await ordinary(*bugs(), EpisodeRunner())
+    (task, problems), runner = bugs(), EpisodeRunner()
+    troubled = (scripted(task, problems[-1], [command], runner) for command in TROUBLES.values())
+    *others, beside = await asyncio.gather(*troubled, ordinary(task, problems, runner))
     endings = {
         name: {"finish": own.finish, "error": own.verdict.error, "told": own.extra(Transcript).messages[1:2]}
         for name, (own, _) in zip(TROUBLES, others, strict=True)
@@ -159,14 +161,16 @@ class Forgetful:
 async def cache():
     """Stop tokens are ignored, so that both ways decode the same number of tokens."""
     policy = load_policy(InferenceSettings(name=MODEL))
-    policy.codec.stop_tokens = frozenset()
-    sampler, dialect = local_sampler(policy, EPISODES), Dialect(policy.codec, Reading())
-    prompt, decoding = dialect.opening(" word" * PROMPT_TOKENS), Decoding(max_tokens=REPLY_TOKENS)
+    policy.renderer.stop_tokens = frozenset()
+    sampler, episode_format = local_sampler(policy, EPISODES), EpisodeFormat(policy.renderer, Reading())
+    prompt, decoding = episode_format.opening(" word" * PROMPT_TOKENS), Decoding(max_tokens=REPLY_TOKENS)
     await sampler.sample(Request(prompt[:64], Decoding(max_tokens=2), 0))
     figures = {}
     for name, own in (("kept", sampler), ("prefilled", Forgetful(sampler))):
         used, requests = time.process_time(), (Request(prompt, decoding, seed) for seed in range(EPISODES))
-        rollouts = await asyncio.gather(*(play(Arena(), Reading(), dialect, own, request) for request in requests))
+        rollouts = await asyncio.gather(
+            *(play(EpisodeRunner(), Reading(), episode_format, own, request) for request in requests)
+        )
         figures[name] = {"cpu_seconds": time.process_time() - used, "tokens": len(prompt) + len(rollouts[0].tokens)}
     workload = {"model": MODEL, "episodes": EPISODES, "turns": TURNS}
     workload |= {"tokens": {"prompt": PROMPT_TOKENS, "reply": REPLY_TOKENS, "observation": OBSERVATION_TOKENS}}

@@ -98,7 +98,7 @@ def rows_of(folder: Path, name: str) -> list[dict[str, Any]]:
 
 def in_training_order(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The rows as etude will draw them, so that each of TRL's steps gets the same prompts."""
-    from etude.curricula.named.shuffle import Shuffle
+    from etude.curricula.named.orders import Shuffle
 
     return [rows[index] for index in Shuffle().build(rows, seed=0).draw(len(rows), step=0)]
 
@@ -137,7 +137,7 @@ def run_trl(folder: Path, name: str, steps: int, options: dict[str, Any]) -> dic
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from etude.models.cpu import keep_freed_memory
+    from etude.models.hardware import keep_freed_memory
 
     keep_freed_memory()  # etude sets the allocator so, and it is no part of either trainer
     workload, marks, lengths = WORKLOADS[name], [], []

@@ -25,6 +25,7 @@ from scipy import stats
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import etude
+from etude.builders.difficulty import MapSettings, build_map
 from etude.core.randomness import stream
 from etude.core.records import Verdict
 from etude.curricula.curriculum import Curriculum
@@ -32,7 +33,6 @@ from etude.curricula.named.posterior import Posterior
 from etude.curricula.selector import Selector
 from etude.runs.run import RunFolder
 from etude.tasks.dataset import DatasetTask
-from etude.workflows.datasets.difficulty import MapSettings, build_map
 
 HERE = Path(__file__).stem
 TARGET = 70  # held-out problems solved greedily, in percent

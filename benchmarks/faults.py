@@ -33,13 +33,13 @@ from safetensors.torch import load_file
 
 import etude
 from etude.cli import app
-from etude.core.recipes import override
+from etude.config.recipes import override
 from etude.learner.learner import Learner
 from etude.learner.storage import UNTOUCHED
 from etude.runs.logs import Log
 from etude.sandbox import bubblewrap
-from etude.workflows.loop import Loop
-from etude.workflows.saving import Saver
+from etude.train.checkpointer import Checkpointer
+from etude.train.loop import Loop
 
 CHECKPOINT_EVERY = 2
 DISK_BYTES = 2**23
@@ -47,7 +47,7 @@ PAGE = resource.getpagesize()
 LOADING_NOTES = ("is_local", "local_files_only", "sizes")
 PATIENCE = 300
 """Seconds after which a command counts as hung."""
-PHASES = [(Loop, "_step", "step"), (Loop, "_evaluate", "evaluation"), (Saver, "save", "checkpoint")]
+PHASES = [(Loop, "_step", "step"), (Loop, "_evaluate", "evaluation"), (Checkpointer, "save", "checkpoint")]
 REWARD = """
 import math, pathlib, time, zlib
 

@@ -23,19 +23,19 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
+from etude.builders.difficulty import MapSettings, build_map
+from etude.config.recipes import override, parse_overrides, read_recipe
 from etude.core.environment import Call, Reply
 from etude.core.errors import EtudeError
-from etude.core.recipes import override, parse_overrides, read_recipe
 from etude.core.records import Problem
-from etude.core.rows import read_rows
-from etude.core.text import read_text
 from etude.curricula.curriculum import Curriculum
-from etude.episodes.tool_formats import FORMATS, UNREADABLE, WrittenFormat
-from etude.tasks.swe import outcomes, patches, rows, tools
+from etude.data.rows import read_rows
+from etude.data.text import read_text
+from etude.envs.swe import outcomes, patches, rows, tools
+from etude.rollout.tool_formats import FORMATS, UNREADABLE, WrittenFormat
 from etude.tasks.task import Task
-from etude.tasks.verifiers import answers, code, countdown
-from etude.workflows.datasets.difficulty import MapSettings, build_map
-from etude.workflows.recipe import Recipe
+from etude.train.recipe import Recipe
+from etude.verifiers import answers, code, puzzles
 
 
 @dataclass(frozen=True)
@@ -116,10 +116,10 @@ def exact_value(node):
 def evaluate_like_python(text):
     tokens = re.findall(r"[1-9][0-9]{0,8}|[-+*/()]", text)
     try:
-        expected = exact_value(ast.parse(" ".join(tokens[: countdown.MAX_TOKENS + 1]), mode="eval").body)
+        expected = exact_value(ast.parse(" ".join(tokens[: puzzles.MAX_TOKENS + 1]), mode="eval").body)
     except (SyntaxError, AttributeError, KeyError, ZeroDivisionError, MemoryError):
         expected = None
-    assert countdown.evaluate(tokens) == (expected if len(tokens) <= countdown.MAX_TOKENS else None)
+    assert puzzles.evaluate(tokens) == (expected if len(tokens) <= puzzles.MAX_TOKENS else None)
 
 
 def answer_targets():

@@ -18,11 +18,11 @@ from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.protocols import Request
 from etude.core.views import MASK, View
+from etude.inference import autoregressive
+from etude.inference.local import local_sampler
 from etude.models.hardware import choose_device
 from etude.models.loading import load_policy
 from etude.models.settings import ModelSettings
-from etude.sampling import autoregressive
-from etude.sampling.local import local_sampler
 
 SIZES = {
     "cuda": {"model": {"width": 1024, "layers": 8, "heads": 8}, "rows": 256, "decoded": 256, "long": 65_536},
@@ -50,7 +50,7 @@ def measured(device, work):
 
 
 def decoding_rate(policy, rows, length):
-    policy.codec.stop_tokens = frozenset()
+    policy.renderer.stop_tokens = frozenset()
     sampler = local_sampler(policy, rows)
     requests = [Request(tokens(length, row // GROUP), Decoding(max_tokens=length), row) for row in range(rows)]
 

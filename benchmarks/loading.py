@@ -32,7 +32,7 @@ def write(folder, count):
 def load(path):
     """All that happens to the rows before a model loads."""
     from etude.tasks.named.custom import Custom
-    from etude.tasks.overlap import fingerprint, overlap
+    from etude.tasks.problems import fingerprint, overlap
 
     task = Custom(train=path)
     train, test = task.problems("train"), task.problems("test")

@@ -13,9 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from etude.core.recipes import override, parse_overrides
-from etude.workflows.memory import GIB, PROMPT_TOKENS, estimate
-from etude.workflows.recipe import Recipe
+from etude.config.recipes import override, parse_overrides
+from etude.train.memory import GIB, PROMPT_TOKENS, estimate
+from etude.train.recipe import Recipe
 
 COMMON = [
     "model.name=HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -15,16 +15,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from etude.config.recipes import override, read_recipe
 from etude.core.needs import StepRewards
-from etude.core.recipes import override, read_recipe
 from etude.core.records import Draw, Group, Verdict
+from etude.inference.local import local_sampler
 from etude.learner.learner import Learner
 from etude.models.loading import load_policy
 from etude.models.settings import ModelSettings
-from etude.sampling.local import local_sampler
+from etude.rollout.assembly import episodes_by
 from etude.tasks.task import Task
-from etude.workflows.assembly import episodes_by
-from etude.workflows.recipe import Recipe
+from etude.train.recipe import Recipe
 
 NAMES = "d1", "wd1", "d2", "gdpo", "espo", "gdsd", "stable-drl", "just-grpo", "mdpo", "opsd"
 MODELS = {

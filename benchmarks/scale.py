@@ -20,10 +20,10 @@ from statistics import fmean
 from rig import FORK, KINDS, SIZE, recipes, write_rows
 
 import etude
-from etude.core.recipes import override
+from etude.config.recipes import override
 from etude.runs.run import RunFolder
-from etude.workflows import training
-from etude.workflows.journal import Journal
+from etude.train import trainer
+from etude.train.logger import RunLogger
 
 USUAL = {"rows": 20_000, "steps": 200, "group_size": 8, "length": 256}
 TURN = 32
@@ -52,11 +52,11 @@ def settings(kind, axis, size, folder):
 
 def measure(table, out):
     before, started, held, clock = resident("VmRSS"), time.process_time(), [], []
-    load, record = training.load_policy, Journal.step
+    load, record = trainer.load_policy, RunLogger.step
 
     def load_without_stops(*arguments):
         policy = load(*arguments)
-        policy.codec.stop_tokens = frozenset()
+        policy.renderer.stop_tokens = frozenset()
         return policy
 
     def record_with_memory(*arguments):
@@ -64,7 +64,7 @@ def measure(table, out):
         held.append(resident("VmRSS"))
         clock.append(time.process_time())
 
-    training.load_policy, Journal.step = load_without_stops, record_with_memory
+    trainer.load_policy, RunLogger.step = load_without_stops, record_with_memory
     etude.train(out=out, quiet=True, **table)
     figures = {"seconds": time.process_time() - started, "mib": resident("VmHWM") - before}
     attempts = list(RunFolder(out).rollouts(1))

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import mean
 
 import etude
-from etude.core.recipes import parse_overrides, read_recipe
+from etude.config.recipes import parse_overrides, read_recipe
 
 
 def train_against_a_server(seed: int, out: Path, settings: dict) -> etude.Run:

@@ -17,7 +17,7 @@ from pathlib import Path
 import math_verify
 
 from etude.tasks.task import Task
-from etude.tasks.verifiers import maths
+from etude.verifiers import maths
 
 task_named = functools.cache(Task.parse)
 

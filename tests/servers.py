@@ -5,10 +5,10 @@ import multiprocessing
 import os
 from dataclasses import dataclass
 
-from etude.workflows.serving import serve
+from etude.inference.serving import serve
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["etude.workflows.serving", "transformers.models.llama.modeling_llama"])
+FORKS.set_forkserver_preload(["etude.inference.serving", "transformers.models.llama.modeling_llama"])
 
 
 @dataclass

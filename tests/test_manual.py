@@ -12,15 +12,15 @@ import typer
 from typer.testing import CliRunner
 
 from etude.cli import app
-from etude.core.recipes import override, parse_overrides, read_recipe, shipped_recipes
+from etude.config.recipes import override, parse_overrides, read_recipe, shipped_recipes
 from etude.core.settings import Settings
+from etude.evaluate import resolving
+from etude.evaluate import running as evaluation
+from etude.sweep.cell import fault_in
+from etude.sweep.grid import read_grid
 from etude.tasks.task import Task
-from etude.workflows import training
-from etude.workflows.evaluation import resolving
-from etude.workflows.evaluation import running as evaluation
-from etude.workflows.recipe import Recipe
-from etude.workflows.sweeps.cell import fault_in
-from etude.workflows.sweeps.grid import read_grid
+from etude.train import trainer
+from etude.train.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -131,8 +131,8 @@ def desk(model, tmp_path, monkeypatch):
     for name, language in {"sums.csv": "csv", "reward.py": "python", "sums.toml": "toml"}.items():
         Path(name).write_text(blocks(ROOT / "README.md", language)[0])
     Path("grid.toml").write_text(blocks(ROOT / "docs/sweeps.md", "toml")[0])
-    monkeypatch.setattr(training, "train", briefly(training.train))
-    monkeypatch.setattr(evaluation, "carry_out", briefly(evaluation.carry_out))
+    monkeypatch.setattr(trainer, "train", briefly(trainer.train))
+    monkeypatch.setattr(evaluation, "run_evaluation", briefly(evaluation.run_evaluation))
     gc.freeze()  # or each collection between two models walks all of torch and transformers
     yield
     gc.unfreeze()

@@ -4,6 +4,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from etude.api import Run, evaluate, generate, train
     from etude.blocks.planner import Choice, Occasion, Planner
     from etude.blocks.schedule import Schedule, Sizes
     from etude.core.advantages import Advantage
@@ -17,19 +18,17 @@ if TYPE_CHECKING:
     from etude.curricula.curriculum import Curriculum
     from etude.curricula.selector import Epochs, Selector
     from etude.curricula.staged_order import StagedOrder
+    from etude.evaluate.running import Results
     from etude.objectives.canvas import Canvas
-    from etude.objectives.corrections import Correction
     from etude.objectives.estimators import Estimate, Estimator
     from etude.objectives.objective import Objective
-    from etude.objectives.regularisers import Kl, LengthPenalty, ReferenceSync
+    from etude.objectives.regularisers import Correction, Kl, LengthPenalty, ReferenceSync
     from etude.objectives.surrogates import Row as SurrogateRow
     from etude.objectives.surrogates import Surrogate
     from etude.sandbox.programs import Sandbox
     from etude.tasks.dataset import DatasetTask, Hub
     from etude.tasks.task import Task
-    from etude.tasks.verifiers.code import run_cases
-    from etude.workflows.api import Run, evaluate, generate, train
-    from etude.workflows.evaluation.running import Results
+    from etude.verifiers.code import run_cases
 
 __version__ = "0.1.0"
 
@@ -44,6 +43,7 @@ __all__ = [  # noqa: RUF022
 ]  # fmt: skip
 
 _MODULES = {
+    "api": "Run evaluate generate train",
     "blocks.planner": "Choice Occasion Planner",
     "blocks.schedule": "Schedule Sizes",
     "core.advantages": "Advantage",
@@ -57,18 +57,16 @@ _MODULES = {
     "curricula.curriculum": "Curriculum",
     "curricula.selector": "Epochs Selector",
     "curricula.staged_order": "StagedOrder",
+    "evaluate.running": "Results",
     "objectives.canvas": "Canvas",
-    "objectives.corrections": "Correction",
     "objectives.estimators": "Estimate Estimator",
     "objectives.objective": "Objective",
-    "objectives.regularisers": "Kl LengthPenalty ReferenceSync",
+    "objectives.regularisers": "Correction Kl LengthPenalty ReferenceSync",
     "objectives.surrogates": "Surrogate",
     "sandbox.programs": "Sandbox",
     "tasks.dataset": "DatasetTask Hub",
     "tasks.task": "Task",
-    "tasks.verifiers.code": "run_cases",
-    "workflows.api": "Run evaluate generate train",
-    "workflows.evaluation.running": "Results",
+    "verifiers.code": "run_cases",
 }
 _HOMES = {name: f"etude.{module}:{name}" for module, names in _MODULES.items() for name in names.split()}
 _HOMES["SurrogateRow"] = "etude.objectives.surrogates:Row"

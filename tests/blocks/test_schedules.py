@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from etude.blocks.marking import Marking
 from etude.blocks.named.r1 import Cluster
 from etude.blocks.planner import Choice, Occasion, trials
-from etude.blocks.schedule import Schedule
+from etude.blocks.schedule import Marking, Schedule
 from etude.core.blocks import Denoising
 from etude.core.errors import EtudeError
 from etude.core.records import Draw, Group, Problem, Verdict

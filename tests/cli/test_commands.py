@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import etude
 from etude.cli import app
-from etude.core.recipes import shipped_recipes
+from etude.config.recipes import shipped_recipes
 from tests.outcomes import outcome
 
 ETUDE = [sys.executable, "-m", "etude"]

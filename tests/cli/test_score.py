@@ -9,7 +9,7 @@ from etude.cli import app
 
 COMMAND = """
 import atexit, sys, typer
-from etude.cli.score import score
+from etude.cli.results import score
 atexit.register(lambda: print("torch" in sys.modules, file=sys.stderr))
 typer.run(score)
 """

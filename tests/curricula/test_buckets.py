@@ -9,7 +9,7 @@ from scipy import stats
 
 from etude.core.errors import EtudeError
 from etude.curricula.named.buckets import Buckets
-from etude.curricula.weights import WeightTree
+from etude.curricula.selector import WeightTree
 from tests.curricula.pools import VECTORS, by_name, group, play, problems_of, start, through_json
 
 POOL = VECTORS["pool"]

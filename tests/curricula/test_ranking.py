@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 from etude.curricula.beta_binomial import Outcomes, Prior, exact_quantiles, grid_quantiles
-from etude.curricula.pass_counts import Columns
+from etude.curricula.maps import Columns
 from etude.curricula.ranking import Ranking
 from tests.curricula.pools import VECTORS
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import etude
+from etude.launch.processes import join_process_group
 from etude.learner.learner import Learner
 from etude.learner.optimizer import OptimizerSettings
 from etude.models.loading import load_policy
 from etude.models.settings import ModelSettings
 from etude.models.sharding import Sharding, own_slice
 from etude.objectives.terms import Loss, Term
-from etude.workflows.processes import join_world
 from tests import tiny
 
 ROWS = [{"prompt": word, "solution": word[::-1]} for word in ("one", "three", "seventeen", "six", "a long question")]
@@ -41,10 +41,10 @@ def evaluate(out, model):
 
 def learn_unevenly(out, model, lora):
     """One term of five views, so that one process has all the work and the other none."""
-    world = join_world("cpu")
-    sharding = Sharding(torch.device("cpu"), world.size, 1) if world.size > 1 else None
+    ranks = join_process_group("cpu")
+    sharding = Sharding(torch.device("cpu"), ranks.size, 1) if ranks.size > 1 else None
     settings = ModelSettings.parse({"name": model, "device": "cpu", "dtype": "float32", "lora": lora})
-    policy = load_policy(settings, 0, world, sharding)
+    policy = load_policy(settings, 0, ranks, sharding)
     views = [tiny.view((4, 5), (6, 7, token)) for token in range(8, 13)]
     old = [view.under(view.parameters.OLD) for view in views]
 
@@ -54,7 +54,7 @@ def learn_unevenly(out, model, lora):
     metrics = Learner(policy, OptimizerSettings(), 1).learn([[Term([views[0], *old], loss)]], 1e-3)
     weights = list(policy.network.module.parameters())
     held = sum(own_slice(weight).numel() for weight in weights) / sum(weight.numel() for weight in weights)
-    world.lead(lambda: out.write_text(json.dumps({**metrics, "held": held})))
+    ranks.lead(lambda: out.write_text(json.dumps({**metrics, "held": held})))
 
 
 def stop_one_and_resume(train):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import etude
-from etude.workflows.processes import join_world, launch
+from etude.launch.processes import join_process_group, launch
 
 DYING_REWARD = """
 import os, pathlib, signal
@@ -31,10 +31,10 @@ def test_a_killed_process_ends_the_run_with_its_error_and_the_run_resumes(recipe
 
 
 def fail_in_one(error):
-    world = join_world("cpu")
-    if world.rank == 1:
+    ranks = join_process_group("cpu")
+    if ranks.rank == 1:
         raise error
-    world.gather("never answered")
+    ranks.gather("never answered")
 
 
 def test_a_fault_in_one_process_ends_both_with_its_traceback():

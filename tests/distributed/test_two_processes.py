@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
 
 import etude
 from etude import EtudeError
-from etude.workflows.processes import launch
+from etude.launch.processes import launch
 from tests.distributed import jobs
 from tests.servers import served
 

@@ -12,10 +12,10 @@ from etude.core.decoding import Decoding
 from etude.core.errors import DivergedError
 from etude.core.protocols import Request
 from etude.core.records import Finish
-from etude.core.routing import Routes
-from etude.sampling import autoregressive
-from etude.sampling.diffusion import engine as denoising
-from etude.sampling.local import local_sampler
+from etude.core.replay import Routes
+from etude.inference import autoregressive
+from etude.inference.diffusion import engine as denoising
+from etude.inference.local import local_sampler
 from tests import tiny
 
 STRIDE = autoregressive.ACCELERATOR_STRIDE
@@ -37,7 +37,7 @@ def converse(policy):
     async def episode(number):
         prompt, turns = (4 + number % 2,) * (3 + 7 * number), []
         decoding = Decoding(max_tokens=3 + 9 * number, temperature=1 + number % 2)
-        while len(turns) < 2 and len(prompt) < policy.codec.context:
+        while len(turns) < 2 and len(prompt) < policy.renderer.context:
             turns.append(await sampler.sample(Request(prompt, decoding, 2 * number + len(turns), episode=number)))
             prompt += (*turns[-1].tokens, 9, 8)
         return turns
@@ -99,7 +99,7 @@ def synchronisations(device):
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen3_moe", "qwen3_5_moe_text"])
 def test_the_host_waits_once_a_stride_and_not_once_a_token(load, device, kind, set_stride):
     policy = load(kind, dtype="bfloat16", replay_routing="moe" in kind)
-    policy.codec.stop_tokens = frozenset()
+    policy.renderer.stop_tokens = frozenset()
     sampler = local_sampler(policy, 4)
 
     def count(stride, length):
@@ -118,7 +118,7 @@ def test_the_host_waits_once_a_stride_and_not_once_a_token(load, device, kind, s
 def test_denoising_waits_no_more_for_more_rows_or_chunks_of_logits(device, block_size, monkeypatch):
     scratch = {"width": 64, "layers": 2, "heads": 2, "block_size": block_size}
     policy = tiny.policy("", scratch=scratch, device=str(device))
-    policy.codec.stop_tokens = frozenset()
+    policy.renderer.stop_tokens = frozenset()
     for name in ("CPU_CHUNK", "ACCELERATOR_CHUNK"):
         monkeypatch.setattr(denoising, name, 1)
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from etude.core.decoding import Decoding
+from etude.inference.local import local_sampler
 from etude.learner.learner import Learner
 from etude.learner.optimizer import OptimizerSettings
-from etude.objectives.named.d1 import D1
-from etude.objectives.named.grpo import Grpo
-from etude.sampling.local import local_sampler
+from etude.objectives.named.autoregressive import Grpo
+from etude.objectives.named.diffusion import D1
 from tests import tiny
 
 PROMPT = tuple(range(10, 29))

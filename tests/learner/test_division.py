@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.learner.division import divide
+from etude.learner.micro_batches import divide
 from etude.objectives.terms import Loss, Term
 from tests import tiny
 

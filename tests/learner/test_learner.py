@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from etude.core.decoding import Decoding
 from etude.core.records import Finish
+from etude.inference.local import local_sampler
 from etude.learner.learner import Learner
 from etude.learner.micro_batches import cut
 from etude.learner.optimizer import Optimizer, OptimizerSettings
 from etude.objectives.objective import Objective
 from etude.objectives.terms import Loss, Term
-from etude.sampling.local import local_sampler
 from tests import tiny
 
 DECODING = Decoding(max_tokens=30, temperature=0.6)

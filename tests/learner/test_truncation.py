@@ -17,21 +17,21 @@ from etude.core.errors import EtudeError
 from etude.core.needs import Needs
 from etude.core.protocols import Request
 from etude.core.records import Verdict
-from etude.core.supports import Supports, compress, expand, support_of
-from etude.episodes.dialogue import Dialect
-from etude.episodes.turns import Arena
+from etude.core.replay import Supports, compress, expand, support_of
+from etude.inference import autoregressive
+from etude.inference.draw import as_bitmaps
+from etude.inference.local import local_sampler
+from etude.inference.opening import model_table
 from etude.learner.learner import Learner
 from etude.learner.optimizer import OptimizerSettings
 from etude.models import readout
 from etude.objectives.objective import Objective
-from etude.sampling import autoregressive
-from etude.sampling.draw import as_bitmaps
-from etude.sampling.local import local_sampler
-from etude.workflows.opening import model_table
-from etude.workflows.recipe import Recipe
+from etude.rollout.conversation import EpisodeFormat
+from etude.rollout.episode import EpisodeRunner
+from etude.train.recipe import Recipe
 from tests import tiny
-from tests.episodes import scripted
 from tests.learner.test_learner import gradient
+from tests.rollout import scripted
 
 DECODING = Decoding(max_tokens=9, temperature=0.7, top_p=0.8, top_k=12, min_p=0.08)
 NEEDS = Needs(supports=True)
@@ -146,11 +146,13 @@ class Chatter(Environment):
 
 def test_over_several_turns_the_first_ratio_is_one_and_the_kl_zero(model):
     policy = tiny.nudge(tiny.policy(model()))
-    dialect, sampler = Dialect(policy.codec, Chatter()), local_sampler(policy, 4)
+    episode_format, sampler = EpisodeFormat(policy.renderer, Chatter()), local_sampler(policy, 4)
 
     async def play():
-        firsts = (Request(dialect.opening("hi"), DECODING, seed, needs=NEEDS) for seed in range(2))
-        return await asyncio.gather(*(Arena().play(Chatter(), scripted.dialogue(dialect, sampler, f)) for f in firsts))
+        firsts = (Request(episode_format.opening("hi"), DECODING, seed, needs=NEEDS) for seed in range(2))
+        return await asyncio.gather(
+            *(EpisodeRunner().play(Chatter(), scripted.dialogue(episode_format, sampler, f)) for f in firsts)
+        )
 
     rollouts = [replace(each, verdict=Verdict.of(bool(place))) for place, each in enumerate(asyncio.run(play()))]
     assert not any(all(each.sampled) for each in rollouts)

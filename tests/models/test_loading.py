@@ -17,15 +17,19 @@ VIEW = tiny.view((4, 5, 6), (7, 8, 9))
 
 
 def test_chat_and_plain_prompts_start_with_exactly_one_bos(model):
-    codec = tiny.policy(model()).codec
+    renderer = tiny.policy(model()).renderer
     messages = [{"role": "user", "content": "hi"}]
-    prompts = [codec.encode_prompt("hi"), codec.encode_prompt("hi", raw=True), codec.encode_prompt("<s>hi", raw=True)]
+    prompts = [
+        renderer.encode_prompt("hi"),
+        renderer.encode_prompt("hi", raw=True),
+        renderer.encode_prompt("<s>hi", raw=True),
+    ]
     assert [(prompt[0], prompt.count(tiny.BOS)) for prompt in prompts] == [(tiny.BOS, 1)] * 3
-    assert codec.encode_prompt(messages) == prompts[0] != prompts[1] == prompts[2]
+    assert renderer.encode_prompt(messages) == prompts[0] != prompts[1] == prompts[2]
 
 
 def test_a_reply_ends_as_the_template_ends_it(model):
-    chat, plain = (tiny.policy(model(), chat=on).codec for on in (True, False))
+    chat, plain = (tiny.policy(model(), chat=on).renderer for on in (True, False))
     assert chat.stop_tokens == {tiny.EOS, tiny.END_OF_TURN}
     assert (chat.encode_answer("ok")[-1], plain.encode_answer("ok")[-1]) == (tiny.END_OF_TURN, tiny.EOS)
     assert chat.decode(chat.encode_answer("ok")) == "ok"
@@ -120,13 +124,13 @@ def test_a_multimodal_checkpoint_trains_on_text(tmp_path):
 def test_longrope_is_kept_to_the_lengths_at_which_rows_do_not_affect_each_other(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64, "factor": 4.0}
     name = tiny.save_model(tmp_path, rope_parameters=rope | {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4})
-    assert tiny.policy(name).codec.context == 64
+    assert tiny.policy(name).renderer.context == 64
 
 
 def test_chat_templates_get_their_options_and_a_fixed_date(tmp_path):
     name = tiny.save_model(tmp_path)
     tiny.tokenizer("{{ strftime_now('%Y') }}{{ mood }}").save_pretrained(name)
-    codec = tiny.policy(name, chat_options={"mood": "calm"}).codec
-    assert codec.decode(codec.encode_prompt("hi")) == "2025calm"
+    renderer = tiny.policy(name, chat_options={"mood": "calm"}).renderer
+    assert renderer.decode(renderer.encode_prompt("hi")) == "2025calm"
     with pytest.raises(EtudeError, match="moood would do nothing"):
         tiny.policy(name, chat_options={"moood": "calm"})

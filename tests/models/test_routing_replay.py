@@ -14,15 +14,15 @@ from etude.core.decoding import Decoding
 from etude.core.environment import Environment, Limits, Observation
 from etude.core.protocols import Request
 from etude.core.records import Verdict
-from etude.core.routing import Routes
+from etude.core.replay import Routes
 from etude.core.views import Parameters
-from etude.episodes.dialogue import Dialect
-from etude.episodes.turns import Arena
+from etude.inference.local import local_sampler
 from etude.objectives.estimators import Exact
-from etude.sampling.local import local_sampler
+from etude.rollout.conversation import EpisodeFormat
+from etude.rollout.episode import EpisodeRunner
 from tests import tiny
 from tests.distributed import jobs
-from tests.episodes.scripted import dialogue
+from tests.rollout.scripted import dialogue
 
 PREAMBLE = tuple(range(10, 20))
 PROMPTS = [(*PREAMBLE, 5, 6)] * 3 + [(*PREAMBLE, 7)] * 2
@@ -158,8 +158,10 @@ class Chat(Environment):
 
 def play(policy, sampler, between_turns):
     environment = Chat(between_turns)
-    speaker = dialogue(Dialect(policy.codec, environment), sampler, Request(PREAMBLE, Decoding(max_tokens=5), 0))
-    rollout = asyncio.run(Arena().play(environment, speaker))
+    conversation = dialogue(
+        EpisodeFormat(policy.renderer, environment), sampler, Request(PREAMBLE, Decoding(max_tokens=5), 0)
+    )
+    rollout = asyncio.run(EpisodeRunner().play(environment, conversation))
     assert rollout.verdict.metrics["turns"] == 3
     assert len(rollout.extra(Routes).experts) == len(rollout.prompt + rollout.tokens) - 1
     return rollout

@@ -16,14 +16,13 @@ from etude.core.blocks import Denoising
 from etude.core.decoding import Decoding
 from etude.core.records import Draw, Group
 from etude.core.views import MASK, Parameters
+from etude.inference.local import local_sampler
 from etude.learner.learner import Learner
-from etude.learner.optimizer import OptimizerSettings
-from etude.learner.reference import Reference
+from etude.learner.optimizer import OptimizerSettings, Reference
 from etude.objectives.canvas import Canvas
 from etude.objectives.objective import Objective
-from etude.sampling.local import local_sampler
+from etude.rollout.assembly import episodes_by
 from etude.tasks.task import Task
-from etude.workflows.assembly import episodes_by
 from tests import tiny
 from tests.objectives import toy
 from tests.outcomes import outcome

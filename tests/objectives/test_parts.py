@@ -12,13 +12,13 @@ from etude.core.errors import EtudeError
 from etude.core.outcomes import Outcomes
 from etude.core.records import Finish, Verdict
 from etude.core.views import Parameters
+from etude.inference.local import local_sampler
 from etude.models.readout import Scores
 from etude.objectives.objective import Objective
 from etude.objectives.surrogates import Divergence, Row
 from etude.report.measures import step_measures
-from etude.sampling.local import local_sampler
+from etude.rollout.assembly import episodes_by
 from etude.tasks.task import Task
-from etude.workflows.assembly import episodes_by
 from tests import tiny
 from tests.objectives import toy
 

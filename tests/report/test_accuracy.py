@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from etude.report.accuracy import accuracy_by_domain, interval
 from etude.report.table import describe
-from etude.tasks.verifiers import sudoku
+from etude.verifiers import puzzles
 
 
 def attempt(problem, correct, sample=0, **changes):
@@ -51,8 +51,11 @@ def test_a_broken_verifier_is_no_result_and_a_long_prompt_is_a_failure():
 
 
 def test_cells_are_pooled_over_blanks_and_shown_beside_the_strict_rate():
-    grid = sudoku.grids()[0]
-    verdicts = [sudoku.judge(f"<answer>{grid}</answer>", "0" + grid[1:]), sudoku.judge("", "000" + grid[3:])]
+    grid = puzzles.grids()[0]
+    verdicts = [
+        puzzles.judge_sudoku(f"<answer>{grid}</answer>", "0" + grid[1:]),
+        puzzles.judge_sudoku("", "000" + grid[3:]),
+    ]
     attempts = [attempt(str(at), own.correct, metrics=own.metrics) for at, own in enumerate(verdicts)]
     attempts.append(attempt("e", True, domain="science\x1b[2J", metrics={"approximate": 1.0}))
     rows = [

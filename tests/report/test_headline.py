@@ -21,8 +21,8 @@ from etude.report.history import periods_of
 from etude.report.measures import step_measures
 from etude.runs.attempts import attempt_record
 from etude.runs.run import RunFolder
-from etude.workflows.progress import Progress
-from etude.workflows.recipe import Evaluation
+from etude.train.progress import Progress
+from etude.train.recipe import Evaluation
 from tests import tiny
 from tests.report import scored
 from tests.report.scored import bare, task

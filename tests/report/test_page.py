@@ -23,8 +23,8 @@ from etude.runs.attempts import attempt_record
 from etude.runs.run import RunFolder
 from etude.runs.sweep import GridCell, Outcome, SweepFolder
 from tests import tiny
-from tests.episodes import scripted
 from tests.report import scored
+from tests.rollout import scripted
 
 PATIENCE = 120_000  # milliseconds, for a busy machine
 MARKUP = "</script><!--<script>window.ran=1</script><img src=x onerror='window.ran=1'><a href='x'>$& ${x} &lt;\u2028"
@@ -123,10 +123,10 @@ def exported(page, section):
         return list(csv.DictReader(file))
 
 
-def replace_rollouts(run, problem, rollouts, codec):
+def replace_rollouts(run, problem, rollouts, renderer):
     for step in range(1, 5):
         run.rollouts(step).path.unlink()
-    run.rollouts(4).append({"draw": 99, **attempt_record(problem, n, own, codec)} for n, own in enumerate(rollouts))
+    run.rollouts(4).append({"draw": 99, **attempt_record(problem, n, own, renderer)} for n, own in enumerate(rollouts))
 
 
 def test_a_run_shows_its_answer_its_curves_and_its_domains(runs, visit):
@@ -216,11 +216,11 @@ def test_a_diffusion_answer_replays_its_unmasking(runs, visit):
 
 
 def test_a_replay_shows_withdrawn_tokens_and_whole_characters(copy, visit):
-    codec = scripted.codec()
-    canvas, (wrong, *_) = codec.encode_answer("é<b"), codec.encode_answer("x")
+    renderer = scripted.renderer()
+    canvas, (wrong, *_) = renderer.encode_answer("é<b"), renderer.encode_answer("x")
     trace = Denoising(canvas, (0, 0, 2, 1, 1), (5,), 5, 3, withdrawn=(Withdrawn(2, wrong, 0, 1),))
     rollout = tiny.rollout(tokens=canvas, text="é<b", passes=3, extras={Denoising: trace})
-    replace_rollouts(copy, Problem("id", "open", "?", {}), [rollout], codec)
+    replace_rollouts(copy, Problem("id", "open", "?", {}), [rollout], renderer)
     page = visit(copy.path)
     for done, text in enumerate(["", "éx", "éb·", "é<b·"]):
         page.get_by_label("Pass", exact=True).fill(str(done))

@@ -4,8 +4,8 @@ import pytest
 
 import etude
 from etude.core.environment import Call, Reply
-from etude.episodes.dialogue import Dialect
 from etude.report.diagnosis import Diagnosis
+from etude.rollout.conversation import EpisodeFormat
 
 ROWS = [{"prompt": "one", "answer": "?"}, {"prompt": "two", "answer": "?"}]
 
@@ -18,7 +18,7 @@ def price(item: str) -> int:
 def test_a_failing_tool_is_counted_and_named_in_training_and_evaluation(model, tmp_path, capsys, monkeypatch):
     # A tiny random model writes no calls, so its replies are read as these.
     calls = itertools.cycle([{"item": "pear"}] * 3 + [{"size": 1}])
-    monkeypatch.setattr(Dialect, "read", lambda self, text: Reply("", [Call("price", next(calls))]))
+    monkeypatch.setattr(EpisodeFormat, "read", lambda self, text: Reply("", [Call("price", next(calls))]))
     task = {"name": "agent", "tools": price, "verifier": "exact", "train": ROWS, "test": ROWS, "limits": {"turns": 1}}
     settings = {"model": {"name": model(), "describe_tools": False}, "task": task, "sampling": {"max_tokens": 4}}
     run = etude.train(**settings, steps=2, prompts_per_step=1, group_size=4, eval=False, out=tmp_path / "run")

@@ -13,10 +13,10 @@ from transformers import AutoTokenizer
 
 import etude
 from etude import EtudeError
-from etude.core.recipes import override, read_recipe
+from etude.config.recipes import override, read_recipe
 from etude.runs.run import RunFolder
-from etude.workflows.recipe import Recipe
-from tests.episodes import templates
+from etude.train.recipe import Recipe
+from tests.rollout import templates
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -13,14 +13,14 @@ from pathlib import Path
 import pytest
 
 from etude.core.errors import EtudeError
-from etude.episodes.turns import Arena
+from etude.envs.swe.agent import Agent
+from etude.rollout.episode import EpisodeRunner
 from etude.sandbox.backends import Apptainer, Bubblewrap, Docker, Image
 from etude.sandbox.bubblewrap import SandboxError
 from etude.tasks.named.r2e_gym import R2EGym
-from etude.tasks.swe.agent import Agent
+from tests.envs.swe.scripted import Script, bash, edit, play, seen
 from tests.sandbox.fixtures import bubblewrap, eventually, processes_named  # noqa: F401
 from tests.sandbox.images import BROKEN, NAME, ROW, SECRET, backend, images  # noqa: F401
-from tests.tasks.swe.scripted import Script, bash, edit, play, seen
 
 REPAIR = edit("str_replace", "/testbed/calc.py", old_str="a - b", new_str="a + b")
 
@@ -91,8 +91,8 @@ def test_a_hang_a_flood_and_a_killed_sandbox_each_affect_only_their_own_episode(
     ]
 
     async def play_all():
-        hanging = Arena().play(hasty.environment(problem), Script(bash("sleep 100"), REPAIR))
-        others = (Arena().play(task.environment(problem), Script(*each)) for each in scripts)
+        hanging = EpisodeRunner().play(hasty.environment(problem), Script(bash("sleep 100"), REPAIR))
+        others = (EpisodeRunner().play(task.environment(problem), Script(*each)) for each in scripts)
         return await asyncio.gather(hanging, *others)
 
     hung, flooded, forked, wrecker, killed = asyncio.run(play_all())

@@ -1,7 +1,7 @@
 import pytest
 
 from etude.tasks.named.custom import Custom
-from etude.tasks.overlap import fingerprint, overlap
+from etude.tasks.problems import fingerprint, overlap
 
 
 def rows(*prompts, answer="1"):

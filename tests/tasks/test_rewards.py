@@ -2,12 +2,13 @@ import asyncio
 
 import pytest
 
+from etude.core.environment import EpisodeResult
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Success, Verdict
+from etude.evaluate.score import score
 from etude.tasks.dataset import DatasetTask
 from etude.tasks.named.custom import Custom
-from etude.tasks.task import EpisodeResult, Task
-from etude.workflows.score import score
+from etude.tasks.task import Task
 
 STATED, INFERRED, UNKNOWN = Success
 ROW = {"prompt": "2 + 2?", "question": "2 + 2?", "answer": "#### 4"}

@@ -9,10 +9,10 @@ import trl
 from trl import rewards
 
 import etude
+from etude.core.environment import EpisodeResult
 from etude.core.records import Verdict
 from etude.runs.run import RunFolder
 from etude.tasks.named.custom import Custom
-from etude.tasks.task import EpisodeResult
 
 
 def by_trl(model, folder, functions, row, texts, tokens, step=0):

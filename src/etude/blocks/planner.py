@@ -1,12 +1,16 @@
 """A schedule at work."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from etude.core.advantages import Advantage
-from etude.core.blocks import BlockPlan, Lexicon, Vector
+from etude.core.blocks import BlockPlan, Denoising, Lexicon, Vector
 from etude.core.records import Group, Problem, Prompt, Rollout, Tokens
 
 
@@ -108,3 +112,34 @@ def trials(groups: Sequence[Group]) -> list[Trial]:
         outcomes = list(zip(tried, group.advantages, strict=True))
         found.append(Trial(group.problem.domain, choices[0].embedding, choices[0].sizes, outcomes))
     return found
+
+
+# The figures that sum up a step's blocks.
+
+
+def block_measures(groups: Sequence[Group]) -> dict[str, float]:
+    """Empty for an autoregressive model."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts if Denoising in rollout.extras]
+    if not rollouts:
+        return {}
+    sizes = Counter(rollout.extra(Denoising).block_size for rollout in rollouts)
+    rewards = [rollout.shaping["blocks"] for rollout in rollouts if "blocks" in rollout.shaping]
+    return {
+        "passes": fmean(rollout.passes for rollout in rollouts),
+        "block_count": fmean(rollout.extra(Denoising).blocks_in(len(rollout.tokens)) for rollout in rollouts),
+        **({"block_reward": fmean(rewards)} if rewards else {}),
+        **{f"blocks/{size}": sizes[size] / len(rollouts) for size in sorted(sizes)},
+    }
+
+
+# Prompts' embeddings, compared by direction.
+
+
+def lengths(vectors: Vector) -> Vector:
+    """Along the last axis, which is kept. Never 0, so that a zero vector has a cosine of 0 with any other."""
+    norms: Vector = np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return norms
+
+
+def unit(vectors: Vector) -> Vector:
+    return vectors / lengths(vectors)

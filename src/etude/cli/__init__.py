@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from etude import __version__
-from etude.cli import blocks, difficulty, evaluate, export, generate, listing, report, score, serve, swe, sweep, train
+from etude.cli import datasets, listing, models, results, swe, training
 from etude.core.errors import EtudeError, without_secrets
 from etude.core.wording import printable
 
@@ -37,17 +37,17 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
 app = typer.Typer(
     help="Reinforcement learning with verifiable rewards.", no_args_is_help=True, pretty_exceptions_enable=False
 )
-app.command()(_reporting(train.train))
-app.command("eval")(_reporting(evaluate.evaluate))
-app.command()(_reporting(generate.generate))
-app.command()(_reporting(score.score))
-app.command()(_reporting(difficulty.difficulty))
-app.command()(_reporting(report.report))
-app.command()(_reporting(export.export))
-app.command()(_reporting(serve.serve))
-app.command()(_reporting(sweep.sweep))
+app.command()(_reporting(training.train))
+app.command("eval")(_reporting(results.evaluate))
+app.command()(_reporting(models.generate))
+app.command()(_reporting(results.score))
+app.command()(_reporting(datasets.difficulty))
+app.command()(_reporting(results.report))
+app.command()(_reporting(models.export))
+app.command()(_reporting(models.serve))
+app.command()(_reporting(training.sweep))
 app.add_typer(block_commands := typer.Typer(help="Block-R1 data sets.", no_args_is_help=True), name="blocks")
-block_commands.command()(_reporting(blocks.build))
+block_commands.command()(_reporting(datasets.build))
 app.add_typer(swe_commands := typer.Typer(help="Tasks of repairing repositories.", no_args_is_help=True), name="swe")
 for command in (swe.prepare, swe.build, swe.check):
     swe_commands.command()(_reporting(command))

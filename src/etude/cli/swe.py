@@ -40,8 +40,8 @@ def prepare(
     jobs: Annotated[int, typer.Option(min=1, help="Pulls at once.")] = 2,
 ) -> None:
     """Write R2E-Gym's training and validation files, and pull their images for a sandbox."""
-    from etude.core.recipes import parse_overrides
-    from etude.workflows.swe import prepare as workflow
+    from etude.builders.swe import prepare as workflow
+    from etude.config.recipes import parse_overrides
 
     given = {"train": rows, "test": test_ids and rows, "train_ids": train_ids, "test_ids": test_ids}
     splits = workflow.prepare(
@@ -67,8 +67,8 @@ def build(
     jobs: Jobs = None,
 ) -> None:
     """Make repair tasks from a repository's history, newest commit first."""
-    from etude.core.recipes import parse_overrides
-    from etude.workflows.swe import build as workflow
+    from etude.builders.swe import build as workflow
+    from etude.config.recipes import parse_overrides
 
     overrides = parse_overrides(settings or ())
     made = workflow.build(repo, out, overrides, limit=limit, max_lines=max_lines, jobs=jobs, log=_log)
@@ -82,8 +82,8 @@ def check(
     jobs: Jobs = None,
 ) -> None:
     """Prove for each task that the true fix scores 1 and no change scores 0. Exits 1 if any is unsound."""
-    from etude.core.recipes import parse_overrides
-    from etude.workflows.swe import check as workflow
+    from etude.builders.swe import check as workflow
+    from etude.config.recipes import parse_overrides
 
     def tell(name: str, fault: str | None) -> None:
         print(f"{name}: {printable(f'UNSOUND, {fault}') if fault else 'sound'}", flush=True)

@@ -1,1 +1,1 @@
-"""Records, protocols, settings and errors that every other package shares. Free of torch."""
+"""Records, protocols and errors that every other package shares. Nothing here reads or writes a file."""

@@ -149,3 +149,33 @@ class Environment(ABC):
     def artefacts(self) -> Mapping[str, str]:
         """What to store with the attempt, such as `{"patch": diff}`. Asked for after the environment is left."""
         return {}
+
+
+@dataclass(frozen=True, slots=True)
+class EpisodeResult:
+    """An episode that its environment has graded, as the user's reward functions see it."""
+
+    reply: str
+    """The last one."""
+    tokens: Tokens
+    verdict: Verdict
+    messages: Sequence[Message] = ()
+    """All that followed the prompt, if the environment allows several turns."""
+    has_answer: bool = True
+    environment: object | None = None
+    """The user's own object, for functions that take TRL's `environments`."""
+    prompt_suffix: str = ""
+    """What the environment added to the prompt."""
+
+
+@dataclass(frozen=True, slots=True)
+class TrainerState:
+    """How far training has come, under the names that TRL's reward functions read."""
+
+    global_step: int
+    """The steps that were trained before the one that the completions are for."""
+    max_steps: int
+    epoch: float = 0.0
+
+
+UNTRAINED = TrainerState(0, 1)

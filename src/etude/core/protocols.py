@@ -19,7 +19,7 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
-class Codec(Protocol):
+class ChatRenderer(Protocol):
     """A model's text format."""
 
     stop_tokens: frozenset[int]

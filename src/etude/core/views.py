@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from etude.core.records import Tokens
-from etude.core.routing import Experts
-from etude.core.supports import Support
+from etude.core.replay import Experts, Support
 
 MASK = -1
 """Stands for a masked position in a view or on a canvas. A diffusion model reads it as its own mask token."""

@@ -1,16 +1,42 @@
-"""Owns a run's draws, so that each is trained on exactly once however often the run stops, and applies the filters.
-
-A step goes: `draw` for as long as there is a `shortfall`; `observe` all the groups; train on those that it `keeps`.
-"""
+"""Owns a run's draws, and applies the filters that stack on any curriculum."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
+
+from pydantic import Field
 
 from etude.core.errors import EtudeError
 from etude.core.outcomes import Outcomes
 from etude.core.records import Draw, Finish, Group, with_metrics
-from etude.curricula.filters import Refill, Retire
+from etude.core.settings import Settings
 from etude.curricula.selector import Selector
+
+# Two filters that stack on any curriculum.
+
+
+class Refill(Settings):
+    """Leaves groups without any advantage out of the update, and draws others in their place (arXiv:2503.14476)."""
+
+    cap: int = Field(4, ge=1)
+    """A step samples at most this many times `prompts_per_step` groups, and then trains on what it has."""
+    patience: int = Field(5, ge=1)
+    """The run stops after this many steps in a row that reach the cap with nothing to train on."""
+
+
+class Retire(Settings):
+    """Never draws a problem again once it is solved (arXiv:2510.13786)."""
+
+    pass_rate: float = Field(0.9, gt=0, le=1)
+    """A problem is solved when one of its groups passes at this rate or better."""
+
+    def applies_to(self, group: Group) -> bool:
+        return bool(group.judged) and fmean(rollout.verdict.correct for rollout in group.judged) >= self.pass_rate
+
+
+# Owns a run's draws, so that each is trained on exactly once however often the run stops, and applies the filters.
+#
+# A step goes: `draw` for as long as there is a `shortfall`; `observe` all the groups; train on those that it `keeps`.
 
 
 class Coordinator:

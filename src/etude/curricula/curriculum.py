@@ -4,10 +4,9 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
+from etude.config.components import Component
 from etude.core.records import Problem
-from etude.core.settings import Component
-from etude.curricula.coordinator import Coordinator
-from etude.curricula.filters import Refill, Retire
+from etude.curricula.coordinator import Coordinator, Refill, Retire
 from etude.curricula.selector import Selector
 
 

@@ -11,7 +11,7 @@ from pydantic import Field
 from etude.core.errors import EtudeError
 from etude.core.records import Row
 from etude.core.settings import Settings
-from etude.curricula.columns import as_count, value_at
+from etude.data.cells import as_count, value_at
 
 BATCH = 16
 QUOTAS = {"warmup": (6, 8, 2), "core": (4, 8, 4), "hardening": (2, 8, 6)}

@@ -5,21 +5,19 @@ import warnings
 from collections import ChainMap, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from etude.core.records import with_metrics
 from etude.core.views import Parameters, View
-from etude.learner.division import divide
-from etude.learner.optimizer import Optimizer, OptimizerSettings
-from etude.learner.passes import Passes
-from etude.learner.reference import Reference
-from etude.learner.tally import Tally
+from etude.learner.micro_batches import Passes, divide
+from etude.learner.optimizer import Optimizer, OptimizerSettings, Reference
 from etude.models.hardware import enter_device
 from etude.models.policy import Policy
 from etude.models.readout import Scores
-from etude.objectives.terms import Deferred, Loss, Term, Update
+from etude.objectives.terms import Deferred, Loss, Term, Update, joined
 
 _IDLE_VIEW = View(prompt=(0, 0), tokens=(0,), positions=(0,), targets=(0,))
 _IDLE_TERM = Term([_IDLE_VIEW], lambda scores: Loss(0 * scores[_IDLE_VIEW].logprobs.sum()))
@@ -40,20 +38,20 @@ class Learner:
         With `versions_kept`, the old weights of a late batch are those that sampled it, which is how a ratio corrects
         for lag where the sampler has no log-probs to compare with.
         """
-        self.optimizer = Optimizer(policy.trained, settings, policy.world)
+        self.optimizer = Optimizer(policy.trained, settings, policy.ranks)
         self.reference = Reference(policy, reference or ())
-        self._policy, self._world = policy, policy.world
+        self._policy, self._ranks = policy, policy.ranks
         self._passes = Passes(policy, micro_batch_tokens, warn)
         self._past: deque[Sequence[Tensor]] = deque(maxlen=versions_kept)
 
     def learn(self, updates: Sequence[Update], rate: float, lag: int = 0) -> dict[str, float]:
         """Makes the updates in order, and returns their metrics. Every process is given all, and computes a share."""
-        policy, world = self._policy, self._world
+        policy, ranks = self._policy, self._ranks
         enter_device(policy.device)
         old = self._past[-lag] if lag and self._past else None
         if self._past.maxlen:
             self._past.append(policy.copy_weights())
-        own = [divide(update, world.size, policy.network.shares_prompts)[world.rank] for update in updates]
+        own = [divide(update, ranks.size, policy.network.shares_prompts)[ranks.rank] for update in updates]
 
         asked = self._score_fixed((view for update in own for term in update for view in _asked(term)), old)
         settled = [[term.settle(asked) if isinstance(term, Deferred) else term for term in each] for each in own]
@@ -64,7 +62,7 @@ class Learner:
         tallies, norms = [], []
         for number, update in enumerate(settled):
             losses = self._accumulate(update, fixed, still_old=number == 0 and not old)
-            tallies.append(sum(world.gather(Tally.of(losses)), Tally()))
+            tallies.append(sum(ranks.gather(Tally.of(losses)), Tally()))
             norms.append(self.optimizer.step(rate, tallies[-1].count))
         figures = {
             "loss": _finite_mean([tally.total / tally.count if tally.count else 0.0 for tally in tallies]),
@@ -127,3 +125,30 @@ def _detached(loss: Loss) -> Loss:
 def _finite_mean(values: Sequence[float]) -> float:
     finite = [value for value in values if math.isfinite(value)]
     return sum(finite) / len(finite) if finite else 0.0
+
+
+# Losses as plain sums, which add up over passes and processes.
+
+
+@dataclass(frozen=True)
+class Tally:
+    total: float = 0.0
+    count: float = 0.0
+    metrics: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """For each, the sum of its elements and their number."""
+
+    @classmethod
+    def of(cls, losses: Sequence[Loss]) -> "Tally":
+        loss = joined(losses)
+        metrics = {name: (values.float().sum().item(), values.numel()) for name, values in loss.metrics.items()}
+        return cls(float(loss.total), float(loss.count), metrics)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        metrics = dict(self.metrics)
+        for name, (total, count) in other.metrics.items():
+            total_before, count_before = metrics.get(name, (0.0, 0))
+            metrics[name] = (total_before + total, count_before + count)
+        return Tally(self.total + other.total, self.count + other.count, metrics)
+
+    def means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.metrics.items() if count}

@@ -1,12 +1,22 @@
-"""Cuts work into passes that fit a budget of tokens."""
+"""Cuts an update into passes that fit the memory, and divides them among the processes."""
 
+import gc
+import heapq
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import torch
+
+from etude.core.errors import EtudeError
 from etude.core.records import Tokens
 from etude.core.views import View
+from etude.models.policy import Policy
+from etude.objectives.terms import Deferred, Term, Update
+
+# Cuts work into passes that fit a budget of tokens.
 
 Item = TypeVar("Item")
 
@@ -65,3 +75,105 @@ def cut(
             load.add(views)
     if batch:
         yield batch
+
+
+# Makes the passes over some work, and makes them smaller if the memory runs out.
+
+Result = TypeVar("Result")
+
+_ALLOCATORS_WORDS = ("DefaultCPUAllocator", "bad_alloc", "out of memory", "ALLOC_FAILED")
+"""The CPU, Apple's GPU and CUDA's libraries raise a plain `RuntimeError`."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_worded_so = isinstance(error, RuntimeError) and any(words in str(error) for words in _ALLOCATORS_WORDS)
+    return is_worded_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+class Passes:
+    def __init__(self, policy: Policy, budget: int | None, warn: Callable[[str], None]) -> None:
+        self._policy, self._budget, self._warn = policy, budget, warn
+        self._ceiling = sys.maxsize
+        """Half the tokens of the smallest pass that did not fit. It is not saved, since it is this machine's."""
+
+    def make(
+        self,
+        work: Callable[[list[Item]], Sequence[Result]],
+        items: Sequence[Item],
+        views_of: Callable[[Item], Sequence[View]],
+        idle: Item,
+    ) -> list[Result]:
+        """What `work` gives for all the micro-batches of `items`. The weights must hold no gradient yet.
+
+        A backward pass that fails has added to some gradients and not to others. So they are all dropped and the items
+        begun again, which needs no second copy of the gradient, and happens once for each halving.
+        """
+        while True:
+            results: list[Result] = []
+            for batch in self._cut(items, views_of, idle):
+                try:
+                    results += work(batch)
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    self._shrink(len(batch), [view for item in batch for view in views_of(item)])
+                    break
+            else:
+                return results
+            self._policy.network.module.zero_grad()
+            gc.collect()  # the traceback's frames hold the failed pass's activations
+
+    def _cut(self, items: Sequence[Item], views_of: Callable[[Item], Sequence[View]], idle: Item) -> list[list[Item]]:
+        """Where weights are sliced, a process with fewer passes makes idle ones, to lend the others its slices."""
+        policy = self._policy
+        budget = self._budget or default_budget((view for item in items for view in views_of(item)), policy.device.type)
+        batches = list(cut(items, views_of, min(budget, self._ceiling), policy.network.shares_prompts))
+        most = max(policy.ranks.gather(len(batches))) if policy.sharding else 0
+        return batches + [[idle]] * (most - len(batches))
+
+    def _shrink(self, items: int, views: Sequence[View]) -> None:
+        tokens = size(views, self._policy.network.shares_prompts)
+        fault = f"A training pass of {tokens} tokens ran out of memory"
+        if items == 1:
+            raise EtudeError(
+                f"{fault}, and the objective cannot cut it further. If model.activation_checkpointing is not yet true, "
+                "set it, and the run resumes from its last checkpoint. Otherwise start one with a lower "
+                "sampling.max_tokens, model.context or group_size."
+            )
+        if self._policy.sharding:
+            raise EtudeError(
+                f"{fault}, and a process with a slice of the model cannot try again alone. Set "
+                f"micro_batch_tokens={tokens // 2} or model.activation_checkpointing=true, and the run resumes from "
+                "its last checkpoint."
+            )
+        self._ceiling = tokens // 2
+        self._warn(f"{fault}. Going on as with micro_batch_tokens={self._ceiling}, which gives the same gradient.")
+
+
+# Divides an update's terms among processes, so that each computes about as many tokens.
+
+
+def divide(update: Update, processes: int, shares_prompts: bool) -> list[Update]:
+    """Largest first, each to the process with least. A prompt's terms stay together unless they exceed a fair share."""
+    if processes == 1:
+        return [update]
+    runs = [list(run) for _, run in itertools.groupby(range(len(update)), lambda place: _prompt(update[place]))]
+
+    def tokens(places: Sequence[int]) -> int:
+        views = dict.fromkeys(view for place in places for view in update[place].views)
+        prompts = [view.prompt for view in views]
+        return sum(map(len, set(prompts) if shares_prompts else prompts)) + sum(len(view.tokens) for view in views)
+
+    fair = sum(map(tokens, runs)) / processes
+    units = [unit for run in runs for unit in ([run] if tokens(run) <= fair else [[place] for place in run])]
+    loads = [(0, rank) for rank in range(processes)]
+    places: list[list[int]] = [[] for _ in range(processes)]
+    for unit in sorted(units, key=tokens, reverse=True):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + tokens(unit), rank))
+        places[rank] += unit
+    return [[update[place] for place in sorted(own)] for own in places]
+
+
+def _prompt(term: Term | Deferred) -> Tokens:
+    return term.views[0].prompt if term.views else ()

@@ -1,7 +1,7 @@
-"""AdamW on float32 weights, with its schedule and its saved state."""
+"""What the learner keeps beside the weights: AdamW's state, and the reference weights."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal
 
 import torch
@@ -9,9 +9,12 @@ import torch.distributed as dist
 from pydantic import Field
 from torch import Tensor, nn
 
+from etude.core.distributed import SINGLE_PROCESS, ProcessGroup
 from etude.core.settings import Settings
-from etude.core.world import ALONE, World
+from etude.models.policy import Policy
 from etude.models.sharding import own_slice, placed_like, split_by_slicing
+
+# AdamW on float32 weights, with its schedule and its saved state.
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -39,10 +42,12 @@ class OptimizerSettings(Settings):
 class Optimizer:
     """Adam treats each element alone, so it steps this process's slices as plain tensors, however they were cut."""
 
-    def __init__(self, weights: Mapping[str, nn.Parameter], settings: OptimizerSettings, world: World = ALONE) -> None:
+    def __init__(
+        self, weights: Mapping[str, nn.Parameter], settings: OptimizerSettings, ranks: ProcessGroup = SINGLE_PROCESS
+    ) -> None:
         self._weights = weights
         self._slices = {name: own_slice(weight) for name, weight in weights.items()}
-        self._world = world
+        self._ranks = ranks
         self._max_norm = settings.max_grad_norm or math.inf
         self._adam = torch.optim.AdamW(
             self._slices.values(),
@@ -58,13 +63,13 @@ class Optimizer:
         A gradient that is zero or not finite moves neither the weights nor the moments.
         """
         sliced, copied = map(_take_gradients, split_by_slicing(self._weights.values()))
-        if copied and self._world.size > 1:
+        if copied and self._ranks.size > 1:
             flat = torch.cat([gradient.flatten() for gradient in copied.values()])
             dist.all_reduce(flat)
             parts = flat.split([gradient.numel() for gradient in copied.values()])
             copied = {weight: part.view_as(weight) for weight, part in zip(copied, parts, strict=True)}
-        counted = sliced | copied if self._world.is_leader else sliced
-        norms = self._world.gather(nn.utils.get_total_norm(counted.values()).item())
+        counted = sliced | copied if self._ranks.is_leader else sliced
+        norms = self._ranks.gather(nn.utils.get_total_norm(counted.values()).item())
         norm = math.hypot(*norms) / denominator if denominator else 0.0
         if 0 < norm < math.inf:
             gradients = sliced | copied
@@ -98,3 +103,30 @@ def _take_gradients(weights: Iterable[Tensor]) -> dict[Tensor, Tensor]:
         gradients[weight] = torch.zeros_like(own_slice(weight)) if weight.grad is None else own_slice(weight.grad)
         weight.grad = None
     return gradients
+
+
+# The weights that a KL term or a teacher reads.
+
+
+class Reference:
+    """The trained weights of step 0. Until they move, a checkpoint need not hold them."""
+
+    def __init__(self, policy: Policy, weights: Sequence[Tensor]) -> None:
+        self.weights = weights
+        self._trained = policy.trained
+        self._has_moved = False
+
+    def move(self, share: float) -> None:
+        """This share of the way to the policy's present weights."""
+        if share:
+            for weight, trained in zip(self.weights, self._trained.values(), strict=True):
+                weight.lerp_(own_slice(trained), share)
+            self._has_moved = True
+
+    def tensors(self) -> dict[str, Tensor]:
+        pairs = zip(self._trained.items(), self.weights, strict=True) if self._has_moved else ()
+        return {name: placed_like(trained, weight) for (name, trained), weight in pairs}
+
+    def allocate(self) -> None:
+        """Has `tensors` give the weights, for saved ones to be read into."""
+        self._has_moved = True

@@ -12,9 +12,8 @@ from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, Hu
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from etude.core.world import World
-from etude.learner.optimizer import Optimizer
-from etude.learner.reference import Reference
+from etude.core.distributed import ProcessGroup
+from etude.learner.optimizer import Optimizer, Reference
 
 FILE_BYTES = 2**27
 """The writer holds two copies of a file in host memory."""
@@ -22,19 +21,19 @@ UNTOUCHED = "untouched"
 """Stands for the state of an optimiser that has yet to take a step, or a reference that has yet to move."""
 
 
-def save_tensors(holder: Optimizer | Reference, folder: Path, world: World) -> None:
-    world.lead(folder.mkdir)
+def save_tensors(holder: Optimizer | Reference, folder: Path, ranks: ProcessGroup) -> None:
+    ranks.lead(folder.mkdir)
     if not (tensors := holder.tensors()):
-        world.lead((folder / UNTOUCHED).touch)
+        ranks.lead((folder / UNTOUCHED).touch)
         return
     with _as_os_error():
-        ends = itertools.accumulate(4 * tensor.numel() // world.size for tensor in tensors.values())
+        ends = itertools.accumulate(4 * tensor.numel() // ranks.size for tensor in tensors.values())
         files = {name: 1 + end // FILE_BYTES for name, end in zip(tensors, ends, strict=True)}
         writer = HuggingFaceStorageWriter(str(folder), fqn_to_index_mapping=files, save_distributed=True)
-        save(tensors, storage_writer=writer, no_dist=world.size == 1)
+        save(tensors, storage_writer=writer, no_dist=ranks.size == 1)
 
 
-def load_tensors(holder: Optimizer | Reference, folder: Path, world: World) -> None:
+def load_tensors(holder: Optimizer | Reference, folder: Path, ranks: ProcessGroup) -> None:
     if (folder / UNTOUCHED).exists():
         return
     holder.allocate()
@@ -46,7 +45,7 @@ def load_tensors(holder: Optimizer | Reference, folder: Path, world: World) -> N
         for name, stored in found.items():
             if sum(chunk.sizes.numel() for chunk in stored.chunks) < stored.size.numel():
                 raise OSError(f"part of {name} is missing")
-        load(tensors, storage_reader=reader, no_dist=world.size == 1)
+        load(tensors, storage_reader=reader, no_dist=ranks.size == 1)
 
 
 @contextmanager

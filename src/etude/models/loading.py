@@ -8,22 +8,21 @@ import torch
 from peft import PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
 
+from etude.core.distributed import SINGLE_PROCESS, ProcessGroup
 from etude.core.errors import EtudeError
-from etude.core.world import ALONE, World
 from etude.models import adapters
 from etude.models.causal import loading as causal
+from etude.models.causal.loading import causal_from_scratch
 from etude.models.causal.network import CausalNetwork
 from etude.models.causal.routers import freeze_routers
-from etude.models.causal.scratch import causal_from_scratch
-from etude.models.codec import TokenizerCodec
-from etude.models.cpu import keep_freed_memory
 from etude.models.diffusion import loading as diffusion
 from etude.models.diffusion.families import is_diffusion
 from etude.models.diffusion.scratch import byte_tokenizer, from_scratch
-from etude.models.hardware import choose_device, choose_dtype
+from etude.models.hardware import choose_device, choose_dtype, keep_freed_memory
 from etude.models.merging import merge
 from etude.models.network import Network
 from etude.models.policy import Policy
+from etude.models.renderer import TokenizerRenderer
 from etude.models.settings import InferenceSettings, Lora, ModelSettings
 from etude.models.sharding import Sharding
 from etude.models.source import (
@@ -57,7 +56,7 @@ def reopened(settings: ModelSettings, name: str) -> ModelSettings:
 
 
 def load_policy(
-    settings: InferenceSettings, seed: int = 0, world: World = ALONE, sharding: Sharding | None = None
+    settings: InferenceSettings, seed: int = 0, ranks: ProcessGroup = SINGLE_PROCESS, sharding: Sharding | None = None
 ) -> Policy:
     """A saved adapter stays an adapter if it has the form of `settings.lora`, and is merged into its base otherwise.
 
@@ -76,11 +75,11 @@ def load_policy(
             else:
                 sharding.apply(network.module, network.layers())
             sharding.settle(lambda: None)
-        codec, adapter, adapted_size = TokenizerCodec(byte_tokenizer(), settings, (), network.context), None, None
+        renderer, adapter, adapted_size = TokenizerRenderer(byte_tokenizer(), settings, (), network.context), None, None
     else:
-        network, codec, adapter, adapted_size = _load_saved(settings, training, seed, device, dtype, sharding)
+        network, renderer, adapter, adapted_size = _load_saved(settings, training, seed, device, dtype, sharding)
     unsliced = functools.partial(_load_unsliced, training, seed, device, dtype) if training else None
-    policy = Policy(network, codec, adapter, dtype, adapted_size, world, sharding, unsliced)
+    policy = Policy(network, renderer, adapter, dtype, adapted_size, ranks, sharding, unsliced)
     if training and training.activation_checkpointing:
         policy.checkpoint_activations(float(training.activation_checkpointing))
     return policy
@@ -142,7 +141,7 @@ def _load_saved(
     device: torch.device,
     dtype: torch.dtype,
     sharding: Sharding | None,
-) -> tuple[Network, TokenizerCodec, PeftModel | None, int | None]:
+) -> tuple[Network, TokenizerRenderer, PeftModel | None, int | None]:
     base, stack = unstack(settings.name)
     adapted_size = next((saved.block_size for saved in stack if saved.block_size), None)
     if training and training.adapt_block_size:
@@ -153,7 +152,7 @@ def _load_saved(
     network = _load_network(base, settings, adapted_size, device, torch.float32 if trains_base else dtype, sharding)
 
     tokenizer = load_tokenizer(source := tokenizer_source(base, stack))
-    codec = TokenizerCodec(tokenizer, settings, network.stop_tokens, network.context)
+    renderer = TokenizerRenderer(tokenizer, settings, network.stop_tokens, network.context)
 
     lora = training.lora if training else adapters.form_of(stack[-1].config) if stack else None
     continued = stack.pop() if stack and lora and adapters.continues(network, lora, stack[-1]) else None
@@ -169,7 +168,7 @@ def _load_saved(
     adapter = None
     if lora and (training or continued):
         adapter = _attach(network, lora, seed, stack[-1].name if stack else base, continued)
-    return network, codec, adapter, adapted_size
+    return network, renderer, adapter, adapted_size
 
 
 def _load_network(

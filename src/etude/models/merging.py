@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from etude.core.errors import EtudeError
 from etude.core.views import View
-from etude.models.causal.network import CausalNetwork
-from etude.models.causal.probe import agree, probe_tokens
+from etude.models.causal.network import CausalNetwork, agree, probe_tokens
 from etude.models.network import Network
 from etude.models.source import SavedAdapter, reading
 

@@ -14,13 +14,13 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from etude.core.distributed import SINGLE_PROCESS, ProcessGroup
 from etude.core.errors import error_number
 from etude.core.views import View
-from etude.core.world import ALONE, World
-from etude.models.codec import TokenizerCodec
-from etude.models.cpu import pack_for_decoding
+from etude.models.hardware import pack_for_decoding
 from etude.models.network import Network
 from etude.models.readout import Scores, read_out
+from etude.models.renderer import TokenizerRenderer
 from etude.models.sharding import Sharding, own_slice, whole, with_weights
 from etude.models.source import ADAPTATION_FILE
 
@@ -29,20 +29,20 @@ class Policy:
     def __init__(
         self,
         network: Network,
-        codec: TokenizerCodec,
+        renderer: TokenizerRenderer,
         adapter: PeftModel | None,
         dtype: torch.dtype,
         adapted_block_size: int | None = None,
-        world: World = ALONE,
+        ranks: ProcessGroup = SINGLE_PROCESS,
         sharding: Sharding | None = None,
         load_unsliced: Callable[[], Network] | None = None,
     ) -> None:
         self.network = network
-        self.codec = codec
+        self.renderer = renderer
         self.adapter = adapter
         self.dtype = dtype
         """Of matrix work. Trained weights are float32 whatever it is."""
-        self.world = world
+        self.ranks = ranks
         self.sharding = sharding
         self._load_unsliced = load_unsliced
         self._adapted_block_size = adapted_block_size
@@ -100,9 +100,9 @@ class Policy:
         write = functools.partial(self._write, folder)
         if self.sharding and self.adapter is None:
             gathered = ((name, whole(weight)) for name, weight in self.network.module.named_parameters())
-            weights = {name: weight.cpu() for name, weight in gathered if self.world.is_leader}
+            weights = {name: weight.cpu() for name, weight in gathered if self.ranks.is_leader}
             write = functools.partial(with_weights, self.network.module, weights, write)
-        self.world.lead(write)
+        self.ranks.lead(write)
 
     def _write(self, folder: Path) -> None:
         try:
@@ -115,7 +115,7 @@ class Policy:
             raise
 
     def _write_files(self, folder: Path) -> None:
-        self.codec.save(folder)
+        self.renderer.save(folder)
         if self.adapter is None:
             self.network.save(folder)
         else:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from etude.core.supports import Support, expand
+from etude.core.replay import Support, expand
 from etude.core.views import View
 from etude.models.network import Network
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from etude.core.paths import Source
 from etude.core.settings import Settings
-from etude.models.causal.scratch import Scratch
+from etude.data.paths import Source
+from etude.models.causal.loading import Scratch
 
 
 class Lora(Settings):

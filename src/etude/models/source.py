@@ -1,5 +1,7 @@
 """Reads the files of a model on the hub or in a folder, without running any of its code."""
 
+import functools
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.utils.hub import cached_file
 
 from etude.core.errors import EtudeError
-from etude.core.paths import follow_move
+from etude.data.paths import follow_move
 
 MOST_STACKED_ADAPTERS = 64
 ADAPTATION_FILE = "block_diffusion.json"
@@ -122,3 +124,29 @@ def reading(name: str) -> Iterator[None]:
     except (EtudeError, OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UnloadableError(f"The model '{name}' cannot be loaded: {cause}") from error
+
+
+# Tells whether a model's name still stands for the same model.
+
+_PARTS = ("*.safetensors", "*config.json", "tokenizer*", "vocab.*", "merges.txt", "*.jinja")
+
+
+def model_fingerprint(name: str) -> str:
+    """Covers the weights and tokenizer of a model and of any adapters on it. A hub id counts by its revision."""
+    with reading(name):
+        base, stack = unstack(name)
+        layers = [base, *(adapter.name for adapter in stack)]
+        parts = [_contents(Path(own)) if Path(own).is_dir() else split_revision(pinned(own))[1] for own in layers]
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def _contents(folder: Path) -> str:
+    files = {file for part in _PARTS for file in folder.glob(part) if file.is_file() and file.stem != "optimizer"}
+    return " ".join(_digest(file, file.stat().st_ctime_ns) for file in sorted(files))
+
+
+@functools.cache
+def _digest(file: Path, changed_at: int) -> str:
+    """Remembered, since every checkpoint of a run may rest on one large base."""
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

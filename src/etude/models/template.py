@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from etude.core import reasoning
 from etude.core.environment import Call, Message, Reply, Tool
 from etude.core.errors import EtudeError
-from etude.core.messages import one_call_each, paired, with_json_arguments
+from etude.data.messages import one_call_each, paired, with_json_arguments
 
 TEMPLATE_DATE = datetime(2025, 1, 1)
 """For templates that print today's date, which would change a run's prompts at midnight."""

@@ -12,17 +12,16 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from etude.config.components import Component
 from etude.core.advantages import Advantage
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.needs import Needs
 from etude.core.records import Group, Rollout
-from etude.core.settings import Component
 from etude.core.views import Parameters, View
 from etude.models.readout import Scores
-from etude.objectives.corrections import Correction
 from etude.objectives.estimators import Estimate, Estimator, Exact, Lesson
-from etude.objectives.regularisers import Kl, LengthPenalty, ReferenceSync
+from etude.objectives.regularisers import Correction, Kl, LengthPenalty, ReferenceSync
 from etude.objectives.share import Read, Share, Views
 from etude.objectives.surrogates import Clip, Row, Surrogate, bounded_exp
 from etude.objectives.terms import Deferred, Loss, Term, Update, joined

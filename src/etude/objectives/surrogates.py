@@ -10,7 +10,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from etude.core.settings import Component
+from etude.config.components import Component
 
 LARGEST_LOG_RATIO = 20.0
 

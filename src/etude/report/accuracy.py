@@ -13,8 +13,7 @@ from etude.core.errors import EtudeError
 from etude.core.outcomes import Outcomes
 from etude.core.records import Finish
 from etude.core.settings import flatten
-from etude.report.measures import commonest, mean
-from etude.report.tools import ToolTally
+from etude.report.measures import ToolTally, commonest, mean
 from etude.runs.attempts import verdict_of
 from etude.runs.evaluation import Cell, EvaluationFolder
 from etude.runs.logs import Record

@@ -8,8 +8,7 @@ from typing import Self
 
 from etude.core.wording import counted
 from etude.report.headline import reward_text, rough
-from etude.report.measures import mean
-from etude.report.tools import ToolTally
+from etude.report.measures import ToolTally, mean
 from etude.runs.logs import Record
 
 WINDOW = 5

@@ -6,7 +6,7 @@ from etude.core.decoding import Decoding
 from etude.core.settings import flatten
 from etude.core.wording import aligned, counted, percent, printable
 from etude.report.headline import breakage, headline_of, is_mostly_broken, lacks_pass_rate, named_rewards, reward_text
-from etude.report.tools import ToolTally
+from etude.report.measures import ToolTally
 from etude.runs.evaluation import Cell
 from etude.runs.logs import Record
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from etude.core.blocks import Denoising
 from etude.core.environment import Transcript
 from etude.core.errors import EtudeError
-from etude.core.messages import with_suffix
-from etude.core.protocols import Codec
+from etude.core.protocols import ChatRenderer
 from etude.core.records import Finish, Group, Problem, Rollout, Success, Tokens, Verdict
 from etude.core.views import MASK
+from etude.data.messages import with_suffix
 from etude.runs.logs import Record
 
 _TRACED = ("block_size", "block_ends", "steps", "revealed_at", "approximations")
@@ -19,7 +19,7 @@ _MOST_OF_A_LONG_PROMPT = 2000
 _PART_OF_A_CHARACTER = "\ufffd"
 
 
-def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec | None) -> Record:
+def attempt_record(problem: Problem, sample: int, rollout: Rollout, renderer: ChatRenderer | None) -> Record:
     """Of a confidential problem it holds figures alone, and so has no `prompt`."""
     record: Record = {
         "problem": problem.id,
@@ -54,8 +54,8 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, codec: Codec
     record |= {"prompt": prompt, "completion": rollout.text, "tokens": rollout.tokens}
     if episode:
         record |= {"transcript": list(episode.messages), "artefacts": dict(episode.artefacts)}
-    if trace and codec and rollout.passes:
-        record["denoising"] |= _replay(trace, codec)
+    if trace and renderer and rollout.passes:
+        record["denoising"] |= _replay(trace, renderer)
     return record
 
 
@@ -69,9 +69,9 @@ def tool_records(problem: Problem, rollout: Rollout) -> dict[str, Record]:
     return records
 
 
-def training_attempts(groups: Sequence[Group], codec: Codec) -> list[Record]:
+def training_attempts(groups: Sequence[Group], renderer: ChatRenderer) -> list[Record]:
     return [
-        {"draw": group.draw.id, "advantage": advantage, **attempt_record(group.problem, sample, rollout, codec)}
+        {"draw": group.draw.id, "advantage": advantage, **attempt_record(group.problem, sample, rollout, renderer)}
         for group in groups
         for sample, (rollout, advantage) in enumerate(zip(group.rollouts, group.advantages, strict=True))
     ]
@@ -91,16 +91,16 @@ def refuse_if_all_broken(attempts: Sequence[Record]) -> None:
         raise EtudeError(f"The verifier broke on all {count} completions. The first: {first['error']}")
 
 
-def _replay(trace: Denoising, codec: Codec) -> Record:
+def _replay(trace: Denoising, renderer: ChatRenderer) -> Record:
     """The canvas as text, position by position, so that the report can replay it without the tokenizer."""
 
     def spelt(token: int) -> str | None:
-        return None if token == MASK else _spelling(codec.decode, token) or None
+        return None if token == MASK else _spelling(renderer.decode, token) or None
 
     pieces: list[str | None] = []
     for is_split, run in itertools.groupby(trace.canvas, lambda token: _PART_OF_A_CHARACTER in (spelt(token) or "")):
         tokens = tuple(run)
-        pieces += [""] * (len(tokens) - 1) + [codec.decode(tokens)] if is_split else map(spelt, tokens)
+        pieces += [""] * (len(tokens) - 1) + [renderer.decode(tokens)] if is_split else map(spelt, tokens)
     return {
         "pieces": pieces,
         "withdrawn": [(place, spelt(token), *passes) for place, token, *passes in trace.withdrawn],

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
-from etude.core.paths import anchor_path, is_there, move_between, places_of
 from etude.core.settings import Settings, flatten
+from etude.data.paths import anchor_path, is_there, move_between, places_of
 
 UNSET = "unset"
 

@@ -14,9 +14,9 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from etude.core.errors import EtudeError
-from etude.core.paths import PLACES, follow_move, places_of
 from etude.core.settings import Settings
-from etude.core.text import read_text
+from etude.data.paths import PLACES, follow_move, places_of
+from etude.data.text import read_text
 from etude.runs import atomic
 from etude.runs.changes import changes, with_defaults
 

@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from etude.core.paths import follow_move
+from etude.data.paths import follow_move
 from etude.runs.checkpoints import OPTIMIZER, STATE
 
 ADAPTER_CONFIG = "adapter_config.json"

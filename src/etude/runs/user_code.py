@@ -17,8 +17,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from etude.core.paths import anchor_reference
 from etude.core.settings import Settings
+from etude.data.paths import anchor_reference
 from etude.runs.python_files import PythonFile, is_users, locate_module
 
 MOST_FILES = 500

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from pydantic import Field, PositiveInt
 
-from etude.core.paths import LocalPath
-from etude.core.settings import Component
+from etude.config.components import Component
+from etude.data.paths import LocalPath
 from etude.sandbox import bubblewrap, layout
 from etude.sandbox.bubblewrap import SandboxError
 from etude.sandbox.layout import WORKSPACE

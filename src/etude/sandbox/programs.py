@@ -21,8 +21,8 @@ from typing import IO, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from etude.core.paths import temporary_file
 from etude.core.settings import Settings
+from etude.data.paths import temporary_file
 from etude.sandbox import bubblewrap
 from etude.sandbox.bubblewrap import KilledError, SandboxError
 

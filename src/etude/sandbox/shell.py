@@ -5,8 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from etude.sandbox.session import CONFINE, Session
-from etude.sandbox.streams import new_mark, print_mark
+from etude.sandbox.session import CONFINE, Session, new_mark, print_mark
 
 _PULSE_SECONDS = 0.25
 """How often a shell that has not answered is checked for life."""

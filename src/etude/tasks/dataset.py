@@ -12,16 +12,18 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from etude.core.cells import ROW_FAULTS, bad_row, require
 from etude.core.environment import Message
 from etude.core.errors import EtudeError
-from etude.core.paths import LocalPath
 from etude.core.records import Problem, Prompt, Row, Split, Verdict
-from etude.tasks import prompts, sources
-from etude.tasks.examples import first_turns, given_turns
+from etude.data import sources
+from etude.data.cells import ROW_FAULTS, bad_row, require
+from etude.data.messages import messages_of
+from etude.data.paths import LocalPath
+from etude.data.sources import Hub, Rows, RowSource
+from etude.tasks import prompts
 from etude.tasks.problems import Problems, RowStore, copy_numbers, digest, domain_of, prompt_digest
+from etude.tasks.prompts import first_turns, given_turns
 from etude.tasks.rewards import RewardedTask
-from etude.tasks.sources import Hub, Rows, RowSource
 
 __all__ = ["DatasetTask", "Hub"]
 
@@ -246,7 +248,7 @@ class DatasetTask(RewardedTask):
         return problems
 
     def _ask(self, question: Prompt, row: Row) -> Prompt:
-        question = question if isinstance(question, str) else prompts.messages_of(question)
+        question = question if isinstance(question, str) else messages_of(question)
         if self.template is not None:
             return prompts.fill(self.template, question, row)
         instruction = self.instruct()

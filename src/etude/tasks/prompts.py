@@ -2,13 +2,16 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeGuard
 
 from etude.core.environment import Message
-from etude.core.errors import suggest
-from etude.core.messages import normalised_chat
-from etude.core.records import Prompt, Row
+from etude.core.errors import EtudeError, suggest
+from etude.core.records import Problem, Prompt, Row
+from etude.data.cells import ROW_FAULTS, bad_row, require
+from etude.data.messages import messages_of
+from etude.data.rows import numbered, read_rows
 
 # The braces of a LaTeX command are not a field, or `\boxed{answer}` would give the answer away.
 _PIECE = re.compile(r"\{(?P<escaped>\{\w*\})\}|\\[A-Za-z]+(?:\{\w+\})+|\{(?P<field>[^\W\d][\w -]*)\}")
@@ -40,15 +43,6 @@ def fill(template: str, question: Prompt, row: Row) -> Prompt:
     return _PIECE.sub(value, template)
 
 
-def messages_of(prompt: Prompt) -> list[Message]:
-    """As `normalised_chat` gives them."""
-    if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
-    if not len(prompt):
-        raise ValueError("there are no messages.")
-    return normalised_chat(prompt)
-
-
 def is_chat(value: object) -> TypeGuard[list[Message]]:
     """Whether it is a list of one or more messages."""
     try:
@@ -70,3 +64,42 @@ def with_context(prompt: Prompt, system: str | None, examples: Sequence[Message]
     messages = messages_of(prompt)
     own = [messages.pop(0)] if messages[0]["role"] == "system" else []
     return [*(own if system is None else [{"role": "system", "content": system}]), *examples, *messages]
+
+
+# Few-shot examples, as the turns of a chat that come before a question.
+
+_COLUMNS = ("question", "solution")
+
+
+def given_turns(examples: Path | Sequence[Row] | None, ask: Callable[[Prompt, Row], Prompt]) -> list[Message]:
+    """Of the setting `examples`. `ask` words a question as the task does its own."""
+    if examples is None:
+        return []
+    rows = read_rows(examples, _COLUMNS) if isinstance(examples, Path) else numbered(examples, "task.examples")
+    turns = []
+    for place, row in rows:
+        try:
+            require(row, _COLUMNS)
+            turns += _turns(ask(str(row["question"]), row), str(row["solution"]))
+        except ROW_FAULTS as error:
+            raise bad_row(place, row, error) from error
+    if not turns:
+        raise EtudeError("task.examples has no rows. Add some, or remove the setting.")
+    return turns
+
+
+def first_turns(training: Sequence[Problem], shots: int, task: str) -> list[Message]:
+    """Of the setting `shots`."""
+    shown = training[:shots]
+    if len(shown) < shots:
+        raise EtudeError(f"task.shots is {shots}, but there are {len(shown)} training rows. Use task.examples.")
+    if not all(problem.solution for problem in shown):
+        raise EtudeError(f"task.shots needs worked solutions, which these {task} rows lack. Use task.examples.")
+    return [turn for problem in shown for turn in _turns(problem.prompt, problem.solution or "")]
+
+
+def _turns(prompt: Prompt, answer: str) -> list[Message]:
+    asked = [message for message in messages_of(prompt) if message["role"] != "system"]
+    if begun := begun_reply(prompt):
+        asked, answer = asked[:-1], begun + answer.removeprefix(begun)
+    return [*asked, {"role": "assistant", "content": answer}]

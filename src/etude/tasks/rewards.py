@@ -11,12 +11,13 @@ from typing import Annotated, Any, Protocol, Self
 
 from pydantic import BeforeValidator, PlainValidator, PositiveFloat, PositiveInt, model_validator
 
-from etude.core.paths import anchor_reference
+from etude.core.environment import UNTRAINED, EpisodeResult, TrainerState
 from etude.core.records import Problem, Prompt, Row, Success, Tokens, Verdict
 from etude.core.threads import run_blocking
+from etude.data.paths import anchor_reference
 from etude.tasks.problems import domain_of
-from etude.tasks.reward_functions import Reward, RewardFunction, Score
-from etude.tasks.task import UNTRAINED, EpisodeResult, Task, TrainerState, guarded
+from etude.tasks.task import Task, guarded
+from etude.verifiers.functions import Reward, RewardFunction, Score
 
 
 def listed(given: Any) -> tuple[Any, ...]:

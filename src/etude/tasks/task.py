@@ -2,44 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from etude.core.environment import Environment, Message, Reply, Tool
+from etude.config.components import Component
+from etude.core.environment import UNTRAINED, Environment, EpisodeResult, Message, Reply, Tool, TrainerState
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Split, Tokens, Verdict
-from etude.core.settings import Component
 from etude.core.threads import to_thread
-
-
-@dataclass(frozen=True, slots=True)
-class EpisodeResult:
-    """An episode that its environment has graded, as the user's reward functions see it."""
-
-    reply: str
-    """The last one."""
-    tokens: Tokens
-    verdict: Verdict
-    messages: Sequence[Message] = ()
-    """All that followed the prompt, if the environment allows several turns."""
-    has_answer: bool = True
-    environment: object | None = None
-    """The user's own object, for functions that take TRL's `environments`."""
-    prompt_suffix: str = ""
-    """What the environment added to the prompt."""
-
-
-@dataclass(frozen=True, slots=True)
-class TrainerState:
-    """How far training has come, under the names that TRL's reward functions read."""
-
-    global_step: int
-    """The steps that were trained before the one that the completions are for."""
-    max_steps: int
-    epoch: float = 0.0
-
-
-UNTRAINED = TrainerState(0, 1)
 
 
 class Task(Component):

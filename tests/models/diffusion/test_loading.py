@@ -10,12 +10,12 @@ from tokenizers import pre_tokenizers
 from etude.core.errors import EtudeError
 from etude.core.views import MASK, View
 from etude.models import adapters
-from etude.models.codec import TokenizerCodec
 from etude.models.diffusion.families import is_diffusion
 from etude.models.diffusion.loading import from_autoregressive, load_network
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.diffusion.scratch import Size, byte_tokenizer, from_scratch
 from etude.models.policy import Policy, Snapshot
+from etude.models.renderer import TokenizerRenderer
 from etude.models.settings import InferenceSettings, Lora
 from etude.models.source import load_config
 from etude.models.tokenizers import load_tokenizer
@@ -47,7 +47,7 @@ def altered(family, folder, file="config.json", **changes):
 
 
 def codec_of(tokenizer):
-    return TokenizerCodec(tokenizer, InferenceSettings(name="model"), (), None)
+    return TokenizerRenderer(tokenizer, InferenceSettings(name="model"), (), None)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -61,9 +61,9 @@ def test_real_sizes_give_the_published_weight_files(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tokenizers_give_the_chat_format_and_both_stops(family):
     chat, special = expected(family)["chat"], expected(family)["special_ids"]
-    codec = codec_of(load_tokenizer(str(FOLDER / family)))
-    assert codec.encode_prompt(chat["messages"]) == tuple(chat["ids"])
-    assert codec.stop_tokens == {special["eos"], special["end_of_turn"]}
+    renderer = codec_of(load_tokenizer(str(FOLDER / family)))
+    assert renderer.encode_prompt(chat["messages"]) == tuple(chat["ids"])
+    assert renderer.stop_tokens == {special["eos"], special["end_of_turn"]}
 
 
 def test_dreams_tokenizer_opens_without_its_own_class(tmp_path):
@@ -177,10 +177,10 @@ def test_a_model_from_scratch_is_seeded_learns_and_loads_again(block_size, tmp_p
     byte_tokenizer().save_pretrained(tmp_path)
     assert torch.equal(logits(load_network(str(tmp_path), CPU, torch.float32)), logits(network))
     tokenizer = load_tokenizer(str(tmp_path))
-    codec, text = codec_of(tokenizer), " 1 + é\n"
-    assert len(codec.encode_prompt(text)) == len(text.encode()) + 1
-    assert codec.decode(codec.encode_answer(text)) == text
-    assert (tokenizer.mask_token_id, codec.stop_tokens) == (network.mask_token, set(network.stop_tokens))
+    renderer, text = codec_of(tokenizer), " 1 + é\n"
+    assert len(renderer.encode_prompt(text)) == len(text.encode()) + 1
+    assert renderer.decode(renderer.encode_answer(text)) == text
+    assert (tokenizer.mask_token_id, renderer.stop_tokens) == (network.mask_token, set(network.stop_tokens))
 
 
 @pytest.mark.parametrize("quantise", [False, True])

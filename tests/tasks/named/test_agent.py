@@ -7,11 +7,11 @@ import pytest
 
 import etude
 from etude import EtudeError
-from etude.core.environment import Call, Reply, Transcript
+from etude.core.environment import UNTRAINED, Call, Reply, Transcript
 from etude.core.records import Finish
-from etude.episodes.turns import judge_group
-from etude.tasks.task import UNTRAINED, Task
-from tests.episodes.scripted import codec, episode, play
+from etude.rollout.episode import judge_group
+from etude.tasks.task import Task
+from tests.rollout.scripted import episode, play, renderer
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 SHOP = {"name": "agent", "tools": f"{EXAMPLES}/own_tools.py:TOOLS", "train": f"{EXAMPLES}/own_tools.jsonl"}
@@ -69,7 +69,7 @@ def test_blocking_tools_do_not_wait_for_each_others_threads():
         """Returns once all have come."""
         return barrier.wait()
 
-    task, using = Task.parse(SHOP | {"tools": meet, "limits": {"turns": 1}}), codec()
+    task, using = Task.parse(SHOP | {"tools": meet, "limits": {"turns": 1}}), renderer()
     environments = [task.environment(task.problems("train")[0]) for _ in range(barrier.parties)]
 
     async def together():

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from etude import EtudeError
-from etude.tasks.overlap import overlap
+from etude.tasks.problems import overlap
 from etude.tasks.task import Task
 from tests.sandbox.fixtures import sandbox  # noqa: F401
 

@@ -6,9 +6,9 @@ import pytest
 
 from etude.core.environment import Call, Transcript
 from etude.tasks.named.bugs import OPERATIONS, TEMPLATES, Bugs
-from etude.tasks.overlap import overlap
+from etude.tasks.problems import overlap
+from tests.envs.swe.scripted import bash, play, seen
 from tests.sandbox.fixtures import bubblewrap, eventually, processes_named  # noqa: F401
-from tests.tasks.swe.scripted import bash, play, seen
 
 needs_sandbox = pytest.mark.usefixtures("bubblewrap")
 

@@ -6,9 +6,9 @@ import pyarrow.parquet
 import pytest
 
 from etude.core.errors import EtudeError
-from etude.core.paths import RecipeText
+from etude.data.paths import RecipeText
 from etude.tasks.named.custom import Custom
-from etude.tasks.overlap import overlap
+from etude.tasks.problems import overlap
 from etude.tasks.task import Task
 
 CHAT = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "2 + 2?"}]

@@ -6,9 +6,9 @@ import re
 import pytest
 
 from etude.core.errors import EtudeError
-from etude.tasks import sources
+from etude.data import sources
 from etude.tasks.task import Task
-from etude.tasks.verifiers import sudoku
+from etude.verifiers import puzzles
 
 SIZES = {"train": 200, "test": 60}
 
@@ -52,7 +52,7 @@ def test_problems_are_solved_distinct_and_held_out(name, difficulty, size, famil
 
 
 def test_a_generated_sudoku_has_one_solution():
-    assert all(len(sudoku.solutions(problem.row["Puzzle"])) == 1 for problem in generated("sudoku").problems("test"))
+    assert all(len(puzzles.solutions(problem.row["Puzzle"])) == 1 for problem in generated("sudoku").problems("test"))
 
 
 def test_a_generated_quiz_has_its_solution_and_no_other():

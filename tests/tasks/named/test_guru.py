@@ -232,7 +232,7 @@ def test_a_number_too_long_to_print_is_wrong_and_not_broken():
 
 
 def test_an_answer_cannot_fill_the_log_with_warnings():
-    script = "from etude.tasks.verifiers.structures import *; print(same_grid('<answer>[1if 1else 2]</answer>', [1]))"
+    script = "from etude.verifiers.structures import *; print(same_grid('<answer>[1if 1else 2]</answer>', [1]))"
     done = subprocess.run([sys.executable, "-Wdefault", "-c", script], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("False\n", "")
 

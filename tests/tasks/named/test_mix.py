@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from etude.core.errors import EtudeError
-from etude.tasks.overlap import fingerprint
+from etude.tasks.problems import fingerprint
 from etude.tasks.task import Task
 
 

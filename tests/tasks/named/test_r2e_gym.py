@@ -3,11 +3,11 @@ import json
 import pytest
 
 from etude.core.errors import EtudeError
+from etude.envs.swe.patches import read_patch
+from etude.envs.swe.rows import REPOSITORIES, compact, instance_id, read_ids
 from etude.tasks.named.r2e_gym import R2EGym
-from etude.tasks.swe.patches import read_patch
-from etude.tasks.swe.rows import REPOSITORIES, compact, instance_id, read_ids
+from tests.envs.swe.hub import benchmark_row, hub_row, pillow_id, write_lines
 from tests.sandbox.images import FIX
-from tests.tasks.swe.hub import benchmark_row, hub_row, pillow_id, write_lines
 
 
 def task_of(**settings):

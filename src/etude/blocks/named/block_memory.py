@@ -5,9 +5,8 @@ import numpy as np
 from pydantic import Field
 from scipy.special import log_softmax, softmax
 
-from etude.blocks.planner import Choice, Occasion, Planner, Trial, trials
+from etude.blocks.planner import Choice, Occasion, Planner, Trial, lengths, trials, unit
 from etude.blocks.schedule import Schedule, Sizes
-from etude.blocks.vectors import lengths, unit
 from etude.core.blocks import BlockPlan, Lexicon, Vector
 from etude.core.randomness import stream
 from etude.core.records import Group

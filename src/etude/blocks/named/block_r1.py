@@ -2,9 +2,8 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from etude.blocks.marking import Marked, Marking
 from etude.blocks.planner import Choice, Occasion, Planner
-from etude.blocks.schedule import Schedule
+from etude.blocks.schedule import Marked, Marking, Schedule
 from etude.core.blocks import BlockPlan, Lexicon
 from etude.core.records import Problem, Row
 from etude.core.wording import counted

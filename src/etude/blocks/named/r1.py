@@ -6,10 +6,8 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from etude.blocks.marking import Marked, Marking
-from etude.blocks.planner import Choice, Occasion, Planner, Trial, trials
-from etude.blocks.schedule import Schedule, Sizes
-from etude.blocks.vectors import unit
+from etude.blocks.planner import Choice, Occasion, Planner, Trial, trials, unit
+from etude.blocks.schedule import Marked, Marking, Schedule, Sizes
 from etude.core.advantages import ROUNDING
 from etude.core.blocks import BlockPlan, Lexicon, Vector
 from etude.core.records import Group, Problem

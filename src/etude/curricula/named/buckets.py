@@ -11,8 +11,7 @@ from etude.core.errors import EtudeError
 from etude.core.records import Group, Problem
 from etude.curricula.curriculum import Curriculum
 from etude.curricula.maps import MOST_BUCKETS, Difficulty, Mapped, fingerprint, refuse_if_changed
-from etude.curricula.selector import NOTHING_LEFT, Selector
-from etude.curricula.weights import WeightTree, uniform
+from etude.curricula.selector import NOTHING_LEFT, Selector, WeightTree, uniform
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Floats = NDArray[np.float64]

@@ -15,12 +15,11 @@ from pydantic import Field
 
 from etude.core.errors import EtudeError
 from etude.core.records import Group, Problem
-from etude.curricula.columns import value_at
 from etude.curricula.curriculum import Curriculum
 from etude.curricula.maps import Mapped, fingerprint, refuse_if_changed
-from etude.curricula.named.shuffle import Shuffle
-from etude.curricula.selector import Selector
-from etude.curricula.weights import uniform
+from etude.curricula.named.orders import Shuffle
+from etude.curricula.selector import Selector, uniform
+from etude.data.cells import value_at
 
 Moments = tuple[float, float]
 """Of a pass rate: its mean, and the mean of its square."""

@@ -1,5 +1,6 @@
 """A transformers causal LM as a `Network`."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,14 +13,62 @@ from transformers.pytorch_utils import Conv1D
 
 from etude.core.errors import EtudeError
 from etude.core.records import Tokens
-from etude.core.routing import Experts
+from etude.core.replay import Experts
 from etude.core.views import Parameters, View
 from etude.models.causal.attention import IMPLEMENTATION, Kernel, UnsupportedAttentionError
-from etude.models.causal.head import without_body
 from etude.models.causal.pack import Pack
-from etude.models.causal.probe import agree, probe_tokens
 from etude.models.causal.routers import ROUTERS, Choices, RoutedTokens, as_bytes, tap_routers
 from etude.models.network import Network, declared_stops
+
+# Runs a causal LM's own head on given hidden states.
+#
+# Architectures scale, cap, normalise or trim their logits inside `forward`, each in its own way. Calling that `forward`
+# with the body left out gets all of them right without a table of cases.
+
+
+class _BodyOutput:
+    def __init__(self, *args: Any, inputs_embeds: Tensor, **kwargs: Any) -> None:
+        self.last_hidden_state = inputs_embeds
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.last_hidden_state
+
+    def __getattr__(self, name: str) -> None:
+        return None  # caches, attentions, router logits
+
+
+def without_body(module: nn.Module, body_name: str) -> nn.Module:
+    """A twin of `module`, on the same weights, whose body and its wrappers return their `inputs_embeds`."""
+    twin = copy.copy(module)
+    if body_name:
+        name, _, rest = body_name.partition(".")
+        child = without_body(module.get_submodule(name), rest)
+        child.forward = _BodyOutput
+        twin._modules = {**module._modules, name: child}
+    return twin
+
+
+# Tiny computations that tell, when a model is loaded, whether a fast path gives that model's own results.
+
+BFLOAT16_NOISE = 0.15
+FLOAT32_NOISE = 1e-3
+
+
+def probe_tokens(vocabulary: int) -> Tokens:
+    """Sixteen ordinary tokens. Control tokens lie at the ends of a vocabulary, and magnify rounding."""
+    return tuple(vocabulary * place // 64 for place in range(8, 24))
+
+
+def agree(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two computations of the same [tokens, width] differ only by rounding."""
+    if first.shape != second.shape:
+        return False
+    errors = (first.float() - second.float()).norm(dim=-1) / second.float().norm(dim=-1).clamp(min=1e-12)
+    # In bfloat16 a trained model turns rounding into a large error at the odd token.
+    return bool(errors.max() <= FLOAT32_NOISE if dtype is torch.float32 else errors.median() <= BFLOAT16_NOISE)
+
+
+# A transformers causal LM as a `Network`.
 
 
 class Pass(NamedTuple):

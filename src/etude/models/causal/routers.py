@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from etude.core.errors import EtudeError
 from etude.core.records import Tokens
-from etude.core.routing import Experts
+from etude.core.replay import Experts
 
 ROUTERS = ("gate", "router")
 

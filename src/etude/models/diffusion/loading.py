@@ -11,7 +11,7 @@ from etude.core.errors import EtudeError
 from etude.models.diffusion import weights
 from etude.models.diffusion.families import ADAPTED, Config, family_of
 from etude.models.diffusion.network import DiffusionNetwork
-from etude.models.diffusion.quantised import four_bit
+from etude.models.diffusion.weights import four_bit
 from etude.models.sharding import Sharding, sliced_like
 from etude.models.source import find_file, load_config, read_json, reading, split_revision
 from etude.models.tokenizers import load_tokenizer

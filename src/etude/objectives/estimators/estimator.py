@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from etude.config.components import Component
 from etude.core.needs import Needs
 from etude.core.records import Rollout
-from etude.core.routing import Routes
-from etude.core.settings import Component
-from etude.core.supports import Supports
+from etude.core.replay import Routes, Supports
 from etude.core.views import View
 from etude.models.readout import Scores
 

@@ -7,21 +7,20 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BeforeValidator, model_validator
 
-from etude.core.cells import cell, is_blank, structured
-from etude.core.environment import Environment, Limits, Message
+from etude.config.references import load_object
+from etude.core.environment import UNTRAINED, Environment, EpisodeResult, Limits, Message, TrainerState
 from etude.core.errors import EtudeError
-from etude.core.messages import normalised_chat
-from etude.core.paths import anchor_reference
 from etude.core.records import Problem, Prompt, Row, Verdict
-from etude.core.references import load_object
-from etude.tasks.functions import FunctionTool, Toolbox
+from etude.data.cells import cell, is_blank, structured
+from etude.data.messages import normalised_chat
+from etude.data.paths import anchor_reference
+from etude.envs.tools import FunctionTool, Toolbox
+from etude.envs.trl import EnvironmentPool, EnvironmentReward, TrlEnvironment
 from etude.tasks.named.custom import Custom
 from etude.tasks.problems import digest, domain_of
-from etude.tasks.reward_functions import Reward
 from etude.tasks.rewards import Term, listed
-from etude.tasks.standard import Builtin
-from etude.tasks.task import UNTRAINED, EpisodeResult, TrainerState
-from etude.tasks.trl_environments import EnvironmentPool, EnvironmentReward, TrlEnvironment
+from etude.verifiers.builtin import Builtin
+from etude.verifiers.functions import Reward
 
 Reference = Annotated[object, BeforeValidator(anchor_reference)]
 """`file.py:object`, `module:object`, or from Python the object itself."""

@@ -11,11 +11,13 @@ from pydantic import Field
 
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Row, Split
-from etude.tasks import prompts, sources
+from etude.data import sources
+from etude.data.messages import messages_of
+from etude.data.sources import Hub, Rows, RowSource
+from etude.tasks import prompts
 from etude.tasks.dataset import DatasetTask
 from etude.tasks.named.mix import Mix, within
 from etude.tasks.problems import Problems, RowStore
-from etude.tasks.sources import Hub, Rows, RowSource
 from etude.tasks.task import Task
 
 _RELEASED = Hub("dLLM-R1/Block-R1", files="train.jsonl")
@@ -115,7 +117,7 @@ class BlockR1(Mix):
 def _as_source_row(row: Row, task: str) -> Row:
     """Block-R1's loaders renamed some of their sources' columns, and dropped others. This puts them back."""
     answer, lost = str(row.get("answer", "")), dict[str, Any]()
-    asked = prompts.messages_of(row.get("prompt", ""))[-1]["content"]
+    asked = messages_of(row.get("prompt", ""))[-1]["content"]
     match task:
         case "gsm8k":
             lost = {"question": row.get("problem", asked)}

@@ -10,16 +10,16 @@ from typing import ClassVar
 
 from pydantic import Field, PositiveInt
 
-from etude.core.cells import text_in
 from etude.core.environment import Call, Limits, Message, Reply
 from etude.core.randomness import derive_seed
 from etude.core.records import Problem, Row, Split, Verdict
+from etude.data.cells import text_in
+from etude.envs.swe.agent import Agent
 from etude.sandbox.backends import Backend, Bubblewrap, Image
 from etude.sandbox.session import Session
-from etude.tasks.bases.generated import Generator
-from etude.tasks.bases.repair import RepairTask
 from etude.tasks.problems import digest
-from etude.tasks.swe.agent import Agent
+from etude.tasks.repair import RepairTask
+from etude.tasks.tagged import Generator
 
 OPERATIONS = {
     "+": (operator.add, ("add", "sum", "give the total")),

@@ -8,9 +8,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from etude.core.records import Row, Split, Verdict
-from etude.tasks.bases.generated import Generator, split_of
 from etude.tasks.dataset import DatasetTask
-from etude.tasks.verifiers.answers import unmarked_reply
+from etude.tasks.tagged import Generator, split_of
+from etude.verifiers.answers import unmarked_reply
 
 
 class DigitsGenerator(Generator):

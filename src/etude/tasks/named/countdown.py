@@ -8,10 +8,9 @@ from typing import Annotated, ClassVar, NamedTuple
 from pydantic import Field
 
 from etude.core.records import Row, Split, Verdict
-from etude.tasks.bases.generated import Generator, PuzzleTask, split_of
-from etude.tasks.bases.tagged import ask_for
 from etude.tasks.dataset import Hub
-from etude.tasks.verifiers import countdown
+from etude.tasks.tagged import Generator, PuzzleTask, ask_for, split_of
+from etude.verifiers import puzzles
 
 _MOST_SOLVED = 4  # A search over more numbers is too slow to run whenever a problem is drawn.
 _HELD_OUT_OF_HUB = 500  # one set of numbers in this many
@@ -74,7 +73,7 @@ class Countdown(PuzzleTask):
         return self.written(found.expression, list(found.steps)) if found else None
 
     def assess(self, completion: str, row: Row) -> Verdict:
-        return Verdict.of(countdown.is_correct(completion, *_problem(row)))
+        return Verdict.of(puzzles.is_correct(completion, *_problem(row)))
 
 
 def _problem(row: Row) -> tuple[list[int], int]:
@@ -82,8 +81,8 @@ def _problem(row: Row) -> tuple[list[int], int]:
     given = numbers.strip("[] ").replace(",", " ").split() if isinstance(numbers, str) else numbers
     if not (isinstance(given, list | tuple) and given and all(str(number).strip().isdecimal() for number in given)):
         raise ValueError(f"the numbers must be a list of whole numbers, not {numbers!r:.80}.")
-    if any(int(number) >= 10**countdown.MAX_DIGITS for number in given):
-        raise ValueError(f"a number has more than {countdown.MAX_DIGITS} digits, so no answer could use it.")
+    if any(int(number) >= 10**puzzles.MAX_DIGITS for number in given):
+        raise ValueError(f"a number has more than {puzzles.MAX_DIGITS} digits, so no answer could use it.")
     if not str(target).strip().removeprefix("-").isdecimal():
         raise ValueError(f"the target must be an integer, not {target!r:.80}.")
     return list(map(int, given)), int(target)

@@ -9,18 +9,18 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
-from etude.core.cells import cell, chat_in, is_blank
 from etude.core.environment import Message, Tool
 from etude.core.errors import EtudeError, suggest
-from etude.core.messages import tools_of
 from etude.core.records import Problem, Prompt, Row, Split, Verdict
+from etude.data.cells import cell, chat_in, is_blank
+from etude.data.messages import messages_of, tools_of
 from etude.tasks import prompts
-from etude.tasks.bases.choice import lettered, with_options
 from etude.tasks.dataset import DatasetTask
+from etude.tasks.named.choice import lettered, with_options
 from etude.tasks.problems import Problems
-from etude.tasks.reward_functions import Reward
 from etude.tasks.rewards import Verifiers, listed
-from etude.tasks.standard import BUILTINS, Builtin, Case
+from etude.verifiers.builtin import BUILTINS, Builtin, Case
+from etude.verifiers.functions import Reward
 
 _CONVERSATION = "messages"
 _VERL_ANSWER = "reward_model.ground_truth"
@@ -83,7 +83,7 @@ class Custom(DatasetTask):
     def worked_messages(self, problem: Problem) -> int:
         if not self._worked(problem.row):
             return 0
-        roles = [message["role"] for message in prompts.messages_of(self._chat(problem.row)[0])]
+        roles = [message["role"] for message in messages_of(self._chat(problem.row)[0])]
         # A greeting before the first question is no reply.
         replies = (place for place, role in enumerate(roles) if role == "assistant" and "user" in roles[:place])
         return len(roles) - next(replies, len(roles))
@@ -234,7 +234,7 @@ def _as_prompt(value: Any) -> Prompt:
     if not isinstance(value, Sequence | np.ndarray):
         raise ValueError(f"the prompt must be text or a list of messages, not {value!r:.80}.")
     try:
-        messages = prompts.messages_of(list(value))
+        messages = messages_of(list(value))
     except ValueError as error:
         raise ValueError(f"the prompt must be text or a list of messages, but {error}") from error
     if not any(message["role"] == "user" for message in messages):

@@ -7,17 +7,17 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from etude.core.cells import is_blank
 from etude.core.errors import EtudeError
 from etude.core.records import Prompt, Row, Split, Verdict
+from etude.data.cells import is_blank
+from etude.data.messages import messages_of
 from etude.sandbox.programs import Sandbox
-from etude.tasks.bases.coding import dedented
 from etude.tasks.dataset import DatasetTask, Hub
-from etude.tasks.prompts import messages_of
-from etude.tasks.verifiers import code, maths, structures, tables
-from etude.tasks.verifiers.answers import find_answer, find_fenced
-from etude.tasks.verifiers.judge import Judge
-from etude.tasks.verifiers.notation import plain
+from etude.tasks.named.code import dedented
+from etude.verifiers import code, maths, structures, tables
+from etude.verifiers.answers import find_answer, find_fenced
+from etude.verifiers.judge import Judge
+from etude.verifiers.notation import plain
 
 Domain = Literal["math", "code", "logic", "simulation", "table", "science"]
 

@@ -9,11 +9,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from etude.core.environment import Environment, Message
+from etude.core.environment import UNTRAINED, Environment, EpisodeResult, Message, TrainerState
 from etude.core.errors import EtudeError, suggest
 from etude.core.records import Problem, Split, Tokens, Verdict
 from etude.tasks.problems import Problems, domain_of
-from etude.tasks.task import UNTRAINED, EpisodeResult, Task, TrainerState
+from etude.tasks.task import Task
 
 MAX_PROBLEMS = 20_000_000
 """The longest that repeating rows may make a weighted mix."""

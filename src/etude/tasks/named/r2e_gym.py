@@ -10,17 +10,17 @@ from typing import Any, ClassVar, Self
 from pydantic import PositiveFloat, ValidationInfo, field_validator, model_validator
 
 from etude.core.errors import EtudeError
-from etude.core.paths import LocalPath
 from etude.core.records import Problem, Prompt, Row, Split, Verdict
 from etude.core.settings import Settings
+from etude.data.paths import LocalPath
+from etude.envs.swe import prompts, repository, rows
+from etude.envs.swe.patches import read_patch
+from etude.envs.swe.repository import Repository
 from etude.sandbox.backends import Docker, Image
 from etude.sandbox.session import Session
-from etude.tasks.bases.repair import RepairTask
 from etude.tasks.dataset import Hub
 from etude.tasks.problems import Problems
-from etude.tasks.swe import prompts, repository, rows
-from etude.tasks.swe.patches import read_patch
-from etude.tasks.swe.repository import Repository
+from etude.tasks.repair import RepairTask
 
 HUB = Hub("R2E-Gym/R2E-Gym-Subset")
 BUILT, IMAGES = "tasks.jsonl", "images"

@@ -8,10 +8,9 @@ import numpy as np
 from pydantic import Field
 
 from etude.core.records import Row, Split, Verdict
-from etude.tasks.bases.generated import Generator, PuzzleTask, split_of
-from etude.tasks.bases.tagged import ask_for
 from etude.tasks.problems import Problems
-from etude.tasks.verifiers import sudoku
+from etude.tasks.tagged import Generator, PuzzleTask, ask_for, split_of
+from etude.verifiers import puzzles
 
 _BENCHMARK_FILE = 500, "3102200002100320"  # its number of rows, and its first puzzle
 
@@ -21,12 +20,12 @@ class SudokuGenerator(Generator):
     """How many of the 16 cells are blank. Every puzzle has one solution."""
 
     def draw(self, rng: random.Random, split: Split) -> tuple[Hashable, Row] | None:
-        grid = rng.choice(sudoku.grids())
+        grid = rng.choice(puzzles.grids())
         if split_of(grid, one_in=5) != split:
             return None
         blanks = rng.sample(range(16), self.blanks)
         puzzle = "".join("0" if cell in blanks else digit for cell, digit in enumerate(grid))
-        return (puzzle, {"Puzzle": puzzle, "Solution": grid}) if len(sudoku.solutions(puzzle)) == 1 else None
+        return (puzzle, {"Puzzle": puzzle, "Solution": grid}) if len(puzzles.solutions(puzzle)) == 1 else None
 
 
 class Sudoku(PuzzleTask):
@@ -46,7 +45,7 @@ class Sudoku(PuzzleTask):
         return problems
 
     def check_row(self, row: Row) -> None:
-        valid = sudoku.solutions(_grid(row["Puzzle"]))
+        valid = puzzles.solutions(_grid(row["Puzzle"]))
         if row.get("Solution") and _grid(row["Solution"]) not in valid:
             raise ValueError(f"{row['Solution']!r:.80} does not solve the puzzle {row['Puzzle']}.")
 
@@ -58,11 +57,13 @@ class Sudoku(PuzzleTask):
 
     def solution(self, row: Row) -> str:
         puzzle = _grid(row["Puzzle"])
-        solved = _grid(row.get("Solution") or sudoku.solutions(puzzle)[0])
+        solved = _grid(row.get("Solution") or puzzles.solutions(puzzle)[0])
         return self.written(solved, list(_steps(puzzle, solved)))
 
     def assess(self, completion: str, row: Row) -> Verdict:
-        return sudoku.judge(completion, _grid(row["Puzzle"]), _grid(row["Solution"]) if row.get("Solution") else None)
+        return puzzles.judge_sudoku(
+            completion, _grid(row["Puzzle"]), _grid(row["Solution"]) if row.get("Solution") else None
+        )
 
 
 def _grid(value: object) -> str:
@@ -75,7 +76,7 @@ def _steps(puzzle: str, solved: str) -> Iterator[str]:
     grid = list(puzzle)
 
     def allowed(cell: int) -> list[str]:
-        return sorted(set(sudoku.DIGITS) - {grid[peer] for peer in sudoku.PEERS[cell]})
+        return sorted(set(puzzles.DIGITS) - {grid[peer] for peer in puzzles.PEERS[cell]})
 
     while blanks := [cell for cell, digit in enumerate(grid) if digit == "0"]:
         cell = min(blanks, key=lambda blank: len(allowed(blank)))

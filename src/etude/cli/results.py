@@ -1,0 +1,154 @@
+"""`etude eval`, `etude score` and `etude report`."""
+
+import functools
+import json
+import sys
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from etude.cli.options import Model, Nodes, Overrides, Processes, Slurm, run_here, write_for_slurm
+from etude.core.errors import EtudeError
+from etude.core.outcomes import Outcomes
+from etude.core.records import Success, Verdict
+from etude.core.wording import counted
+
+
+def evaluate(
+    model: Model,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(help="Keeps the attempts.", show_default="a folder in evals/")] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file of settings.", show_default=False)] = None,
+    checkpoint: Annotated[
+        list[str] | None, typer.Option(help="Of a run: steps, best, latest or all, with commas.", show_default="latest")
+    ] = None,
+    retry: Annotated[bool, typer.Option("--retry", help="Redo the attempts on which the verifier broke.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")] = False,
+    processes: Processes = 1,
+    nodes: Nodes = 1,
+    slurm: Slurm = None,
+) -> None:
+    """Measure accuracy on task.name=NAME, tasks=A,B or tasks=suite. The same command resumes."""
+    from etude.config.recipes import parse_overrides
+
+    changes = parse_overrides(overrides or []) | ({"checkpoint": ",".join(checkpoint)} if checkpoint else {})
+    if not slurm:
+        return run_here(functools.partial(_evaluate, model, config, changes, out, retry, as_json), processes, nodes)
+
+    from etude.evaluate.resolving import resolve
+
+    settings, _ = resolve(model, config, changes)
+    options = {"--out": out, "--config": config, "--checkpoint": ",".join(checkpoint or ())}
+    flags = [f"{name}={value}" for name, value in options.items() if value] + ["--retry"] * retry + ["--json"] * as_json
+    arguments = ["eval", model, *(overrides or []), *flags]
+    return write_for_slurm(slurm, arguments, processes, nodes, has_gpus=settings.model.device != "cpu")
+
+
+def _evaluate(
+    model: str, config: Path | None, changes: dict[str, Any], out: Path | None, retry: bool, as_json: bool
+) -> None:
+    from etude.evaluate.resolving import resolve
+    from etude.evaluate.running import run_evaluation
+    from etude.launch.processes import join_process_group
+
+    settings, subject = resolve(model, config, changes)
+    results = run_evaluation(settings, subject, out, retry=retry)
+    if join_process_group(settings.model.device).is_leader:
+        print(json.dumps(results.to_dict()) if as_json else results)
+
+
+if TYPE_CHECKING:
+    from etude.data.rows import PlacedRow
+
+
+def score(
+    file: Annotated[Path, typer.Argument(help='Lines of {"task", "row", "completion"}, or - for standard input.')],
+    jobs: Annotated[int | None, typer.Option(min=1, help="Verifiers at once.", show_default="one a core")] = None,
+) -> None:
+    """Judge completions: one line of {"correct", "score"} for each, in order."""
+    from etude.data.rows import json_rows, read_rows
+    from etude.data.text import decoded
+
+    with ExitStack() as stack:
+        if str(file) == "-":
+            cases = json_rows(stack.enter_context(decoded(sys.stdin.buffer, "standard input")), "standard input")
+        else:
+            cases = read_rows(file, default=".jsonl")
+        _print(_labelled(_judged(cases, jobs)))
+
+
+def _judged(cases: Iterable["PlacedRow"], jobs: int | None) -> Iterator[tuple[str, Verdict]]:
+    """Each verdict, with the task that gave it."""
+    from etude.evaluate.score import score as judge
+
+    tasks = deque[str]()
+
+    def noted() -> Iterator["PlacedRow"]:
+        for place, case in cases:
+            tasks.append(json.dumps(case.get("task"), default=str))
+            yield place, case
+
+    for verdict in judge(noted(), jobs):
+        yield tasks.popleft(), verdict
+
+
+def _labelled(verdicts: Iterable[tuple[str, Verdict]]) -> Iterator[tuple[Verdict, bool | None]]:
+    """Whether each is correct, or None if its task has no pass rate. Bare rewards wait for those that decide it."""
+    outcomes, waiting = Outcomes(), list[tuple[str, Verdict]]()
+
+    def release() -> Iterator[tuple[Verdict, bool | None]]:
+        yield from ((own, own.correct if outcomes.has_pass_rate(task) else None) for task, own in waiting)
+        waiting.clear()
+
+    try:
+        for task, verdict in verdicts:
+            outcomes.add(task, verdict)
+            waiting.append((task, verdict))
+            if len(waiting) == 1 and verdict.success is not Success.INFERRED:
+                yield from release()
+    except EtudeError:  # the lines before a bad case are still printed
+        yield from release()
+        raise
+    yield from release()
+
+
+def _print(verdicts: Iterable[tuple[Verdict, bool | None]]) -> None:
+    scores, errors = defaultdict[bool | None, list[float]](list), Counter[str]()
+    for verdict, correct in verdicts:
+        line: dict[str, Any] = {"correct": correct, "score": verdict.score}
+        line |= {key: dict(own) for key, own in (("rewards", verdict.rewards), ("metrics", verdict.metrics)) if own}
+        if verdict.error is None:
+            scores[correct].append(verdict.score)
+        else:
+            line["error"] = verdict.error
+            errors[verdict.error] += 1
+        print(json.dumps(line), flush=True)
+
+    right, wrong, unrated = len(scores[True]), len(scores[False]), scores[None]
+    if right or wrong or not unrated:
+        print(f"{right} of {right + wrong} correct.", file=sys.stderr)
+    if unrated:
+        mean = f"A mean reward of {fmean(unrated):.4g} on {counted(len(unrated), 'completion')}"
+        print(f"{mean}. Set task.correct_at to say which count as correct.", file=sys.stderr)
+    if errors:
+        [(commonest, count)] = errors.most_common(1)
+        broken = f"{errors.total()} more ({errors.total() / (errors.total() + right + wrong + len(unrated)):.1%})"
+        print(f"The verifier broke on {broken}; {count} with {commonest!r}.", file=sys.stderr)
+
+
+def report(
+    runs: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUN...", help="Runs, evaluations or sweeps, or a folder of them.", show_default=False),
+    ],
+    out: Annotated[Path | None, typer.Option(help="The page.", show_default="RUN/report.html")] = None,
+) -> None:
+    """Write one HTML page that shows whether a run is learning, its curves and its rollouts."""
+    from etude.report.page import write_report
+
+    print(write_report(runs, out))

@@ -1,0 +1,1 @@
+"""Recipes, and finding a component by its name."""

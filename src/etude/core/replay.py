@@ -1,0 +1,79 @@
+"""Choices that the sampler records, so that training can make the same ones: experts, and the tokens that were kept."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+# The experts that a mixture chose in sampling, for training to choose again.
+
+Experts = tuple[bytes, ...]
+"""For each of a run of tokens: its experts in one layer after another, as 16-bit integers."""
+
+
+@dataclass(frozen=True, slots=True)
+class Routes:
+    """An extra that ends with the last token but one, since the last is drawn and never fed.
+
+    A rollout's begins with its prompt. A generation's begins after whatever a kept cache had computed before.
+    """
+
+    experts: Experts = ()
+
+    def extended(self, later: "Routes", length: int) -> "Routes":
+        """Those of an episode that has grown to `length` tokens. A token that was computed again keeps its first."""
+        return Routes(self.experts + later.experts[len(self.experts) - (length - 1) :])
+
+
+# The tokens that `top_p`, `top_k` and `min_p` kept at each draw, for training to score over the same ones.
+#
+# This is the sampling mask of DeepSeek-V3.2 (arXiv:2512.02556). Applying the filters again in training would not do:
+# rounding or an update moves their edge, and a sampled token beyond it would have probability 0.
+
+Support = bytes
+"""A set of tokens, as the nonzero 32-bit words of a bitmap of the vocabulary, each with its place.
+
+That is at most 6 bytes for each token kept, and 28 kB for all of a vocabulary of 150,000. Empty means no truncation.
+"""
+Bitmaps = NDArray[np.uint8]
+"""[positions, `bitmap_bytes`]. Token t is bit t % 8 of byte t // 8."""
+
+_WORD = np.dtype([("place", "<u2"), ("bits", "<u4")])
+
+
+@dataclass(frozen=True, slots=True)
+class Supports:
+    """An extra of a generation or a rollout."""
+
+    each: tuple[Support, ...] = ()
+    """One for each sampled token."""
+
+
+def bitmap_bytes(vocabulary: int) -> int:
+    return 4 * -(-vocabulary // 32)
+
+
+def compress(bitmaps: Bitmaps) -> list[Support]:
+    words = bitmaps.view("<u4")
+    rows, places = words.nonzero()
+    entries = np.empty(len(rows), _WORD)
+    entries["place"], entries["bits"] = places, words[rows, places]
+    bounds = rows.searchsorted(range(len(words) + 1)).tolist()
+    return [entries[start:end].tobytes() for start, end in itertools.pairwise(bounds)]
+
+
+def expand(supports: Sequence[Support], vocabulary: int) -> Bitmaps:
+    entries = np.frombuffer(b"".join(supports), _WORD)
+    counts = np.array([len(support) // _WORD.itemsize for support in supports], int)
+    words = np.zeros((len(supports), bitmap_bytes(vocabulary) // 4), "<u4")
+    words[np.arange(len(supports)).repeat(counts), entries["place"]] = entries["bits"]
+    words[counts == 0] = 2**32 - 1
+    return words.view(np.uint8)
+
+
+def support_of(tokens: Sequence[int]) -> Support:
+    kept = np.zeros((1, 8 * bitmap_bytes(max(tokens) + 1)), bool)
+    kept[0, tokens] = True
+    return compress(np.packbits(kept, axis=1, bitorder="little"))[0]

@@ -1,0 +1,1 @@
+"""Users' files and the hub: paths, text, rows and their cells."""

@@ -1,0 +1,150 @@
+"""A repository in an image: the agent's copy of it, the patch that comes out, and the test run in a fresh copy."""
+
+import asyncio
+import hmac
+import os
+import secrets
+import shlex
+import weakref
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from etude.envs.swe import outcomes
+from etude.envs.swe.patches import Change, admitted, read_patch, write_patch
+from etude.sandbox.backends import Backend, Image
+from etude.sandbox.layout import WORKSPACE
+from etude.sandbox.programs import last_words
+from etude.sandbox.session import Session
+
+TESTS, SCRIPT = "r2e_tests", "run_tests.sh"
+_PLACES = ("", "/root", WORKSPACE)
+# Early R2E-Gym images also keep the row in these.
+_RECORDS = (
+    "syn_issue",
+    "expected_test_output",
+    "execution_result",
+    "parsed_commit",
+    "modified_files",
+    "modified_entities",
+)
+_ANSWERS = (f"{WORKSPACE}/.git", *(f"{place}/{name}.json" for place in _PLACES for name in _RECORDS))
+_HIDDEN_TESTS = tuple(f"{place}/{name}" for place in _PLACES for name in (TESTS, SCRIPT))
+
+_GIT_SETTINGS = """
+[[ -r /root/.gitconfig ]] && cp /root/.gitconfig ~
+printf '[safe]\\ndirectory = *\\n[user]\\nname = agent\\nemail = agent@sandbox\\n[gc]\\nauto = 0\\n' >>~/.gitconfig
+"""
+# The tree as found, byte for byte. The agent may commit, reset or switch branch without moving the base.
+_SNAPSHOT = """
+git init --quiet --template=
+mkdir -p .git/info
+printf '%s\\n' .venv __pycache__ .pytest_cache >.git/info/exclude
+echo '* -text -ident -filter !eol !diff !working-tree-encoding' >.git/info/attributes
+git -c core.compression=1 add --all
+git commit --quiet --allow-empty --no-verify --no-gpg-sign --message 'Initial commit'
+git update-ref refs/base HEAD
+"""
+# A killed git leaves its lock. What the image ignored stays ignored, or it would clash with the fresh sandbox's copy.
+_DIFF = """
+exec 2>/dev/null
+rm -f .git/index.lock; git read-tree --reset refs/base; git checkout --quiet -- ':(glob)**/.gitignore'
+git add --all --ignore-errors
+git diff --cached --no-renames --no-color --no-ext-diff --no-textconv -U3 --src-prefix=a/ --dst-prefix=b/ refs/base --
+"""
+_APPLY = "git apply --whitespace=nowarn -"
+_FIND_TESTS = f"""
+mkdir /tmp/hidden
+for name in {TESTS} {SCRIPT}; do
+    for place in {shlex.join(_PLACES)}; do
+        [[ -e $place/$name && ! -e /tmp/hidden/$name ]] && cp -RL "$place/$name" /tmp/hidden
+    done
+    [[ -e /tmp/hidden/$name ]] || {{ echo "The image has no $name."; exit 1; }}
+done
+"""
+_RUN_TESTS = f"""
+rm -rf {TESTS}; cp -R /tmp/hidden/{TESTS} . && mkdir /tmp/reporter && cat >/tmp/reporter/sitecustomize.py || exit
+PYTHONPATH=/tmp/reporter${{PYTHONPATH:+:$PYTHONPATH}} bash /tmp/hidden/{SCRIPT} </dev/null >/tmp/hidden/log 2>&1
+"""
+_REPORT = "/tmp/hidden/report"
+_REPORTER = Path(__file__).with_name("reporter.py").read_text()
+
+# The time limit is on the clock, so test runs queue here rather than slow each other into it.
+_slots: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    summary: str = ""
+    """The tests' outcomes, in the form of pytest's short summary. Empty after a fault."""
+    fault: str | None = None
+    dropped: Sequence[str] = ()
+    """The files whose changes were not applied."""
+
+    def passes(self, expected: Mapping[str, str]) -> bool:
+        return outcomes.matches(self.summary, expected)
+
+
+@dataclass(frozen=True, slots=True)
+class Repository:
+    backend: Backend
+    image: Image
+    true_fix: Sequence[Change]
+    test_seconds: float
+
+    @asynccontextmanager
+    async def workspace(self) -> AsyncIterator[Session]:
+        """With a history of one commit, and without the hidden tests."""
+        image = replace(self.image, hidden=(*_ANSWERS, *_HIDDEN_TESTS))
+        async with self.backend.open(image, _GIT_SETTINGS + _SNAPSHOT) as session:
+            yield session
+
+    async def test(self, patch: str) -> Trial:
+        """Runs the hidden tests in a new sandbox, on what is admitted of `patch`."""
+        try:
+            changes = read_patch(patch)
+        except ValueError as error:
+            return Trial(fault=f"the patch is refused: {error}")
+        slots = _slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(2 * len(os.sched_getaffinity(0))))
+        async with (
+            slots,
+            self.backend.open(replace(self.image, hidden=_ANSWERS), _GIT_SETTINGS + _FIND_TESTS) as session,
+        ):
+            present = set((await session.run("printf '%s\\0' * src/*")).output.split("\0"))
+            kept = admitted(changes, present, self.true_fix)
+            dropped = sorted({change.path for change in changes} - {change.path for change in kept})
+            if changes and not kept:
+                return Trial(dropped=dropped)
+            if kept and (applied := await session.run(_APPLY, write_patch(kept))).status != 0:
+                return Trial(fault=f"the patch does not apply: {last_words(applied.output)}", dropped=dropped)
+            return replace(await self._run_tests(session), dropped=dropped)
+
+    async def test_true_fix(self) -> Trial:
+        """By the way that an agent's fix would go, from its workspace on."""
+        async with self.workspace() as session:
+            if (applied := await session.run(_APPLY, write_patch(self.true_fix))).status != 0:
+                return Trial(fault=f"it does not apply: {last_words(applied.output)}")
+            patch = await diff(session)
+        return await self.test(patch)
+
+    async def _run_tests(self, session: Session) -> Trial:
+        key = secrets.token_bytes()
+        is_pytest = (await session.run(f"grep -qE 'py\\.?test' /tmp/hidden/{SCRIPT}")).status == 0
+        reporter = f"{_REPORTER}\ninstall({key!r}, {_REPORT!r}, {is_pytest})\n"
+        status = (await session.run(_RUN_TESTS, reporter, self.test_seconds)).status
+        if isinstance(status, str):
+            return Trial(fault=f"the tests took more than {self.test_seconds:g} s")
+        await session.kill_all()
+        signature, _, summary = (await session.run(f"[[ -f {_REPORT} ]] && cat {_REPORT}")).output.partition("\n")
+        is_signed = signature == hmac.new(key, summary.encode(errors="replace"), "sha256").hexdigest()
+        if is_signed and (status == 0) == all(each.status == "PASSED" for each in outcomes.read_summary(summary)):
+            return Trial(summary)
+        log = await session.run("[[ -f /tmp/hidden/log ]] && tail -c 500 /tmp/hidden/log")
+        return Trial(fault=f"the tests left no report that fits their exit code, {status}: {last_words(log.output)}")
+
+
+async def diff(session: Session) -> str:
+    """Made by git inside the sandbox, since a repository's settings and hooks can run anything."""
+    patch, status = await session.run(_DIFF)
+    return patch if status == 0 else ""

@@ -1,1 +1,0 @@
-"""Turns a problem into a judged rollout."""

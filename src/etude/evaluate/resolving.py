@@ -1,0 +1,180 @@
+"""Works out an evaluation from what the user gave and what a run stored: its settings and its checkpoints."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.config.recipes import override, read_recipe
+from etude.core.errors import EtudeError
+from etude.core.records import Problem
+from etude.core.settings import flatten, several
+from etude.data.paths import anchor_path, anchor_reference, anchor_source
+from etude.evaluate import suite
+from etude.evaluate.endpoint import address_table, met
+from etude.evaluate.settings import EvaluationSettings
+from etude.inference.endpoint import is_address
+from etude.inference.opening import model_table, run_of
+from etude.runs.lineage import is_checkpoint
+from etude.runs.run import TRAINING_ROWS, RunFolder, locate_model
+from etude.tasks.problems import domain_of, fingerprint
+from etude.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is evaluated."""
+
+    run: RunFolder | None
+    models: Mapping[int | None, str]
+    """Each checkpoint's step and folder. A model that is no run's has no step."""
+
+
+def resolve(
+    model: str | Path, config: str | Path | None, changes: Mapping[str, Any]
+) -> tuple[EvaluationSettings, Subject]:
+    """Lays the changes over the file's settings, and both over what a run says of its own model and task."""
+    table = _merged(read_recipe(config, EvaluationSettings) if config else {}, changes)
+    given = flatten(table)
+    if "model.name" in given or "model" in given:
+        raise EtudeError("The model is the first argument, so model.name would do nothing. Remove it.")
+    if "lengths" in given and "sampling.max_tokens" in given:
+        raise EtudeError("lengths and sampling.max_tokens both set the length. Keep one.")
+    if "block_sizes" in given and "blocks" in table:
+        raise EtudeError("block_sizes and blocks both set the blocks. Keep one.")
+
+    if "endpoint" in table and not (is_address(model) and isinstance(table["endpoint"], Mapping)):
+        raise EtudeError(
+            "endpoint is a table of settings for a model given as an address, such as http://host:8000/v1."
+        )
+
+    defaults = address_table(str(model)) if is_address(model) else model_table(model)
+    name = defaults["model"]["name"] if is_address(model) else str(anchor_source(model))
+    run = RunFolder(name) if RunFolder(name).exists else run_of(name)
+    defaults["model"]["name"] = str(run.path) if run else name
+    if given.get("samples", 1) != 1:
+        defaults["sampling"]["temperature"] = 1.0
+    if "block_sizes" in given:
+        del defaults["blocks"]
+    task, tasks = table.get("task", {}), table.get("tasks", {})
+    if "task" not in table and isinstance(table.get("data"), str | Path) and all(t is False for t in tasks.values()):
+        table["tasks"] = _tasks_in(anchor_path(table["data"])) | tasks
+    elif run and not tasks and isinstance(task, Mapping):
+        table["task"] = own_task(run, task)
+    elif not tasks and "task" not in table:
+        raise EtudeError(
+            f"{model} is not a run, so it has no task of its own. If you meant one, check the path. "
+            "Give either one task (task.name=gsm8k) or several (tasks=gsm8k,math or tasks=suite)."
+        )
+    # Task tables stay whole, since `override` would split a key with a dot in it.
+    whole = {key: table.pop(key) for key in ("task", "tasks") if key in table}
+    settings = EvaluationSettings.parse(override(defaults, table) | whole)
+    return met(settings) if settings.endpoint else settings, Subject(run, _models(name, run, settings.checkpoint))
+
+
+def _merged(table: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A new choice of tasks replaces the file's, and keeps the file's settings for those that remain."""
+    changes, before = dict(changes), _by_label(table.get("tasks", {}))
+    if "tasks" in changes:
+        chosen = _by_label(changes.pop("tasks"))
+        before = {label: before.get(label) or task if task == {} else task for label, task in chosen.items()}
+    return override({**table, "tasks": before}, changes, EvaluationSettings)
+
+
+def _by_label(tasks: Any) -> dict[str, Any]:
+    """Names with commas, or a list of names and tables, as a table from each task's label to its settings."""
+    if isinstance(tasks, Mapping):
+        return dict(tasks)
+    labelled: dict[str, Any] = {}
+    for task in several(tasks):
+        label = domain_of(str(task.get("name") if isinstance(task, Mapping) else getattr(task, "name", task)))
+        if label in labelled:
+            raise EtudeError(f"tasks names {label} twice. Label each, as in tasks.easy.name={label}.")
+        labelled[label] = {} if task == label else {"name": task} if isinstance(task, str) else task
+    return labelled
+
+
+def _tasks_in(data: Path) -> dict[str, Any]:
+    names = dict.fromkeys([*suite.SUITE, *Task.names()])
+    if not (found := {name: True for name in names if (data / name).is_dir()}):
+        raise EtudeError(f"data: {data} has no subfolder named after a task, such as {data / 'gsm8k'}.")
+    return found
+
+
+def _models(name: str, run: RunFolder | None, choices: tuple[str, ...]) -> dict[int | None, str]:
+    if run is None:
+        return {None: locate_model(name, choices[0] if choices else None)}
+    kept = {step: str(run.checkpoints.path(step)) for step in run.checkpoints.steps()}
+    if is_checkpoint(name):
+        if choices:
+            raise EtudeError(f"{name} is one checkpoint already. To choose among them, give the run, {run.path}.")
+        return {step: path for step, path in kept.items() if Path(path).samefile(name)}
+    steps: set[int] = set()
+    for choice in choices or ["latest"]:
+        steps.update(kept if choice == "all" else [0 if choice == "0" else run.checkpoints.choose(choice)])
+    model = run.config()["model"]
+    if 0 in steps - kept.keys() and not run.start.exists() and (model.get("scratch") or model.get("adapt_block_size")):
+        raise EtudeError(f"{run.path} made its own model, and has not kept it as it was at step 0.")
+    start = run.starting_model(model["name"])
+    return {step: kept.get(step, start) for step in sorted(steps)}
+
+
+# The task that a run stored. A run may be anyone's, so what could act on this machine must be given again.
+
+_TEXT = ("train", "test", "template", "system", "examples", "prompt_column", "answer_column", "solution_column")
+"""In any other setting, present or future, a colon is taken to name code or an address."""
+_POWERS = ("unconfined", "key_variable")
+
+
+def own_task(run: RunFolder, given: Mapping[str, Any]) -> Any:
+    """The run's task with the user's `task.*` settings laid over it, or else the other task that they name."""
+    stored = _as_table(run.config().get("task", {}))
+    changes = flatten(given, "task.") if given else {}
+    changes |= {key: anchor_reference(value) for key, value in changes.items() if key.endswith(".name")}
+    guarded = dict(_guarded(stored))
+    if "task.name" in changes and changes["task.name"] != guarded.get("task.name"):
+        return given
+    task = override({"task": stored}, changes)["task"]
+    unasked = [(key, value) for key, value in _guarded(task) if key in guarded and changes.get(key) is not value]
+    if unasked:
+        listed = "".join(f"  {key}={value}\n" for key, value in unasked)
+        raise EtudeError(
+            f"The task of {run.path} has settings that are never taken from a run, since they name code, an address or "
+            f"Python objects, or lift the sandbox:\n{listed}"
+            "Give each of them again if you trust it, or choose a task with task.name."
+        )
+    return task
+
+
+def training_rows(run: RunFolder, evaluated: Iterable[Task]) -> Sequence[Problem] | None:
+    """The very rows that the run trained on, if they can be had without running its code."""
+    stored = _as_table(run.config().get("task", {}))
+    candidates = [task for task in evaluated if task.name == stored.get("name")]
+    # Parsing a task imports the classes that it names. Its verifier, sandbox and judge act only when it judges.
+    if not any(key.endswith(".name") for key, _ in _guarded(stored)):
+        with suppress(EtudeError):
+            candidates.insert(0, Task.parse(stored))
+    for task in candidates:
+        with suppress(EtudeError):
+            problems = task.problems("train")
+            run.check_data({TRAINING_ROWS: fingerprint(problems)})
+            return problems
+    return None
+
+
+def _guarded(task: Mapping[str, Any], prefix: str = "task.") -> Iterator[tuple[str, Any]]:
+    for key, value in task.items():
+        if key == "tasks" and isinstance(value, Mapping | list):  # a mix, in which a part's label may be its name
+            for label, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from _guarded({"name": label, **_as_table(part)}, f"{prefix}tasks.{label}.")
+            continue
+        for setting, leaf in flatten({key: value}, prefix).items():
+            is_reference = key not in _TEXT and ":" in str(leaf)
+            is_power = setting.endswith(_POWERS) and leaf is not False
+            if is_reference or is_power or str(leaf).startswith("<Python object"):
+                yield setting, leaf
+
+
+def _as_table(task: Any) -> Mapping[str, Any]:
+    return task if isinstance(task, Mapping) else {"name": task}

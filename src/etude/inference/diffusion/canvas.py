@@ -1,0 +1,262 @@
+"""One row being unmasked: which positions its next pass predicts, and which predictions it keeps."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence, Set
+from statistics import fmean
+
+import numpy as np
+
+from etude.core.blocks import BlockPlan, Denoising, Withdrawn, continued
+from etude.core.decoding import Decoding
+from etude.core.needs import Predictions
+from etude.core.protocols import Generation, Request
+from etude.core.records import Finish, Tokens
+from etude.core.views import MASK
+from etude.inference.diffusion.proposals import Proposal
+from etude.models.diffusion.attention import ONE_BLOCK, Grid
+from etude.models.diffusion.network import DiffusionNetwork
+
+
+class Canvas:
+    """Positions count from the prompt's end."""
+
+    block: range
+    wanted: list[int]
+    """The positions that the next pass predicts."""
+    _open: list[int]
+    """The block's positions that may still change: its masks or, with editing, all of it."""
+    is_block_fresh: bool
+    """Whether the next pass is the first since the block was opened or cut short."""
+    grid: Grid
+    """The attention blocks, as far as they are known."""
+    _edit_passes_left: int
+
+    def __init__(self, request: Request, network: DiffusionNetwork, context: int, stops: Set[int]) -> None:
+        self.request = request
+        self.decoding = decoding = request.decoding
+        self._needs = needs = request.needs
+        self.cache = None if needs.predictions else decoding.cache  # its stale keys would skew the proposals
+        self.random = np.random.default_rng(request.seed)
+        self._stops = stops
+        self._edits = decoding.sampler == "llada2.1" and not needs.left_to_right
+        self._threshold = None if needs.left_to_right else decoding.reveal_threshold
+
+        default_size = decoding.max_tokens if decoding.sampler == "dream" else network.block_size
+        self.plan = plan = request.plan or BlockPlan(default_size)
+        self.measures_entropy = plan.closer is not None
+        self._size = plan.size
+        self._body_start = int(bool(plan.labels))
+        self._limit = self._body_start + decoding.max_tokens
+        offset = len(request.prompt)
+        self._grid_of = functools.partial(network.grid, offset)
+        self.grid = self._grid_of(plan.size)
+        # These vendors decode attention blocks, whole, wherever in one the prompt ends.
+        on_grid = network.block_causal and decoding.sampler in ("sdar", "llada2", "llada2.1") and not plan.is_uneven
+        self._origin = self.grid.origin - offset if on_grid else self._body_start
+        length = Grid(self._origin, plan.size).end(self._limit - 1) if on_grid else self._limit
+        self.tokens = [MASK] * min(length, context - offset)
+
+        self._logprobs = [0.0] * len(self.tokens)
+        self._revealed_at: list[int | None] = [None] * len(self.tokens)
+        self._withdrawn: list[Withdrawn] = []
+        self._written_at = [0] * len(self.tokens)
+        self._predictions: list[tuple[Tokens, Tokens, tuple[float, ...]]] = []
+        self._block_ends: list[int] = []
+        self._open_blocks: list[range] = []
+        self._entropies: list[float] = []
+        self._passes = 0
+        self.is_finished = False
+        self._open_block(0)
+        self._aim()
+
+    @property
+    def settled(self) -> int:
+        """How many of the first tokens will never change."""
+        return self._open[0] if self._open else self.block.stop
+
+    @property
+    def awaits_label(self) -> bool:
+        return self._passes < self._body_start
+
+    @property
+    def _steps(self) -> int | None:
+        """For each block. A closing token can make many blocks, each with a whole window's steps, as in b1."""
+        budget, windows = self.decoding.step_budget, self.decoding.max_tokens / self._size
+        return budget and max(1, budget // (math.ceil(windows) if self.plan.closer is None else max(1, int(windows))))
+
+    def commit(self, proposals: Sequence[Proposal]) -> None:
+        """Takes a pass's proposals, one for each of the `wanted` positions, and moves on."""
+        offered = dict(zip(self.wanted, proposals, strict=True))
+        if self._needs.predictions:
+            self._record(offered)
+        offered = {place: offer for place, offer in offered.items() if place in self.block}
+        masked = {place: offer for place, offer in offered.items() if self.tokens[place] == MASK}
+        revealed = self._choose(masked) if masked else []
+        edited = [
+            place
+            for place, offer in (offered.items() if self._edits else ())
+            if self.tokens[place] not in (MASK, offer.token) and offer.confidence > self.decoding.edit_threshold
+        ]
+        for place in revealed:
+            self._revealed_at[place] = self._passes
+        for place in edited:
+            self._withdraw(place)
+        for place in revealed + edited:
+            self._written_at[place] = self._passes
+            self.tokens[place], self._logprobs[place] = offered[place].token, offered[place].logprob
+        if self.awaits_label:
+            self._size = dict(self.plan.labels)[self.tokens[0]]
+        self._open_blocks.append(self.block)
+        self.is_block_fresh = False
+        if self.measures_entropy:
+            self._close_block()
+            self._entropies[len(self._block_ends) - 1 :] = [fmean(offered[place].entropy for place in self.block)]
+        self._passes += 1
+        if self.request.watch:
+            self.request.watch(tuple(self.tokens))
+
+        if not self._edits or self.block.start < self._body_start:
+            self._open = [place for place in self._open if self.tokens[place] == MASK]
+        elif len(revealed) == len(masked):
+            self._edit_passes_left -= 1
+            if self._edit_passes_left < 0 or not (masked or edited):
+                self._open = []
+        has_stopped = not self._stops.isdisjoint(self.tokens[self.block.start : self.settled])
+        may_leave = not self._needs.whole_canvas and not (self.measures_entropy and self._open)
+        self.is_finished = self.settled == len(self.tokens) or (has_stopped and may_leave)
+        if not self._open and not self.is_finished:
+            self._open_block(self.block.stop)
+        self._aim()
+
+    def generation(self, version: int) -> Generation:
+        tokens = self.tokens[: self._limit]
+        finish = Finish.MAX_TOKENS if len(tokens) == self._limit else Finish.CONTEXT_FULL
+        if (stop := next((place for place, token in enumerate(tokens) if token in self._stops), None)) is not None:
+            tokens, finish = tokens[: stop + 1], Finish.STOP
+        in_use = {
+            f"{self.cache}_cache": self.cache,
+            "threshold": self._threshold,
+            "editing": self._edits,
+        }
+        blocks = len(continued(tuple(self._block_ends), self._size, len(self.tokens))) - self._body_start
+        budget = self._steps and self._steps * blocks + self._body_start
+        trace = Denoising(
+            canvas=tuple(self.tokens),
+            revealed_at=tuple(self._revealed_at),
+            block_ends=tuple(self._block_ends),
+            block_size=self._size,
+            steps=len(self.tokens) if self._needs.left_to_right else budget,
+            approximations=tuple(name for name, setting in in_use.items() if setting),
+            withdrawn=tuple(self._withdrawn),
+            open_blocks=tuple(self._open_blocks),
+            entropies=tuple(self._entropies),
+            is_uneven=self.plan.is_uneven,
+            body_start=self._body_start,
+            causal_ends=self._causal_ends(),
+        )
+        extras: dict[type, object] = {Denoising: trace}
+        if self._needs.predictions:
+            extras[Predictions] = Predictions(*zip(*self._predictions, strict=True))
+        logprobs, versions = self._logprobs[: len(tokens)], [version] * len(tokens)
+        return Generation(tuple(tokens), logprobs, versions, finish, self._passes, extras)
+
+    def _causal_ends(self) -> tuple[int, ...]:
+        if self.grid is ONE_BLOCK:
+            return ()
+        offset, length = len(self.request.prompt), len(self.tokens)
+        ends = np.subtract(self.grid.end(offset + np.arange(length)), offset)
+        return tuple(np.unique(ends.clip(max=length)).tolist())
+
+    def _aim(self) -> None:
+        own = list(self.block) if self.measures_entropy else self._open
+        if self._needs.predictions:
+            self.wanted = [*own, *range(self.block.stop, len(self.tokens))]
+        else:
+            self.wanted = own[:1] if self._needs.left_to_right and not self.measures_entropy else own
+        if self.plan.is_uneven:
+            self.grid = self._grid_of(None, continued(tuple(self._block_ends), self._size, len(self.tokens)))
+
+    def _record(self, offered: dict[int, Proposal]) -> None:
+        filled, logprobs = list(self.tokens), [0.0] * len(self.tokens)
+        for place, offer in offered.items():
+            if filled[place] == MASK:
+                filled[place], logprobs[place] = offer.token, offer.logprob
+        self._predictions.append((tuple(self.tokens), tuple(filled), tuple(logprobs)))
+
+    def _withdraw(self, place: int) -> None:
+        self._withdrawn.append(Withdrawn(place, self.tokens[place], self._written_at[place], self._passes))
+
+    def _open_block(self, start: int) -> None:
+        blocks = Grid(self._origin if self.plan.closer is None else start, self._size)
+        self.block = range(start, min(blocks.end(start), len(self.tokens)))
+        self._opened_at = self._passes
+        self._open = list(self.block)
+        self.is_block_fresh = True
+        self._block_ends.append(self.block.stop)
+        self._quotas = quotas(self.decoding, len(self.block), self._size, self._steps, self.random)
+        self._edit_passes_left = self.decoding.edit_passes
+
+    def _close_block(self) -> None:
+        """Ends the block after a closing token, masks what lies beyond, and spreads its masks over the steps left."""
+        whole, self.block = self.block, self.plan.closed(self.tokens, self.block)
+        if self.block == whole:
+            return
+        for place in range(self.block.stop, whole.stop):
+            if self.tokens[place] != MASK:
+                self._withdraw(place)
+                self.tokens[place], self._logprobs[place], self._revealed_at[place] = MASK, 0.0, None
+        self._open = [place for place in self._open if place in self.block]
+        self._block_ends[-1] = self.block.stop
+        self.is_block_fresh = True
+        masks = sum(self.tokens[place] == MASK for place in self.block)
+        steps = self._steps and max(1, self._steps - (self._passes + 1 - self._opened_at))
+        self._quotas = quotas(self.decoding, masks, masks, steps, self.random)
+
+    def _choose(self, masked: dict[int, Proposal]) -> list[int]:
+        """The positions to reveal."""
+        decoding = self.decoding
+        if self._needs.left_to_right or self.awaits_label:
+            return [min(masked)]
+        if decoding.remasking == "sequential":
+            ranks = -np.arange(len(masked), dtype=float)
+        elif decoding.remasking == "random":
+            ranks = self.random.random(len(masked))
+        else:
+            ranks = np.array([offer.confidence for offer in masked.values()])
+        if decoding.order_temperature:  # the largest under Gumbel noise are a draw without replacement
+            ranks = ranks / decoding.order_temperature + self.random.gumbel(size=len(masked))
+        if decoding.suppress_stop == "postpone":
+            ranks[[offer.token in self._stops for offer in masked.values()]] = -np.inf
+        count = next(self._quotas)
+        if threshold := self._threshold:
+            count = max(count, int((ranks > threshold).sum()))
+        places = list(masked)
+        return [places[index] for index in (-ranks).argsort(kind="stable")[:count].tolist()]
+
+
+# How many masks each step of a block reveals, unless a threshold reveals more.
+
+DREAM_LAST_TIME = 1e-3
+
+
+def quotas(decoding: Decoding, masks: int, size: int, steps: int | None, random: np.random.Generator) -> Iterator[int]:
+    """For a block of `size` with this many `masks`. A step that would reveal nothing is left out."""
+    if steps is None:
+        return itertools.repeat(decoding.least_reveals)
+    if decoding.sampler == "dream":
+        return filter(None, _along_time(masks, steps, random if decoding.remasking == "random" else None))
+    # SDAR and LLaDA2 keep a whole block's pace in one that the prompt partly fills.
+    each, extra = divmod(masks if decoding.sampler == "reference" else size, steps)
+    return (each + (step < extra) for step in range(steps))
+
+
+def _along_time(masks: int, steps: int, random: np.random.Generator | None) -> Iterator[int]:
+    """Dream's: the masks shrink in proportion to a time that falls evenly. With `random`, only on average."""
+    times = np.linspace(1, DREAM_LAST_TIME, steps + 1)
+    for share in 1 - times[1:-1] / times[:-2]:
+        count = int(random.binomial(masks, share) if random else masks * share)
+        masks -= count
+        yield count
+    yield masks

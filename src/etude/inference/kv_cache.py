@@ -1,0 +1,290 @@
+"""The key-value cache, in which the rows that continue one prompt share its keys and values."""
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from etude.core.records import Tokens
+from etude.core.replay import Experts
+from etude.inference.draw import send
+from etude.models.causal.attention import Kernel
+from etude.models.causal.network import CausalNetwork
+from etude.models.causal.pack import Pack
+
+# Growing storage for keys and values, from which rows leave without the rest being copied.
+
+LENGTH_STEP = 32
+"""Lengths grow in steps, which keeps copies rare and the shapes that kernels are compiled for few."""
+
+
+def rounded(length: int) -> int:
+    return -(-length // LENGTH_STEP) * LENGTH_STEP
+
+
+def fill_gaps(stays: Sequence[bool]) -> list[int]:
+    """The rows that stay, ordered so that as few as possible move: the last ones fill the gaps."""
+    count = sum(stays)
+    spare = (row for row in range(count, len(stays)) if stays[row])
+    return [row if stays[row] else next(spare) for row in range(count)]
+
+
+class KVBuffer:
+    """Tensors of [rows, heads, length, dim]. Places not yet written hold finite leftovers, for the reader to mask."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[Hashable, Tensor] = {}
+
+    def get(self, name: Hashable, like: Tensor, rows: int, length: int) -> Tensor:
+        """A view of this size, with the heads and dim of `like`."""
+        held = self._tensors.get(name)
+        held_rows, held_length = (0, 0) if held is None else (held.shape[0], held.shape[2])
+        if held is None or rows > held_rows or length > held_length:
+            # Rows that return one at a time would otherwise each copy all the others.
+            room = max(rows, held_rows * 5 // 4) if rows > held_rows else held_rows
+            grown = like.new_zeros(room, like.shape[1], max(length, held_length), like.shape[3])
+            if held is not None:
+                grown[:held_rows, :, :held_length] = held
+            held = self._tensors[name] = grown
+        return held[:rows, :, :length]
+
+    def copy(self, row: int, length: int) -> list[Tensor]:
+        """The start of a row in each tensor, as [heads, length, dim]."""
+        return [tensor[row, :, :length].clone() for tensor in self._tensors.values()]
+
+    def put(self, row: int, parts: Sequence[Tensor]) -> None:
+        """The inverse of `copy`, for tensors whose names count from 0."""
+        for name, part in enumerate(parts):
+            length = part.shape[1]
+            self.get(name, part[None], row + 1, rounded(length))[row, :, :length] = part
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Keeps these rows, in this order."""
+        moves = [(new, old) for new, old in enumerate(rows) if new != old]
+        indices: dict[int, Tensor] = {}  # by the number of rows, so that the index goes to the device once
+        for tensor in self._tensors.values() if moves else ():
+            if len(tensor) not in indices:
+                # A row that has not been written yet may lie beyond the end, and has nothing to move.
+                written = [move for move in moves if move[1] < len(tensor)]
+                indices[len(tensor)] = torch.tensor(written, dtype=torch.long, device=tensor.device).view(-1, 2).T
+            new_rows, old_rows = indices[len(tensor)]
+            tensor[new_rows] = tensor[old_rows]
+
+
+# A key-value cache that computes, stores and reads each prompt once for all the rows that continue it.
+
+PREFILL_TOKENS = 8192
+
+
+class KVCache:
+    admits = True
+
+    def __init__(self, network: CausalNetwork) -> None:
+        self.network = network
+        self.device = network.module.device
+        self.prompt_shelf = KVBuffer()
+        self.prompts: list[_Prompt] = []
+        """One per row of `prompt_shelf`."""
+        self.own_shelf = KVBuffer()
+        self.rows: list[tuple[_Prompt, int]] = []
+        """One per row of `own_shelf`: its prompt, and how many tokens of its own it holds."""
+        self._newest: _Prompt | None = None
+
+    def add(self, prompts: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
+        known = {prompt.tokens: prompt for prompt in self.prompts}
+        new = [tokens for tokens in dict.fromkeys(prompts) if tokens not in known]
+        for batch in _within_budget(map(len, new)):
+            known |= {prompt.tokens: prompt for prompt in self._prefill(new[batch])}
+        self.rows += [(known[tokens], 0) for tokens in prompts]
+        self._newest = known[prompts[-1]]
+        return torch.stack([known[tokens].state for tokens in prompts]), [known[tokens].experts for tokens in prompts]
+
+    def mark(self) -> None:
+        """Keys and values can be cut anywhere."""
+
+    def park(self, row: int, length: int) -> tuple["_Parked", int]:
+        prompt, _ = self.rows[row]
+        own = length - len(prompt.tokens)
+        if not prompt.parked:
+            prompt.parked = self.prompt_shelf.copy(self.prompts.index(prompt), len(prompt.tokens))
+        held = self.own_shelf.copy(row, own) if own else [part[:, :0] for part in prompt.parked]
+        return _Parked(prompt, held), length
+
+    def resume(self, parked: Sequence["_Parked"], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
+        known, states, experts = {prompt.tokens: prompt for prompt in self.prompts}, [], []
+        for batch in _within_budget(map(len, additions)):
+            layout = _Resumption(parked[batch], additions[batch], self.device)
+            output = self.network.run_body(layout.tokens, position_ids=layout.positions, layout=layout)
+            states.append(output.states[0, [places.stop - 1 for places in layout.places]])
+            experts += [output.experts_at(0, places) for places in layout.places]
+            for row, own in zip(parked[batch], layout.own, strict=True):
+                if row.prompt.tokens not in known:
+                    self.prompt_shelf.put(len(self.prompts), row.prompt.parked)
+                    self.prompts.append(known.setdefault(row.prompt.tokens, row.prompt))
+                self.own_shelf.put(len(self.rows), own)
+                self.rows.append((known[row.prompt.tokens], own[0].shape[1]))
+        return torch.cat(states), experts
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self.own_shelf.keep(rows)
+        self.rows = [self.rows[row] for row in rows]
+        # The newest prompt stays, because the rest of its group may still be waiting.
+        needed = {self._newest, *(prompt for prompt, _ in self.rows)}
+        staying = fill_gaps([prompt in needed for prompt in self.prompts])
+        self.prompt_shelf.keep(staying)
+        self.prompts = [self.prompts[place] for place in staying]
+
+    def advance(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+        step = _Step(self)
+        output = self.network.run_body(tokens[:, None], position_ids=step.positions[:, None], layout=step)
+        self.rows = [(prompt, length + 1) for prompt, length in self.rows]
+        return output.states.squeeze(1), output.experts
+
+    def _prefill(self, prompts: Sequence[Tokens]) -> list["_Prompt"]:
+        pack = _Prefill(prompts, self)
+        output = self.network.run_body(pack.tokens, position_ids=pack.positions, layout=pack)
+        last_states = output.states[0, [places[-1] for places in pack.places()]]
+        added = list(map(_Prompt, prompts, last_states, (output.experts_at(0, places) for places in pack.places())))
+        self.prompts += added
+        return added
+
+
+class _Prompt:
+    def __init__(self, tokens: Tokens, state: Tensor, experts: Experts) -> None:
+        self.tokens = tokens
+        self.experts = experts
+        self.state = state
+        """Predicts the first token of every completion."""
+        self.parked: list[Tensor] = []
+        """Its keys and values, copied off the shelf once for all the episodes that will return to it."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Parked:
+    prompt: _Prompt
+    own: list[Tensor]
+    """The keys and values of what follows the prompt, layer by layer: [heads, length, dim]."""
+
+
+class _Resumption:
+    """The `Layout` of what parked rows have yet to see, laid end to end."""
+
+    def __init__(self, rows: Sequence[_Parked], additions: Sequence[Tokens], device: torch.device) -> None:
+        self._rows, self._sizes = rows, list(map(len, additions))
+        starts = [len(row.prompt.tokens) + row.own[0].shape[1] for row in rows]
+        positions = [start + place for start, size in zip(starts, self._sizes, strict=True) for place in range(size)]
+        self.tokens = torch.tensor([list(itertools.chain(*additions))], device=device)
+        self.positions = torch.tensor([positions], device=device)
+        self.places = [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(self._sizes)])]
+        self.own: list[list[Tensor]] = [[] for _ in rows]
+        """Each row's `own` with its addition, filled in as the layers pass."""
+
+    def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        outputs = []
+        split = (part[0].split(self._sizes, dim=1) for part in (query, key, value))
+        for row, own, queries, *added in zip(self._rows, self.own, *split, strict=True):
+            seen = []
+            for name, part in enumerate(added, len(own)):
+                seen.append(torch.cat([row.prompt.parked[name], row.own[name], part], dim=1)[None])
+                own.append(torch.cat([row.own[name], part], dim=1))
+            outputs.append(kernel.causal(queries[None], *seen))
+        return torch.cat(outputs, dim=2).transpose(1, 2)
+
+
+class _Prefill(Pack):
+    """Puts the keys and values of new prompts on the shelf as they pass."""
+
+    def __init__(self, prompts: Sequence[Tokens], cache: KVCache) -> None:
+        super().__init__([(prompt, ()) for prompt in prompts], cache.device)
+        self._shelf, self._first_row = cache.prompt_shelf, len(cache.prompts)
+        self._names = itertools.count()
+        length = rounded(max(map(len, prompts)))
+        self._index = torch.tensor([row + [0] * (length - len(row)) for row in self.places()], device=cache.device)
+
+    def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        count, length = self._index.shape
+        for part in (key, value):
+            stored = self._shelf.get(next(self._names), part, self._first_row + count, length)
+            stored[self._first_row :] = part[0][:, self._index].transpose(0, 1)
+        return super().attend(kernel, query, key, value)
+
+
+class _Step:
+    """The `Layout` of one new token a row.
+
+    The rows of a prompt take seats side by side and read its keys in one product. Each row then takes its scores
+    back, for one softmax with those for its own keys: most seats are empty when a new group meets stragglers.
+    """
+
+    def __init__(self, cache: KVCache) -> None:
+        self._cache = cache
+        self._names = itertools.count()
+        places = {prompt: place for place, prompt in enumerate(cache.prompts)}
+        taken: Counter[_Prompt] = Counter()
+        table = []
+        for row, (prompt, length) in enumerate(cache.rows):
+            table.append((row, places[prompt], taken[prompt], length, len(prompt.tokens) + length))
+            taken[prompt] += 1
+        self._row, self._place, self._seat, self._length, self.positions = send(table, cache.device).T
+        self._occupants = self._row.new_zeros(len(cache.prompts), max(taken.values()))  # an empty seat repeats row 0
+        self._occupants[self._place, self._seat] = self._row
+        self._prompt_lengths = send([len(prompt.tokens) for prompt in cache.prompts], cache.device)
+        self._prompt_width = rounded(max(len(prompt.tokens) for prompt in cache.prompts))
+        self._own_width = rounded(max(length for _, length in cache.rows) + 1)
+        self._plans: dict[tuple[Kernel, int], tuple[Tensor, Tensor, Tensor]] = {}
+
+    def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        (rows, heads, _, dim), key_heads, prompts = query.shape, key.shape[1], len(self._cache.prompts)
+        (shared_keys, own_keys), (shared_values, own_values) = self._store(key), self._store(value)
+        if (kernel, key_heads) not in self._plans:
+            self._plans[kernel, key_heads] = self._plan(kernel, key_heads, query.dtype)
+        to_seats, to_rows, bias = self._plans[kernel, key_heads]
+
+        def seated(by_row: Tensor) -> Tensor:
+            """[rows, key heads, heads of each, n] -> [prompts, key heads, seats * heads of each, n]"""
+            return by_row.flatten(0, 1).index_select(0, to_seats).view(prompts, key_heads, -1, by_row.shape[-1])
+
+        def unseated(by_seat: Tensor) -> Tensor:
+            size = by_seat.shape[-1]
+            return by_seat.view(len(to_seats), -1, size).index_select(0, to_rows).view(rows, key_heads, -1, size)
+
+        query = query.reshape(rows, key_heads, -1, dim)
+        scores = torch.cat([unseated(kernel.scores(seated(query), shared_keys)), kernel.scores(query, own_keys)], -1)
+        on_shared, on_own = scores.add_(bias).softmax(-1).split([self._prompt_width, self._own_width], dim=-1)
+        mixed: Tensor = unseated(seated(on_shared) @ shared_values) + on_own @ own_values
+        return mixed.view(rows, 1, heads, -1)
+
+    def _store(self, part: Tensor) -> tuple[Tensor, Tensor]:
+        """Shelves the new keys or values, and returns the prompts' and the rows' own."""
+        cache, name = self._cache, next(self._names)
+        own = cache.own_shelf.get(name, part, len(cache.rows), self._own_width)
+        own[self._row, :, self._length] = part.squeeze(2)
+        return cache.prompt_shelf.get(name, part, len(cache.prompts), self._prompt_width), own
+
+    def _plan(self, kernel: Kernel, key_heads: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        """What the layers share: the indices of `seated` and `unseated`, and a bias of [rows, 1, 1, keys]."""
+        head, shared, own = (
+            torch.arange(size, device=self._cache.device) for size in (key_heads, self._prompt_width, self._own_width)
+        )
+        to_seats = self._occupants[:, None] * key_heads + head[:, None]
+        to_rows = (self._place[:, None] * key_heads + head) * self._occupants.shape[1] + self._seat[:, None]
+        is_present = shared < self._prompt_lengths[self._place, None]
+        biases = (
+            kernel.bias(self.positions[:, None] - shared, dtype, is_present),
+            kernel.bias(self._length[:, None] - own, dtype),
+        )
+        return to_seats.flatten(), to_rows.flatten(), torch.cat(biases, dim=-1)[:, None, None]
+
+
+def _within_budget(lengths: Iterable[int]) -> Iterator[slice]:
+    first = end = total = 0
+    for length in lengths:
+        if total and total + length > PREFILL_TOKENS:
+            yield slice(first, end)
+            first, total = end, 0
+        end, total = end + 1, total + length
+    if total:
+        yield slice(first, end)

@@ -1,0 +1,251 @@
+"""The servers of a run, as the trainer sees them."""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import httpx2
+
+from etude.core.distributed import ProcessGroup
+from etude.core.errors import DivergedError, EtudeError
+from etude.core.protocols import Request
+from etude.inference.remote.settings import TOKEN_VARIABLE, Servers, authorisation
+from etude.inference.remote.wire import Json
+
+# One server, as a trainer sees it: requests with bounded retries, until it is dropped.
+
+Result = TypeVar("Result")
+
+OLDEST_VLLM = (0, 33)
+"""The oldest release whose source etude was checked against."""
+_FIRST_PAUSE = 0.25
+_IDLE_SECONDS = 2.0  # under the 5 after which uvicorn closes a connection
+_REMEDIES = {
+    401: f"Set {TOKEN_VARIABLE} to the server's token.",
+    404: "vLLM needs VLLM_SERVER_DEV_MODE=1 and, for an adapter, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora.",
+}
+
+
+class DroppedError(Exception):
+    """The server is out of the pool, and its work must go to another."""
+
+
+class Server:
+    def __init__(self, address: str, settings: Servers, warn: Callable[[str], None]) -> None:
+        self.address = address
+        self.is_etude = False
+        self.load = 0
+        """The completions that it owes this process."""
+        self.ended: list[int] = []
+        """Episodes that it has yet to be told are over."""
+        self.fault: str | None = None
+        """Why it was dropped."""
+        self._settings = settings
+        self._warn = warn
+        self._open: set[asyncio.Task[httpx2.Response]] = set()
+        self._places = asyncio.Semaphore(settings.concurrency)
+        self._client = httpx2.AsyncClient(
+            base_url=address,
+            headers=authorisation(),
+            timeout=httpx2.Timeout(None, connect=settings.timeout),
+            limits=httpx2.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS),
+            trust_env=False,  # a proxy meant for the internet must not see the token or the prompts
+        )
+
+    async def meet(self) -> None:
+        """Waits for it to start, and learns what it is."""
+        deadline = time.monotonic() + self._settings.timeout
+        if not await self._is_healthy():
+            self._warn(f"Waiting up to {self._settings.timeout:g} seconds for the server {self.address}.")
+            while not await self._is_healthy():
+                if time.monotonic() > deadline:
+                    raise self.drop("it did not start within servers.timeout")
+                await asyncio.sleep(_FIRST_PAUSE)
+        version, self.is_etude = await self.get("/version", lambda about: (str(about["version"]), "etude" in about))
+        if not self.is_etude and tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_VLLM:
+            oldest = ".".join(map(str, OLDEST_VLLM))
+            raise EtudeError(f"The server {self.address} is vLLM {version}. Upgrade it to {oldest} or later.")
+
+    async def get(self, path: str, read: Callable[[Any], Result]) -> Result:
+        return await self._call("GET", path, None, lambda response: read(response.json()), self._settings.retries)
+
+    async def post(self, path: str, body: Json | None = None, *, repeatable: bool = True) -> None:
+        await self._call("POST", path, body, lambda _: None, self._settings.retries if repeatable else 0)
+
+    async def complete(self, body: Json, read: Callable[[Json], Result]) -> Result:
+        def read_choice(response: httpx2.Response) -> Result:
+            return read(response.json()["choices"][0])
+
+        self.load += 1
+        try:
+            async with self._places:
+                return await self._call("POST", "/v1/completions", body, read_choice, self._settings.retries)
+        finally:
+            self.load -= 1
+
+    def drop(self, fault: str) -> DroppedError:
+        if self.fault is None:
+            self.fault = fault
+            self._warn(f"The server {self.address} is dropped: {fault}.")
+            for task in self._open:
+                task.cancel()
+        return DroppedError()
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def _call(
+        self, method: str, path: str, body: Json | None, read: Callable[[httpx2.Response], Result], retries: int
+    ) -> Result:
+        for attempt in range(retries + 1):
+            if attempt:
+                await asyncio.sleep(_FIRST_PAUSE * 2 ** (attempt - 1))
+            try:
+                response = await self._send(method, path, body)
+                if response.is_success:
+                    return read(response)
+                fault = self._passing_fault(path, response)
+            except httpx2.RequestError as error:
+                fault = f"{path} got no answer ({str(error) or type(error).__name__})"
+            except (ValueError, TypeError, LookupError) as error:
+                fault = f"its answer to {path} is unusable ({error})"
+        raise self.drop(fault)
+
+    async def _send(self, method: str, path: str, body: Json | None) -> httpx2.Response:
+        """Waits for as long as the server stays healthy."""
+        if self.fault:
+            raise DroppedError
+        task = asyncio.create_task(self._client.request(method, path, json=body))
+        self._open.add(task)
+        try:
+            while not (await asyncio.wait([task], timeout=self._settings.timeout))[0]:
+                if not await self._is_healthy() and not task.done():
+                    raise httpx2.ReadTimeout("nor did a health check")
+        finally:
+            self._open.discard(task)
+            task.cancel()
+        if task.cancelled():
+            raise DroppedError
+        return task.result()
+
+    async def _is_healthy(self) -> bool:
+        with contextlib.suppress(httpx2.RequestError):
+            return not (await self._client.get("/health", timeout=self._settings.timeout)).is_server_error
+        return False
+
+    def _passing_fault(self, path: str, response: httpx2.Response) -> str:
+        """Describes a failure that may be this server's alone. One that any server would repeat is raised."""
+        status, (kind, message) = response.status_code, _error(response)
+        if kind == DivergedError.__name__:
+            raise DivergedError(message)
+        has_lost_adapter = status == 404 and path == "/v1/completions"
+        if response.is_server_error or status in (408, 429) or has_lost_adapter:
+            return f"{path} answered {status} ({message})"
+        remedy = _REMEDIES.get(status, "") if status == 401 or not self.is_etude else ""
+        if "sample logprobs" in message:
+            remedy = "Start vLLM with --max-logprobs at twice sampling.top_k, or more."
+        raise EtudeError(f"The server {self.address} refuses {path} with {status}: {message} {remedy}".strip())
+
+
+def _error(response: httpx2.Response) -> tuple[str | None, str]:
+    """Its type and its message. vLLM's control routes, and proxies, answer in other shapes than OpenAI's."""
+    try:
+        error = response.json()["error"]
+        return error["type"], str(error["message"])[:1000]
+    except (ValueError, TypeError, LookupError):
+        return None, response.text[:300]
+
+
+# The servers of a run, and which of them gets a request.
+
+SHARING_WORTH = 16
+"""A server at work on the same prompt is preferred until it is this many requests busier than another."""
+
+
+class Pool:
+    def __init__(self, settings: Servers, ranks: ProcessGroup, warn: Callable[[str], None]) -> None:
+        self._servers = [Server(address, settings, warn) for address in settings.addresses]
+        self._ranks = ranks
+        self._homes: dict[int, Server] = {}
+        self._prompts: Counter[tuple[Server, int]] = Counter()
+
+    def live(self) -> list[Server]:
+        if live := [server for server in self._servers if server.fault is None]:
+            return live
+        raise self._exhausted()
+
+    async def anywhere(self, request: Request, work: Callable[[Server], Awaitable[Result]]) -> Result:
+        """Does `work` on the best server for the request, and on the next best if that one is dropped."""
+        prompt = hash(request.prompt)
+        while True:
+            server = self._choose(prompt, request.episode)
+            self._prompts[server, prompt] += 1
+            try:
+                with contextlib.suppress(DroppedError):
+                    return await work(server)
+            finally:
+                self._prompts[server, prompt] -= 1
+                if not self._prompts[server, prompt]:
+                    del self._prompts[server, prompt]
+
+    async def everywhere(self, work: Callable[[Server], Awaitable[Result]] | None) -> dict[Server, Result]:
+        """Every process does its `work`, if it has any, on all servers. Each gets the leader's results.
+
+        A server that any process has dropped is then dropped by all, so that none samples from one that missed a refit.
+        """
+        reports = await self._ranks.join(self._on_each(work))
+        results, _ = reports[0]
+        faults = {address: fault for _, seen in reports for address, fault in seen.items() if fault}
+        for server in self._servers:
+            if server.address in faults:
+                server.drop(faults[server.address])
+        if len(faults) == len(self._servers):
+            raise self._exhausted()
+        return {server: results[server.address] for server in self._servers if server.address not in faults}
+
+    async def lead(self, work: Callable[[Server], Awaitable[Result]]) -> dict[Server, Result]:
+        """`everywhere`, for work that one process does for all."""
+        return await self.everywhere(work if self._ranks.is_leader else None)
+
+    def forget(self, episode: int) -> None:
+        if (home := self._homes.pop(episode, None)) and home.is_etude:
+            home.ended.append(episode)
+
+    async def close(self) -> None:
+        for server in self._servers:
+            await server.close()
+
+    async def _on_each(
+        self, work: Callable[[Server], Awaitable[Result]] | None
+    ) -> tuple[dict[str, Result], dict[str, str | None]]:
+        results = {}
+        if work:
+            servers = self.live()
+            outcomes = await asyncio.gather(*map(work, servers), return_exceptions=True)
+            for server, outcome in zip(servers, outcomes, strict=True):
+                if not isinstance(outcome, BaseException):
+                    results[server.address] = outcome
+                elif not isinstance(outcome, DroppedError):
+                    raise outcome
+        return results, {server.address: server.fault for server in self._servers}
+
+    def _exhausted(self) -> EtudeError:
+        faults = (f"  {server.address}: {server.fault}" for server in self._servers)
+        return EtudeError("\n".join(["No server is left:", *faults, "Start one, or change servers.addresses."]))
+
+    def _choose(self, prompt: int, episode: int | None) -> Server:
+        if episode in self._homes and self._homes[episode].fault is None:
+            return self._homes[episode]
+        live = self.live()
+        first = self._ranks.rank % len(live)  # so that the processes do not all break ties alike
+        best = min(
+            live[first:] + live[:first],
+            key=lambda server: server.load - SHARING_WORTH * ((server, prompt) in self._prompts),
+        )
+        if episode is not None:
+            self._homes[episode] = best
+        return best

@@ -1,0 +1,1 @@
+"""Starting and stopping a job's processes, here or under Slurm."""

@@ -1,0 +1,123 @@
+"""Episodes played by a model behind an OpenAI-compatible address, in the same loop as any other."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from etude.core import reasoning
+from etude.core.decoding import Decoding
+from etude.core.environment import UNTRAINED, Environment, Message, Reply, TrainerState
+from etude.core.errors import EtudeError
+from etude.core.randomness import derive_seed
+from etude.core.records import Completion, Finish, Problem, Prompt, Rollout, Verdict
+from etude.data.messages import messages_of, paired, with_json_arguments
+from etude.envs.tools import Tools
+from etude.inference.endpoint import ContextFullError, Endpoint
+from etude.rollout.conversation import as_one_message, in_plain_format
+from etude.rollout.episode import EpisodeRunner, Turn, judge_group
+from etude.rollout.tool_formats import Hermes, Plain, reply_of
+from etude.tasks.task import Task
+
+Ask = Callable[[Mapping[str, Any]], Awaitable[Any]]
+
+
+@dataclass(frozen=True)
+class EndpointRolloutBuilder:
+    task: Task
+    address: str
+    endpoint: Endpoint
+    is_plain: bool
+    """Whether etude reads calls in the plain format. Otherwise the server is sent the tools and reads the calls."""
+    describes_tools: bool
+    places: asyncio.Semaphore
+    """For open requests."""
+    runner: EpisodeRunner = field(default_factory=EpisodeRunner)
+    renderer: None = None
+
+    async def attempt(
+        self, problem: Problem, decoding: Decoding, seeds: Sequence[int], *, state: TrainerState = UNTRAINED
+    ) -> list[Rollout]:
+        settings = {"model": self.endpoint.model, **decoding.model_dump(include={"max_tokens", "temperature", "top_p"})}
+        settings |= decoding.model_dump(include={"top_k", "min_p"}, exclude_defaults=True)  # not in OpenAI's own API
+        async with self.endpoint.client(self.address) as client:
+
+            async def ask(turn: Mapping[str, Any]) -> Any:
+                async with self.places:
+                    return await self.endpoint.ask(
+                        client, "chat/completions", {**settings, **self.endpoint.body, **turn}
+                    )
+
+            async def play(seed: int) -> Rollout:
+                environment = self.task.environment(problem)
+                return await self.runner.play(environment, _Chat(self, environment, problem.prompt, ask, seed))
+
+            rollouts = await asyncio.gather(*map(play, seeds))
+        await judge_group(self.task, problem, rollouts, state)
+        return rollouts
+
+
+class _Chat:
+    """A `Conversation` whose rollout has no ids. Its passes are the tokens that the server says it wrote."""
+
+    def __init__(
+        self, episodes: EndpointRolloutBuilder, environment: Environment, prompt: Prompt, ask: Ask, seed: int
+    ) -> None:
+        tools = Tools(environment).offered()
+        self._ask, self._plain = ask, Plain(tools) if episodes.is_plain else None
+        self._seeds = (derive_seed(seed, "turn", turn) % 2**31 for turn in itertools.count())
+        self._runs_calls = bool(environment.limits)
+        self._tools = [] if self._plain else [tool.schema() for tool in tools]
+        messages = messages_of(prompt)
+        if self._plain:
+            messages = in_plain_format(messages, self._plain, bool(tools) and episodes.describes_tools)
+        self._messages = list(map(with_json_arguments, paired(messages)))
+        self._call_ids: list[str] = []
+        self._texts: list[str] = []
+        self._tokens = 0
+
+    def extend_prompt(self, suffix: str) -> None:
+        self._messages[-1] = {**self._messages[-1], "content": self._messages[-1]["content"] + suffix}
+
+    async def reply_to(self, observations: Sequence[Message]) -> Turn | None:
+        if self._call_ids:
+            results = zip(self._call_ids, observations, strict=True)
+            self._messages += [{"role": "tool", "tool_call_id": id, "content": own["content"]} for id, own in results]
+        elif observations:
+            self._messages.append(as_one_message(observations))
+        options: dict[str, Any] = {"tools": self._tools} if self._tools else {}
+        if self._messages[-1]["role"] == "assistant":  # in the words of vLLM and SGLang
+            options |= {"continue_final_message": True, "add_generation_prompt": False}
+        try:
+            answer = await self._ask({"messages": self._messages, "seed": next(self._seeds), **options})
+        except ContextFullError:
+            return None
+        try:
+            return self._read(answer)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise EtudeError(f"The server's answer is not a chat completion: {answer!r:.300}") from error
+
+    def close(self, finish: Finish, verdict: Verdict) -> Rollout:
+        return Rollout((), (), (), (), (), (), finish, "\n".join(self._texts), verdict, passes=self._tokens)
+
+    def _read(self, answer: Any) -> Turn:
+        choice = answer["choices"][0]
+        text, given = choice["message"].get("content") or "", choice["message"].get("tool_calls") or []
+        if not isinstance(text, str):
+            raise TypeError
+        finish = Finish.MAX_TOKENS if choice.get("finish_reason") == "length" else Finish.STOP
+        if self._messages[-1]["role"] == "assistant":
+            text = self._messages.pop()["content"] + text
+        if reasoning.unclosed(text):  # the server read calls that were only drafts
+            given = []
+        message = {"role": "assistant", "content": text, **({"tool_calls": given} if given else {})}
+        reply = self._plain.read(text) if self._plain and not given else reply_of(message)
+        if not self._runs_calls:  # the calls are the answer, and the verifier reads text
+            text = Hermes(()).write(reply) if given else text
+            reply = Reply(text)
+        self._call_ids = [call["id"] for call in given]
+        self._messages.append(message)
+        self._texts.append(text)
+        self._tokens += int((answer.get("usage") or {}).get("completion_tokens") or 0)
+        return Turn(Completion(text, ended=not finish.truncated), reply, finish)

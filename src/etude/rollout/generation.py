@@ -1,0 +1,87 @@
+"""One completion from a model or a run."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from etude.blocks.named.fixed import Fixed
+from etude.blocks.planner import Occasion
+from etude.blocks.schedule import Schedule
+from etude.config.recipes import override
+from etude.core.decoding import Decoding
+from etude.core.errors import EtudeError
+from etude.core.protocols import ChatRenderer, Request
+from etude.core.randomness import derive_seed
+from etude.core.records import Finish, Problem, Prompt, Tokens
+from etude.core.settings import Settings
+from etude.core.threads import run_blocking
+from etude.core.views import MASK
+from etude.data.messages import messages_of
+from etude.inference.local import local_sampler
+from etude.inference.opening import model_table
+from etude.models.loading import load_policy
+from etude.models.settings import InferenceSettings
+from etude.report.terminal import Display
+from etude.rollout.assembly import learnt_planner, refuse_before_loading
+from etude.rollout.conversation import EpisodeFormat
+from etude.tasks.prompts import begun_reply
+
+
+class GenerateSettings(Settings):
+    model: InferenceSettings
+    sampling: Decoding = Decoding(temperature=0)
+    blocks: Schedule = Fixed()
+    seed: int = 0
+
+    @model_validator(mode="after")
+    def _refuse_idle_settings(self) -> Self:
+        if self.sampling.temperature == 0 and self.sampling.truncates:
+            raise ValueError("greedy decoding has no use for top_p, top_k or min_p. Raise sampling.temperature.")
+        return self
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    ids: Tokens
+    passes: int
+    finish: Finish
+
+
+def generate(
+    model: str | Path,
+    prompt: Prompt,
+    overrides: Mapping[str, Any],
+    *,
+    raw: bool,
+    checkpoint: str | int | None,
+    watch: Callable[[str], None] | None = None,
+) -> Completion:
+    """`watch` is shown a diffusion model's canvas after each pass."""
+    try:
+        prompt = prompt if isinstance(prompt, str) else messages_of(prompt)
+    except ValueError as error:
+        raise EtudeError(f"In the prompt, {error}") from error
+    settings = GenerateSettings.parse(override(model_table(model, checkpoint), overrides))
+    refuse_before_loading(settings.model, settings.sampling, [settings.blocks])
+    policy = load_policy(settings.model)
+    planner = learnt_planner(settings.blocks, policy, settings.model.name, Display().warn)
+    episode_format, asked = EpisodeFormat(policy.renderer), planner.instruct(prompt)
+    tokens = policy.renderer.encode_prompt(asked, raw=True) if raw else episode_format.opening(asked)
+    if len(tokens) >= policy.renderer.context:
+        raise EtudeError(f"The prompt fills the model's context of {policy.renderer.context} tokens.")
+    [choice] = planner.plan(Occasion(Problem("prompt", "generate", prompt, {}), tokens, settings.sampling.max_tokens))
+    show = (lambda canvas: watch(_with_masks(canvas, policy.renderer))) if watch else None
+    request = Request(tokens, settings.sampling, derive_seed(settings.seed, "generate"), choice.plan, watch=show)
+    generation = run_blocking(local_sampler(policy, batch_size=1).sample(request))
+    text = episode_format.before(generation.tokens, tokens, begun_reply(prompt)) + planner.answer(generation.tokens)[0]
+    return Completion(text, generation.tokens, generation.passes, generation.finish)
+
+
+def _with_masks(canvas: Tokens, renderer: ChatRenderer) -> str:
+    runs = ((is_masked, tuple(run)) for is_masked, run in itertools.groupby(canvas, lambda token: token == MASK))
+    return "".join("\N{LIGHT SHADE}" * len(run) if is_masked else renderer.decode(run) for is_masked, run in runs)

@@ -1,1 +1,0 @@
-"""Decoders: token ids in, token ids and log-probs out."""

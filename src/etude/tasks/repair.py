@@ -1,0 +1,50 @@
+"""The base of tasks in which an agent repairs code in a sandbox."""
+
+import asyncio
+from abc import abstractmethod
+from contextlib import AbstractAsyncContextManager
+from typing import ClassVar, Self
+
+from pydantic import model_validator
+
+from etude.core.environment import Environment, Limits
+from etude.core.records import Problem, Row, Verdict
+from etude.envs.swe.agent import Agent, CodeAct, examined
+from etude.sandbox.backends import Backend, Bubblewrap
+from etude.sandbox.session import Session
+from etude.tasks.dataset import DatasetTask
+
+
+class RepairTask(DatasetTask):
+    """A subclass meets `Workshop`. Outside an episode, as in `etude score`, a completion is taken as the submission."""
+
+    artefact: ClassVar[str]
+
+    agent: Agent = Agent()
+    limits: Limits = Limits()
+    sandbox: Backend = Bubblewrap()
+
+    @abstractmethod
+    def workspace(self, row: Row) -> AbstractAsyncContextManager[Session]: ...
+
+    @abstractmethod
+    async def submission(self, session: Session) -> str: ...
+
+    @abstractmethod
+    async def examine(self, submission: str, row: Row) -> Verdict: ...
+
+    def environment(self, problem: Problem) -> Environment:
+        return CodeAct(self, problem.row, self.agent, self.limits)
+
+    def grade(self, completion: str, row: Row) -> Verdict:
+        return asyncio.run(examined(self, completion, row))
+
+    def check(self) -> None:
+        super().check()
+        self.sandbox.check()
+
+    @model_validator(mode="after")
+    def _refuse_examples(self) -> Self:
+        if self.shots or self.examples:
+            raise ValueError(f"{self.name} is played with tools, and takes no few-shot examples. Remove them.")
+        return self

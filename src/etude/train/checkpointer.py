@@ -1,0 +1,58 @@
+"""Saves and restores everything that a run's next step depends on."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from etude.core.protocols import Stateful
+from etude.learner.optimizer import Optimizer, Reference
+from etude.learner.storage import load_tensors, save_tensors
+from etude.models.hardware import enter_device
+from etude.models.policy import Policy
+from etude.runs import atomic, lineage
+from etude.runs.run import RunFolder
+
+
+@dataclass(frozen=True)
+class Checkpointer:
+    run: RunFolder
+    policy: Policy
+    tensors: Mapping[str, Optimizer | Reference]
+    """By the name of its folder in a checkpoint."""
+    parts: Mapping[str, Stateful]
+    keep: int
+
+    def save(self, step: int, best_step: int | None) -> None:
+        ranks, checkpoints = self.policy.ranks, self.run.checkpoints
+        enter_device(self.policy.device)  # torch's writer waits only for copies from this thread's device
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        try:
+            with ExitStack() as writing:
+                if draft := ranks.lead(lambda: writing.enter_context(checkpoints.writing(step, state))):
+                    self.policy.save(draft)
+                    for name, holder in self.tensors.items():
+                        save_tensors(holder, draft / name, ranks)
+                    ranks.lead(lambda: self._tie_to_start(draft))
+                ranks.lead(writing.close)
+        except OSError as error:
+            raise atomic.unwritable(checkpoints.path(step), error) from error
+        ranks.lead(lambda: checkpoints.prune(self.keep, also=[best_step]))
+
+    def restore(self, step: int) -> None:
+        """Restores all but the weights, since the policy was loaded from that checkpoint."""
+        state = self.run.checkpoints.state(step)
+        try:
+            for name, holder in self.tensors.items():
+                load_tensors(holder, self.run.checkpoints.path(step) / name, self.policy.ranks)
+            for name, part in self.parts.items():
+                part.load_state_dict(state[name])
+        except (OSError, SafetensorError, KeyError) as error:
+            raise self.run.checkpoints.damaged(step, error) from error
+
+    def _tie_to_start(self, folder: Path) -> None:
+        """Named relatively, a base inside the run moves with it."""
+        if (base := lineage.base_of(folder)) and Path(base).resolve().is_relative_to(start := self.run.start.resolve()):
+            lineage.set_base(folder, str("../../start" / Path(base).resolve().relative_to(start)))

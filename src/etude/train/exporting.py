@@ -1,0 +1,43 @@
+"""Writes a run's model in the layout that it came in."""
+
+from pathlib import Path
+
+import torch
+
+from etude.core.errors import EtudeError, suggest
+from etude.inference.opening import model_table
+from etude.models.loading import load_policy
+from etude.models.settings import ModelSettings
+from etude.models.source import unstack
+from etude.runs import atomic, lineage
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def export(run: str | Path, out: Path, *, checkpoint: str | int | None, dtype: str, adapter: bool) -> Path:
+    """Returns the checkpoint that was exported. In bfloat16, updates smaller than a weight's rounding are lost."""
+    source = Path(model_table(run, checkpoint)["model"]["name"])
+    if not lineage.is_checkpoint(str(source)) and (adapter or lineage.base_of(source) is None):
+        raise EtudeError(f"{run} is neither a run, nor one of a run's checkpoints, nor an adapter's folder to merge.")
+    if dtype not in DTYPES:
+        raise EtudeError(f"There is no dtype '{dtype}'. {suggest(dtype, DTYPES)}")
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise EtudeError(f"{out} already exists. Choose another --out, or remove it.")
+    if adapter and lineage.base_of(source) is None:
+        raise EtudeError(f"{run} trained every weight, so it has no adapter. Leave out --adapter.")
+    if adapter and str(lineage.base_of(source)).startswith("."):
+        raise EtudeError(f"The adapter of {run} rests on weights that only the run holds. Leave out --adapter.")
+    if adapter and len(unstack(str(source))[1]) > 1:  # peft would load the upper one alone
+        raise EtudeError(f"The adapter of {run} rests on another, which was merged into the base. Leave out --adapter.")
+    if adapter and dtype != "float32":
+        raise EtudeError("An adapter is exported as it was trained, in float32. Leave out --dtype.")
+    with atomic.replacing(out.resolve()) as draft:
+        if adapter:
+            lineage.copy_model(source, draft)
+        else:
+            # Loading for full fine-tuning merges every adapter, in float32.
+            policy = load_policy(ModelSettings(name=str(source), device="cpu", lora=None))
+            for weight in policy.trained.values():  # not the buffers: a router's bias needs float32
+                weight.data = weight.data.to(DTYPES[dtype])
+            policy.save(draft)
+    return source

@@ -1,0 +1,128 @@
+"""The training loop: draw problems, roll out, assign credit, update, record."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+
+from etude.blocks.planner import block_measures
+from etude.core.distributed import AbandonedError
+from etude.core.errors import DivergedError, EtudeError
+from etude.core.randomness import stream
+from etude.core.records import Problem, with_metrics
+from etude.learner.learner import Learner
+from etude.report.accuracy import accuracy_by_domain
+from etude.report.measures import mean, step_measures
+from etude.runs.attempts import refuse_if_all_broken, training_attempts, verdict_of
+from etude.runs.logs import Record
+from etude.train.checkpointer import Checkpointer
+from etude.train.logger import RunLogger
+from etude.train.pipeline import Pipeline, lags_of
+from etude.train.progress import Progress
+from etude.train.recipe import Evaluation, Recipe
+
+
+@dataclass
+class Loop:
+    recipe: Recipe
+    held_out: Sequence[Problem]
+    progress: Progress
+    pipeline: Pipeline
+    learner: Learner
+    checkpointer: Checkpointer
+    logger: RunLogger
+    _has_warned: bool = False
+
+    async def train(self) -> None:
+        recipe, progress = self.recipe, self.progress
+        async with aclosing(self.pipeline):
+            while True:
+                if recipe.eval and self.held_out and progress.is_due_evaluation(recipe):
+                    await self._evaluate(recipe.eval)
+                if progress.is_finished(recipe):
+                    self.logger.mllog.stop(progress.step, progress.met_target)
+                if progress.is_due_checkpoint(recipe):
+                    await self.pipeline.in_background(self.checkpointer.save, progress.step, progress.best_step)
+                if progress.is_finished(recipe):
+                    return
+                await self._step(progress.step + 1)
+
+    async def _step(self, step: int) -> None:
+        recipe, pipeline, started = self.recipe, self.pipeline, time.perf_counter()
+        self.logger.mllog.step_begins(step)
+        with self._saving_if_stopped():
+            groups = await pipeline.groups(step)
+            attempts = training_attempts(groups, pipeline.episodes.renderer)
+            self._take_verdicts(attempts)
+        kept = pipeline.observe(step, groups)
+        rolled_out = time.perf_counter()
+
+        updates = recipe.objective.updates(kept, recipe.sampling, stream(recipe.seed, "updates", step))
+        rate = recipe.optimizer.rate(step, recipe.steps)
+        lags = lags_of(groups, step) if recipe.max_lag else [0]
+        learnt = await pipeline.in_background(self.learner.learn, updates, rate, max(lags))
+        self.learner.reference.move(recipe.objective.reference_share(step))
+        self.progress.step = step
+
+        seconds = time.perf_counter() - started
+        metrics: Record = {"step": step, **step_measures(groups, recipe.objective.supervised, self.progress.outcomes)}
+        metrics |= {"lr": rate, "seconds": seconds, "rollout_seconds": rolled_out - started}
+        metrics |= pipeline.coordinator.metrics() | block_measures(groups)
+        metrics["tokens_per_second"] = metrics["tokens"] / seconds
+        if recipe.max_lag:
+            metrics["lag"], metrics["oldest_lag"] = mean(lags), max(lags)
+        self.logger.step(with_metrics(metrics, learnt), attempts)
+
+    async def _evaluate(self, settings: Evaluation) -> None:
+        step, decoding = self.progress.step, settings.decoding(self.recipe.sampling)
+        with self._saving_if_stopped():
+            await self.pipeline.publish(step, drain=True)
+            self.logger.mllog.evaluation_begins(step)
+            attempts = await self.pipeline.examine(self.held_out, decoding, settings.samples, step)
+            self._take_verdicts(attempts)
+        measured = accuracy_by_domain(attempts, self.progress.outcomes)
+        domains = [{"step": step, **figures, **decoding.to_table()} for figures in measured]
+        figure = self.progress.take_evaluation(settings, domains)
+        self.logger.evaluation(step, domains, attempts, figure)
+        if self.progress.met_target:
+            self.logger.display.note(
+                f"{settings.metric} is {figure:.3f}, which meets the target of {settings.target:g}. The run ends here."
+            )
+
+    def _take_verdicts(self, attempts: Sequence[Record]) -> None:
+        """Stops the run if none can be used, or if a setting counts right answers and the reward cannot name them."""
+        refuse_if_all_broken(attempts)
+        outcomes = self.progress.outcomes
+        for attempt in attempts:
+            outcomes.add(attempt["domain"], verdict_of(attempt))
+        if (domains := outcomes.without_pass_rate()) and (setting := _needing_outcomes(self.recipe)):
+            outcomes.require(setting)
+            if not self._has_warned:
+                self.logger.display.warn(f"{outcomes.explain(setting, domains[0])} Until then all count as wrong.")
+                self._has_warned = True
+
+    @contextmanager
+    def _saving_if_stopped(self) -> Iterator[None]:
+        """For work that leaves the weights and the optimiser alone, so that the last step can still be saved."""
+        try:
+            yield
+        except (AbandonedError, EtudeError) as stop:
+            self.logger.mllog.stop(self.progress.step, met_target=False)
+            if self.progress.step and not isinstance(stop, DivergedError):
+                self.checkpointer.save(self.progress.step, self.progress.best_step)
+                self.logger.display.note(f"Saved step {self.progress.step}. The same command resumes from it.")
+            raise
+
+
+def _needing_outcomes(recipe: Recipe) -> str | None:
+    """A setting that goes by which answers are right."""
+    curriculum = recipe.curriculum.needing_outcomes()
+    settings = {
+        f"curriculum.{curriculum}": curriculum,
+        "objective.advantage.outcome_filter": recipe.objective.advantage.outcome_filter,
+        "objective.advantage.best": recipe.objective.advantage.best,
+        "eval.target": recipe.eval and recipe.eval.target,
+        "eval.metric": recipe.eval and recipe.eval.metric != "pass@1",
+        "mllog": recipe.mllog,
+    }
+    return next((name for name, is_on in settings.items() if is_on), None)

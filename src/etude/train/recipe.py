@@ -1,0 +1,257 @@
+"""Every setting of a training run."""
+
+import importlib.util
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from etude.blocks.named.fixed import Fixed
+from etude.blocks.schedule import Schedule
+from etude.config.recipes import override
+from etude.core.decoding import TRUNCATION_KEYS, Decoding
+from etude.core.errors import EtudeError
+from etude.core.settings import Settings, flatten
+from etude.core.wording import counted
+from etude.curricula.curriculum import Curriculum
+from etude.curricula.named.orders import Shuffle
+from etude.inference.remote.settings import Servers
+from etude.learner.optimizer import OptimizerSettings
+from etude.models.settings import ModelSettings
+from etude.models.sharding import Parallel
+from etude.objectives.named.autoregressive import Grpo
+from etude.objectives.named.diffusion import D1
+from etude.objectives.objective import Objective
+from etude.objectives.regularisers import Correction
+from etude.report.trackers import Trackers
+from etude.rollout.assembly import refuse_unless_diffusion
+from etude.tasks.task import Task
+
+FULL_FINE_TUNING_LR = 1e-6
+LAG_CORRECTION = Correction(mode="mask", low=0.8, high=1.25)
+"""A trust region around the sampler. The clip gives none, since a batch's first update has a ratio of 1."""
+_ORIGIN = ("name", "scratch", "adapt_block_size")
+
+
+class Evaluation(Settings):
+    """Held-out evaluation during training: before the first step, periodically, and after the last."""
+
+    every: int = Field(50, ge=1)
+    """Steps between evaluations."""
+    first: int = Field(0, ge=0)
+    """The step of the first one."""
+    metric: str = "pass@1"
+    """What `target` and the best checkpoint go by, as a mean over domains: also `pass@K` or `pass^K` of K samples."""
+    target: float | None = Field(None, gt=0, le=1)
+    """End the run at the first evaluation that reaches this."""
+    problems: int | None = Field(256, ge=1)
+    """The most problems per domain, the same ones each time. `false` is all."""
+    samples: int = Field(1, ge=1)
+    """Attempts at each problem."""
+    temperature: float = Field(0.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Like `top_k` and `min_p`, as in `sampling`, whose own values do not apply here."""
+    top_k: int = Field(0, ge=0)
+    min_p: float = Field(0.0, ge=0, lt=1)
+    max_tokens: int | None = Field(None, ge=1)
+    """By default, `sampling.max_tokens`."""
+
+    @model_validator(mode="after")
+    def _refuse_idle_settings(self) -> Self:
+        if self.temperature == 0 and (self.samples > 1 or self.decoding(Decoding()).truncates):
+            raise ValueError("greedy decoding has no use for samples, top_p, top_k or min_p. Raise eval.temperature.")
+        if self.metric not in (
+            metrics := ["pass@1", *[f"pass{sign}{self.samples}" for sign in "@^" if self.samples > 1]]
+        ):
+            raise ValueError(f"with {counted(self.samples, 'sample')}, metric must be one of: {', '.join(metrics)}.")
+        return self
+
+    def is_due(self, step: int) -> bool:
+        return step >= self.first and (step - self.first) % self.every == 0
+
+    def decoding(self, training: Decoding) -> Decoding:
+        changes = self.model_dump(include={"temperature", *TRUNCATION_KEYS})
+        return training.model_copy(update={**changes, "max_tokens": self.max_tokens or training.max_tokens})
+
+
+class Submission(Settings):
+    """The `mllog` table of a recipe: what only the submitter knows. With it, a run writes `mlperf.log`."""
+
+    benchmark: str = Field("qwen35_397b_grpo", min_length=1)
+    org: str = Field("unnamed", min_length=1)
+    platform: str = Field("unnamed", min_length=1)
+    division: Literal["closed", "open"] = "closed"
+    status: Literal["onprem", "cloud", "preview", "research"] = "research"
+    cache_cleared: bool = False
+    """Whether you emptied the systems' file caches before the run. etude does not."""
+
+    def check(self) -> None:
+        if not importlib.util.find_spec("mlperf_logging"):
+            raise EtudeError("mllog needs an extra: pip install 'etude[mlperf]'. Or set mllog=false.")
+
+
+class Recipe(Settings):
+    steps: int = Field(100, ge=1)
+    """Batches of rollouts to train on."""
+    seed: int = 0
+    """Every random stream derives from it."""
+    prompts_per_step: int = Field(8, ge=1, le=2**20)
+    """In the whole job, however many processes it has."""
+    group_size: int = Field(8, ge=1, le=2**16)
+    """Rollouts of each prompt. A step has `prompts_per_step` times this many."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """The most tokens in a training pass. It sets memory and speed, not the gradient. By default, by device."""
+    sampler_batch: int = Field(128, ge=1)
+    """The most completions decoded at once."""
+    max_lag: int = Field(0, ge=0, le=64)
+    """Begin a step's rollouts this many updates early, so that they run while the learner works. 0 is synchronous."""
+    update_in_flight: bool = False
+    """Give the sampler new weights without waiting for running episodes, which then span several versions."""
+    checkpoint_every: int = Field(25, ge=1)
+    """Steps between checkpoints."""
+    keep_checkpoints: int = Field(1, ge=1)
+    """How many of the newest to keep. The best is kept too."""
+    model: ModelSettings
+    task: Task
+    objective: Objective = Grpo()
+    curriculum: Curriculum = Shuffle()
+    blocks: Schedule = Fixed()
+    sampling: Decoding = Decoding()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    eval: Evaluation | None = Evaluation()
+    parallel: Parallel = Parallel()
+    servers: Servers | None = None
+    trackers: Trackers = Trackers()
+    mllog: Submission | None = None
+    stages: dict[str, "Recipe"] | None = None
+    """What comes before this training, in order: each a table of the settings in which it differs."""
+
+    @classmethod
+    def resolve(cls, table: Mapping[str, Any], prefix: str = "") -> Self:
+        """`parse`, with the defaults that follow from other settings."""
+        recipe = cls.parse({**table, "stages": None}, prefix)
+        stages = {name: cls.resolve(own, f"stages.{name}.") for name, own in stage_tables(table, cls).items()}
+        for name, stage in stages.items():
+            if any(getattr(stage.model, key) != getattr(recipe.model, key) for key in _ORIGIN):
+                raise EtudeError(f"stages.{name} names a model of its own, but one model passes through every stage.")
+        changes: dict[str, Any] = {"stages": stages or None}
+        if recipe.objective.supervised:
+            changes["group_size"] = 1
+        elif recipe.max_lag and not recipe.objective.estimator.denoises and _lacks_correction(recipe.objective):
+            changes["objective"] = recipe.objective.model_copy(update={"correction": LAG_CORRECTION})
+        if recipe.model.lora is None and "lr" not in recipe.optimizer.model_fields_set:
+            changes["optimizer"] = recipe.optimizer.model_copy(update={"lr": FULL_FINE_TUNING_LR})
+        return recipe.model_copy(update=changes)
+
+    def to_table(self) -> dict[str, Any]:
+        table = super().to_table()
+        if stages := table.pop("stages", None):
+            table["stages"] = {name: spelt_out(stage, table) for name, stage in stages.items()}
+        return table
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether several processes would each hold a slice of the model."""
+        return self.model.lora is None if self.parallel.shard is None else self.parallel.shard
+
+    def suited_to(self, denoises: bool) -> Self:
+        """The recipe for a diffusion model, whose objective is by default d1, or for an autoregressive one."""
+        refuse_unless_diffusion(denoises, self.sampling, self.blocks)
+        if denoises and self.model.replay_routing:
+            raise EtudeError("model.replay_routing is for autoregressive models: other masks choose other experts.")
+        objective = D1() if denoises and "objective" not in self.model_fields_set else self.objective
+        objective = objective.suited_to(denoises)
+        if self.sampling.truncates and not objective.needs.supports:
+            raise EtudeError(
+                f"{_truncation(self.sampling)}: the {objective.estimator.name} estimator of {objective.name} scores "
+                "the whole vocabulary, so it would train another policy than the one sampled. Remove it; "
+                "evaluation has its own, under eval."
+            )
+        stages = self.stages and {name: stage.suited_to(denoises) for name, stage in self.stages.items()}
+        return self.model_copy(update={"objective": objective, "stages": stages})
+
+    @model_validator(mode="after")
+    def _refuse_clashes(self) -> Self:
+        objective, sampling = self.objective, self.sampling
+        if self.update_in_flight and not self.max_lag:
+            raise ValueError("update_in_flight does nothing unless max_lag is at least 1.")
+        if self.parallel.experts > 1 and not self.is_sharded:
+            raise ValueError("parallel.experts needs a sharded model. Set parallel.shard=true or model.lora=false.")
+        if self.is_sharded and self.model.lora and not self.servers:
+            raise ValueError(
+                "parallel.shard saves nothing under LoRA while each process samples. Remove it, or add servers."
+            )
+        if self.is_sharded and self.model.lora and (self.model.quantise or self.model.freeze_router):
+            raise ValueError("a frozen base cannot be sharded with model.quantise or model.freeze_router. Remove one.")
+        if self.servers and self.servers.refit == "nccl" and self.model.lora:
+            raise ValueError("servers.refit='nccl' sends whole weights. Remove it, or set model.lora=false.")
+        if self.model.replay_routing and (self.servers or objective.supervised):
+            obstacle = "servers report none" if self.servers else f"{objective.name} samples nothing"
+            raise ValueError(f"model.replay_routing needs the sampler's experts, and {obstacle}. Set it to false.")
+        if objective.minibatches > self.prompts_per_step:
+            raise ValueError("objective.minibatches cannot exceed prompts_per_step, since groups stay whole.")
+        if objective.supervised:
+            if "group_size" in self.model_fields_set and self.group_size > 1:
+                raise ValueError(f"{objective.name} has one solution per prompt. Set group_size=1.")
+            if setting := self.curriculum.needing_rewards():
+                raise ValueError(f"{objective.name} has no rewards for curriculum.{setting} to learn from. Remove it.")
+            if sampling.temperature != 1:
+                raise ValueError(f"{objective.name} samples nothing, so sampling.temperature would do nothing.")
+            if sampling.truncates:
+                raise ValueError(f"{objective.name} samples nothing, so {_truncation(sampling)} would do nothing.")
+        elif sampling.temperature == 0:
+            raise ValueError("sampling.temperature is 0, so every rollout of a group would be the same. Raise it.")
+        elif sampling.top_k == 1:
+            raise ValueError("sampling.top_k is 1, so every rollout of a group would be the same. Raise it.")
+        elif self.group_size == 1 and objective.advantage.baseline != "none":
+            raise ValueError(f"{objective.name} compares the rollouts of a prompt, so group_size must be at least 2.")
+        return self
+
+
+def _truncation(sampling: Decoding) -> str:
+    return ", ".join(f"sampling.{key}" for key in TRUNCATION_KEYS if sampling.is_changed(key))
+
+
+def _lacks_correction(objective: Objective) -> bool:
+    return objective.correction is None and "correction" not in objective.model_fields_set
+
+
+# The earlier stages of a recipe. Each is the recipe itself with some settings changed, and hands on its model.
+
+
+def stage_tables(table: Mapping[str, Any], kind: type[Settings]) -> dict[str, dict[str, Any]]:
+    """The whole table of each of `table`'s earlier stages, in order."""
+    shared, stages = {key: value for key, value in table.items() if key != "stages"}, table.get("stages") or {}
+    if not isinstance(stages, Mapping):
+        raise EtudeError("stages is a table with a table for each earlier stage, such as [stages.sft].")
+    tables = {}
+    for name, changes in stages.items():
+        if changes is False:
+            continue
+        if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
+            raise EtudeError(f"The stage '{name}' needs a name of letters, digits, _ and -, since it names a folder.")
+        # Were it inherited, giving the run more steps would change a stage that has finished.
+        if not isinstance(changes, Mapping) or "steps" not in changes or changes.get("stages"):
+            raise EtudeError(f"stages.{name} must be a table that sets its own steps, and has no stages of its own.")
+        whole, own = override(shared, changes, kind), flatten(changes)
+        if Objective.parse(whole.get("objective", "grpo"), f"stages.{name}.objective.").supervised:
+            unsampled = {"group_size": 1, "sampling.temperature": 1.0}
+            unsampled |= {f"sampling.{key}": getattr(Decoding(), key) for key in TRUNCATION_KEYS}
+            whole = override(whole, {key: value for key, value in unsampled.items() if key not in own})
+            whole["curriculum"] = override({}, changes).get("curriculum", "shuffle")  # the run's may need rewards
+        tables[name] = whole
+    return tables
+
+
+def spelt_out(stage: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+    """A stage's whole table, with `false` for what it lacks and would otherwise inherit when it is read back."""
+    if stage.get("name") != shared.get("name"):
+        return dict(stage)
+    table = dict(stage)
+    for key, inherited in shared.items():
+        if key not in stage:
+            table[key] = False
+        elif isinstance(stage[key], Mapping) and isinstance(inherited, Mapping):
+            table[key] = spelt_out(stage[key], inherited)
+    return table
