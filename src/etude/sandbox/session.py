@@ -67,8 +67,8 @@ def print_mark(mark: str, note: str = "") -> str:
 # A sandbox that stays open, and runs scripts on request.
 #
 # Its first process is a loop of bash that evaluates what it is sent, so an image needs nothing of etude's, and any
-# engine that passes on three standard streams will do. The loop puts all work in the background and so is always reading. When
-# its input closes, however etude ended, it exits, and the kernel ends every other process in the sandbox.
+# engine that passes on three standard streams will do. The loop puts all work in the background and so is always
+# reading. When its input closes, however etude ended, it exits, and the kernel ends every other process in the sandbox.
 
 # Descriptor 1 carries what scripts print, and 3 what the shell prints. With `set -m`, jobs can be interrupted.
 _LOOP = (
