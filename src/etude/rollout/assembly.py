@@ -13,7 +13,8 @@ from etude.core.protocols import Sampler
 from etude.core.records import Problem
 from etude.inference.diffusion.engine import check_decoding
 from etude.inference.opening import run_of
-from etude.models.diffusion.network import DiffusionNetwork, ModelLexicon
+from etude.models.diffusion.lexicon import ModelLexicon
+from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.loading import denoises
 from etude.models.outline import weightless_policy
 from etude.models.policy import Policy

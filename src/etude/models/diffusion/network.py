@@ -3,15 +3,12 @@
 import json
 import shutil
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from etude.core.blocks import Vector
-from etude.core.records import Tokens
 from etude.core.views import MASK, View
 from etude.models.diffusion import weights
 from etude.models.diffusion.attention import ONE_BLOCK, Grid, Layout
@@ -19,7 +16,6 @@ from etude.models.diffusion.decoder import Decoder
 from etude.models.diffusion.families import Config, family_of
 from etude.models.diffusion.pack import Pack, Run
 from etude.models.network import Network, declared_stops
-from etude.models.policy import Policy
 
 
 class DiffusionNetwork(Network):
@@ -112,30 +108,3 @@ class DiffusionNetwork(Network):
             if start < end:
                 past += (Run(clean[start:end], start, own, past),)
         return Run(noised[grid.start(first) : grid.end(last)], grid.start(first), grid, past, is_noised=True)
-
-
-# A model as a block schedule sees it.
-
-
-@dataclass(frozen=True)
-class ModelLexicon:
-    policy: Policy
-
-    def token(self, text: str) -> int | None:
-        spelt, stop = map(self.policy.renderer.encode_answer, (text, ""))
-        return spelt[0] if len(spelt) == len(stop) + 1 and self.decode(spelt) == text else None
-
-    def tokens_ending(self, text: str) -> frozenset[int]:
-        every = range(self.policy.network.vocabulary)
-        return frozenset(token for token in every if self.decode((token,)).endswith(text))
-
-    def decode(self, tokens: Tokens) -> str:
-        return self.policy.renderer.decode(tokens)
-
-    @torch.no_grad()
-    def embed(self, tokens: Tokens) -> Vector:
-        network = self.policy.unsliced
-        assert isinstance(network, DiffusionNetwork)
-        embeddings = network.module.model.embed_tokens(torch.tensor(tokens, device=network.device))
-        mean: Vector = embeddings.float().mean(0).cpu().double().numpy()
-        return mean
