@@ -13,7 +13,7 @@ from etude.core.settings import flatten
 from etude.data.paths import anchor_reference
 from etude.evaluate import running
 from etude.evaluate.resolving import resolve
-from etude.inference.opening import RUNS
+from etude.inference.run_settings import RUNS
 from etude.launch.processes import join_process_group
 from etude.report.page import write_report
 from etude.report.summary import summarise
@@ -161,4 +161,6 @@ def _takes_any_rows(task: Any) -> bool:
 
 def _new_folder(parent: Path, device: str) -> Path:
     """A name that no other call gets, and the same in every process of this one."""
-    return parent / join_process_group(device).lead(lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
+    return parent / join_process_group(device).on_leader(
+        lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    )

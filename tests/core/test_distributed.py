@@ -18,7 +18,7 @@ def test_processes_meet_while_verifiers_fill_the_pool_of_threads():
         loop.set_default_executor(ThreadPoolExecutor(1))
         verifier = loop.run_in_executor(None, release.wait, 10)
         try:
-            return await Twins(size=2).join(asyncio.sleep(0, "groups")), verifier.done()
+            return await Twins(size=2).gather_async(asyncio.sleep(0, "groups")), verifier.done()
         finally:
             release.set()
 

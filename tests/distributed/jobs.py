@@ -54,7 +54,7 @@ def learn_unevenly(out, model, lora):
     metrics = Learner(policy, OptimizerSettings(), 1).learn([[Term([views[0], *old], loss)]], 1e-3)
     weights = list(policy.network.module.parameters())
     held = sum(own_slice(weight).numel() for weight in weights) / sum(weight.numel() for weight in weights)
-    ranks.lead(lambda: out.write_text(json.dumps({**metrics, "held": held})))
+    ranks.on_leader(lambda: out.write_text(json.dumps({**metrics, "held": held})))
 
 
 def stop_one_and_resume(train):

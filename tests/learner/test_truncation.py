@@ -21,7 +21,7 @@ from etude.core.replay import Supports, compress, expand, support_of
 from etude.inference import autoregressive
 from etude.inference.draw import as_bitmaps
 from etude.inference.local import local_sampler
-from etude.inference.opening import model_table
+from etude.inference.run_settings import model_table
 from etude.learner.learner import Learner
 from etude.learner.optimizer import OptimizerSettings
 from etude.models import readout

@@ -235,7 +235,7 @@ def test_ctrl_c_does_not_wait_for_a_task_whose_grade_hangs():
 
     task, interruption = Hanging(train=[{"prompt": "?", "answer": "4"}]), Interruption()
     with pytest.raises(Interrupted):
-        interruption.run(interruption.together(task.environment(task.problems("train")[0]).grade("4", ())))
+        interruption.run(interruption.cancellable(task.environment(task.problems("train")[0]).grade("4", ())))
     assert not ended
     released.set()
 
@@ -257,7 +257,7 @@ def test_ctrl_c_does_not_wait_for_a_function_that_hangs(tmp_path, is_named):
     task = named(tmp_path, source, **settings) if is_named else task_with(scope["reward"], **settings)
     interruption = Interruption()
     with pytest.raises(Interrupted, match=signal.SIGINT.name):
-        interruption.run(interruption.together(judging(task, ["4"] * 3)))
+        interruption.run(interruption.cancellable(judging(task, ["4"] * 3)))
     assert judge(lambda completion, row: True).correct
 
 

@@ -14,12 +14,15 @@ class AbandonedError(Exception):
     """Work was given up because the job was told to stop."""
 
 
+_SHARED_ERRORS = (EtudeError, OSError, AbandonedError)
+
+
 @dataclass(frozen=True)
 class ProcessGroup:
     """By default, one process. Every process must call these methods in the same order.
 
-    A failure that the user can mend is raised in all of them, so that they can save and leave together. Any other ends
-    its own process, and the others' next exchange with it.
+    An error that the user can mend is raised in every process, so that they save and exit together. Any other error
+    ends only its own process, and the others fail at their next exchange.
     """
 
     rank: int = 0
@@ -34,36 +37,32 @@ class ProcessGroup:
         """Every process's value, by rank."""
         return [value]
 
-    def each(self, work: Callable[[], Value]) -> list[Value]:
-        """What `work` gives in every process."""
-        try:
-            outcome: Value | Exception = work()
-        except _SHARED as error:
-            outcome = error
-        return self._unless_failed(outcome, self.gather(outcome))
-
-    def lead(self, work: Callable[[], Value]) -> Value:
-        """Does `work` in the leader, while the others wait for its result."""
-        nothing: Any = None
-        return self.each(work if self.is_leader else lambda: nothing)[0]
-
-    async def join(self, work: Awaitable[Value]) -> list[Value]:
-        """`each` for work on the event loop, which stays free while the other processes finish theirs."""
+    async def gather_async(self, work: Awaitable[Value]) -> list[Value]:
+        """Every process's result of `work`, by rank. The event loop stays free while the others finish."""
         try:
             outcome: Value | Exception = await work
-        except _SHARED as error:
+        except _SHARED_ERRORS as error:
             outcome = error
-        # Verifiers that hang can fill the shared pool of threads.
+        # On a thread of its own, since verifiers that hang can fill the shared pool.
         outcomes = await on_own_thread(lambda: self.gather(outcome)) if self.size > 1 else [outcome]
         return self._unless_failed(outcome, outcomes)
 
-    def share(self, items: Sequence[Value]) -> Sequence[Value]:
+    def on_leader(self, work: Callable[[], Value]) -> Value:
+        """Runs `work` in the leader alone, and returns its result in every process."""
+        try:
+            outcome: Any = work() if self.is_leader else None
+        except _SHARED_ERRORS as error:
+            outcome = error
+        result: Value = self._unless_failed(outcome, self.gather(outcome))[0]
+        return result
+
+    def shard(self, items: Sequence[Value]) -> Sequence[Value]:
         """This process's part of `items`."""
         return items[self.rank :: self.size]
 
-    def reunite(self, shares: Sequence[Sequence[Value]]) -> list[Value]:
-        """The inverse of `share`."""
-        return [shares[place % self.size][place // self.size] for place in range(sum(map(len, shares)))]
+    def unshard(self, shards: Sequence[Sequence[Value]]) -> list[Value]:
+        """Every process's `shard`, put back in the original order."""
+        return [shards[index % self.size][index // self.size] for index in range(sum(map(len, shards)))]
 
     @staticmethod
     def _unless_failed(own: object, outcomes: Sequence[Value | Exception]) -> list[Value]:
@@ -74,5 +73,3 @@ class ProcessGroup:
 
 
 SINGLE_PROCESS = ProcessGroup()
-
-_SHARED = (EtudeError, OSError, AbandonedError)

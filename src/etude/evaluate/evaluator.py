@@ -49,7 +49,7 @@ class Evaluator:
         if not pending:
             return
         episodes_of = self._open(name)
-        self.interruption.ranks.lead(self._begin)
+        self.interruption.ranks.on_leader(self._begin)
         try:
             for cell, decoding in pending.items():
                 self.interruption.run(self._fill(cell, decoding, episodes_of(cell), name))
@@ -84,7 +84,7 @@ class Evaluator:
         self, cell: Cell, decoding: Decoding, episodes: RolloutBuilder | EndpointRolloutBuilder, name: str
     ) -> None:
         settings, log, ranks = self.settings, self.folder.attempts(cell), self.interruption.ranks
-        ranks.lead(lambda: log.keep(self._stands))  # also drops a line that a crash left torn
+        ranks.on_leader(lambda: log.keep(self._stands))  # also drops a line that a crash left torn
         problems, made = self._remaining(cell)
         total = len(self.eval_sets[cell.task].problems) * settings.samples
         done = before = sum(map(len, made.values()))
@@ -103,7 +103,9 @@ class Evaluator:
             made,
         )
         async for new in waves:
-            ranks.lead(functools.partial(log.append, [{"model": name, **asdict(cell), **attempt} for attempt in new]))
+            ranks.on_leader(
+                functools.partial(log.append, [{"model": name, **asdict(cell), **attempt} for attempt in new])
+            )
             done += len(new)
             self.display.advance(f"{cell}:", done, total, (time.perf_counter() - started) / (done - before), {})
             if not has_warned and (errors := [attempt["error"] for attempt in new if attempt["error"] is not None]):
@@ -121,7 +123,7 @@ class Evaluator:
 
     def _remaining(self, cell: Cell) -> tuple[Sequence[Problem], Mapping[str, set[int]]]:
         """The problems that lack an attempt, and the samples that each problem has."""
-        made = self.interruption.ranks.lead(lambda: self._made(cell))
+        made = self.interruption.ranks.on_leader(lambda: self._made(cell))
         problems = Problems.of(self.eval_sets[cell.task].problems)
         lacking = [len(made.get(problem.id, ())) < self.settings.samples for problem in problems]
         return problems.take(np.flatnonzero(lacking)), made

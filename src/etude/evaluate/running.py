@@ -60,31 +60,31 @@ def run_evaluation(
     display, are_several = Display(quiet or not ranks.is_leader), bool(settings.tasks)
     settings = _spelt_out(settings)
     if out:
-        ranks.lead(lambda: EvaluationFolder(out).check(settings))
+        ranks.on_leader(lambda: EvaluationFolder(out).check(settings))
         settings = EvaluationFolder(out).as_begun(settings)
     tasks, fixed = settings.tasks, _fixed(settings.to_table())
     eval_sets = suite.load(tasks, settings.split, settings.problems, are_several, display)
     leaks = _leaks(subject, eval_sets, display) if settings.split == "test" else None
     fingerprints = {f"the rows of {label}": fingerprint(eval_set.split) for label, eval_set in eval_sets.items()}
-    fingerprints |= ranks.lead(lambda: code_digests([tasks, settings.blocks]))
+    fingerprints |= ranks.on_leader(lambda: code_digests([tasks, settings.blocks]))
     weights = {step: model_fingerprint(name) for step, name in subject.models.items() if not settings.endpoint}
     # A run's checkpoints share a folder, so that later ones can join those already evaluated.
     folder = EvaluationFolder(out or _default_folder(fixed, fingerprints, weights.get(None)))
     fingerprints |= {"the weights" + ("" if step is None else f" of step {step}"): own for step, own in weights.items()}
 
     with ExitStack() as stack:
-        ranks.lead(lambda: stack.enter_context(folder.claim(settings)))
+        ranks.on_leader(lambda: stack.enter_context(folder.claim(settings)))
         stack.enter_context(display)
-        ranks.lead(lambda: folder.check_data(fingerprints))
+        ranks.on_leader(lambda: folder.check_data(fingerprints))
         display.note(f"Attempts are kept in {folder.path}")
         evaluator = Evaluator(settings, eval_sets, folder, fixed, fingerprints, retry, display, Interruption(ranks))
         for step, name in subject.models.items():
             evaluator.attempt_with(step, name)
             gc.collect()  # frees this model before the next loads
         cells = [cell for step in subject.models for cell in evaluator.cells(step)]
-        rows = ranks.lead(lambda: list(_rows(cells, eval_sets, folder, subject, leaks)))
+        rows = ranks.on_leader(lambda: list(_rows(cells, eval_sets, folder, subject, leaks)))
         results = Results(folder.path, fixed, rows, [label for label in tasks if label not in eval_sets], cells)
-        ranks.lead(lambda: folder.write_results(results.to_dict()))
+        ranks.on_leader(lambda: folder.write_results(results.to_dict()))
     if all(row["score"] is None for row in rows):
         first = next(results.attempts())
         what = "Every episode crashed" if first["finish"] == "crashed" else "The verifier broke on every attempt"

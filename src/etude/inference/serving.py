@@ -13,10 +13,10 @@ from etude.config.recipes import override
 from etude.core.errors import EtudeError
 from etude.core.settings import Settings
 from etude.core.threads import run_blocking
-from etude.inference.opening import model_table
 from etude.inference.remote.routes import application
 from etude.inference.remote.settings import TOKEN_VARIABLE
 from etude.inference.remote.worker import RefusedError, Worker
+from etude.inference.run_settings import model_table
 from etude.models.hardware import choose_device
 from etude.models.loading import load_adapter, load_policy
 from etude.models.policy import Policy

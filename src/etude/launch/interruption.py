@@ -74,11 +74,8 @@ class Interruption:
         if self._signal:
             raise Interrupted(self._signal)
 
-    async def together(self, work: Awaitable[Result]) -> list[Result]:
-        """What `work` gives in every process. If one is stopped or fails, all are."""
-        return await self.ranks.join(self._unless_stopped(work))
-
-    async def _unless_stopped(self, work: Awaitable[Result]) -> Result:
+    async def cancellable(self, work: Awaitable[Result]) -> Result:
+        """Awaits `work`. A signal cancels it and raises `AbandonedError`, which `ProcessGroup` passes to every rank."""
         self._work = asyncio.ensure_future(work)
         if self._signal:
             self._work.cancel()

@@ -22,9 +22,9 @@ UNTOUCHED = "untouched"
 
 
 def save_tensors(holder: Optimizer | Reference, folder: Path, ranks: ProcessGroup) -> None:
-    ranks.lead(folder.mkdir)
+    ranks.on_leader(folder.mkdir)
     if not (tensors := holder.tensors()):
-        ranks.lead((folder / UNTOUCHED).touch)
+        ranks.on_leader((folder / UNTOUCHED).touch)
         return
     with _as_os_error():
         ends = itertools.accumulate(4 * tensor.numel() // ranks.size for tensor in tensors.values())

@@ -102,7 +102,7 @@ class Policy:
             gathered = ((name, whole(weight)) for name, weight in self.network.module.named_parameters())
             weights = {name: weight.cpu() for name, weight in gathered if self.ranks.is_leader}
             write = functools.partial(with_weights, self.network.module, weights, write)
-        self.ranks.lead(write)
+        self.ranks.on_leader(write)
 
     def _write(self, folder: Path) -> None:
         try:

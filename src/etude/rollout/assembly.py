@@ -12,7 +12,7 @@ from etude.core.needs import NO_NEEDS, Needs
 from etude.core.protocols import Sampler
 from etude.core.records import Problem
 from etude.inference.diffusion.engine import check_decoding
-from etude.inference.opening import run_of
+from etude.inference.run_settings import run_of
 from etude.models.diffusion.lexicon import ModelLexicon
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.loading import denoises

@@ -22,7 +22,7 @@ from etude.core.threads import run_blocking
 from etude.core.views import MASK
 from etude.data.messages import messages_of
 from etude.inference.local import local_sampler
-from etude.inference.opening import model_table
+from etude.inference.run_settings import model_table
 from etude.models.loading import load_policy
 from etude.models.settings import InferenceSettings
 from etude.report.terminal import Display

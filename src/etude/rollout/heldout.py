@@ -54,6 +54,6 @@ async def attempt_all(
     ranks = interruption.ranks
     size = max(1, wave // samples) * ranks.size
     for first in range(0, len(problems), size):
-        own = [problems[index] for index in ranks.share(range(first, min(first + size, len(problems))))]
-        shares = await interruption.together(asyncio.gather(*map(attempt, own)))
-        yield [record for records in ranks.reunite(shares) for record in records]
+        own = [problems[index] for index in ranks.shard(range(first, min(first + size, len(problems))))]
+        shares = await ranks.gather_async(interruption.cancellable(asyncio.gather(*map(attempt, own))))
+        yield [record for records in ranks.unshard(shares) for record in records]

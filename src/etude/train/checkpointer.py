@@ -31,15 +31,15 @@ class Checkpointer:
         state = {name: part.state_dict() for name, part in self.parts.items()}
         try:
             with ExitStack() as writing:
-                if draft := ranks.lead(lambda: writing.enter_context(checkpoints.writing(step, state))):
+                if draft := ranks.on_leader(lambda: writing.enter_context(checkpoints.writing(step, state))):
                     self.policy.save(draft)
                     for name, holder in self.tensors.items():
                         save_tensors(holder, draft / name, ranks)
-                    ranks.lead(lambda: self._tie_to_start(draft))
-                ranks.lead(writing.close)
+                    ranks.on_leader(lambda: self._tie_to_start(draft))
+                ranks.on_leader(writing.close)
         except OSError as error:
             raise atomic.unwritable(checkpoints.path(step), error) from error
-        ranks.lead(lambda: checkpoints.prune(self.keep, also=[best_step]))
+        ranks.on_leader(lambda: checkpoints.prune(self.keep, also=[best_step]))
 
     def restore(self, step: int) -> None:
         """Restores all but the weights, since the policy was loaded from that checkpoint."""

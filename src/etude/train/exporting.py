@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from etude.core.errors import EtudeError, suggest
-from etude.inference.opening import model_table
+from etude.inference.run_settings import model_table
 from etude.models.loading import load_policy
 from etude.models.settings import ModelSettings
 from etude.models.source import unstack

@@ -31,4 +31,4 @@ class RunLogger:
             self.display.evaluation(domain)
 
     def _append(self, log: Log, records: Sequence[Record]) -> None:
-        self.ranks.lead(lambda: log.append(records))
+        self.ranks.on_leader(lambda: log.append(records))

@@ -49,7 +49,9 @@ class Pipeline:
                 self._batches[ahead] = self._begin(recipe.prompts_per_step, step, ahead)
         groups: list[Group] = []
         while True:
-            groups += ranks.reunite(await self.interruption.together(asyncio.gather(*self._batches[step])))
+            groups += ranks.unshard(
+                await ranks.gather_async(self.interruption.cancellable(asyncio.gather(*self._batches[step])))
+            )
             groups = recipe.objective.credit(groups, recipe.sampling)
             if not (count := self.coordinator.shortfall(recipe.prompts_per_step, groups)):
                 del self._batches[step]
@@ -83,7 +85,7 @@ class Pipeline:
             await asyncio.gather(*self._tasks())
 
         if drain:
-            await self.interruption.together(finish())
+            await self.interruption.ranks.gather_async(self.interruption.cancellable(finish()))
         if self._published != version:
             await self.episodes.sampler.refresh(version)
             self._published = version
@@ -96,7 +98,7 @@ class Pipeline:
         await self.episodes.sampler.aclose()
 
     def _begin(self, count: int, step: int, for_step: int) -> Batch:
-        draws = self.interruption.ranks.share(self.coordinator.draw(count, step - 1))
+        draws = self.interruption.ranks.shard(self.coordinator.draw(count, step - 1))
         return [asyncio.create_task(self._roll_out(draw, self._state(for_step - 1))) for draw in draws]
 
     async def _roll_out(self, draw: Draw, state: TrainerState) -> Group:

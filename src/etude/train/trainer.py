@@ -97,7 +97,7 @@ def _train(recipe: Recipe, run: RunFolder, model: str, ranks: ProcessGroup, quie
             "sharded model samples on servers. Set parallel.shard=false, or remove servers."
         )
     with ExitStack() as stack:
-        ranks.lead(lambda: stack.enter_context(run.claim(recipe)))
+        ranks.on_leader(lambda: stack.enter_context(run.claim(recipe)))
         recipe = run.as_begun(recipe)
         problems, held_out = _load_problems(recipe, display)
         coordinator = recipe.curriculum.start(problems, recipe.seed, recipe.group_size)
@@ -109,27 +109,29 @@ def _train(recipe: Recipe, run: RunFolder, model: str, ranks: ProcessGroup, quie
         if recipe.stages and not run.has_begun:
             model = _train_stages(recipe.stages, run, model, ranks, quiet)
         logger = RunLogger(run, ranks, display, Mllog(recipe, run, ranks, len(problems), len(held_out)))
-        start = ranks.lead(lambda: pinned(run.adopt_start(model)))
-        if earlier_steps := ranks.lead(lambda: run.earlier_steps(model)):  # or it would repeat that run's first prompts
+        start = ranks.on_leader(lambda: pinned(run.adopt_start(model)))
+        if earlier_steps := ranks.on_leader(
+            lambda: run.earlier_steps(model)
+        ):  # or it would repeat that run's first prompts
             seed = derive_seed(recipe.seed, "draws after", earlier_steps)
             coordinator = recipe.curriculum.start(problems, seed, recipe.group_size)
         facts = {"earlier_steps": earlier_steps, "pinned_model": "" if Path(start).is_absolute() else start}
         if start not in ("", str(run.start)) and (recipe.model.lora or recipe.objective.needs_reference):
             data["the starting model"] = model_fingerprint(start)  # checkpoints do not hold it
         run.check_data(data)
-        saved_step = ranks.lead(run.resumable_step)
-        code = ranks.lead(lambda: {key: code_digests(own) for key, own in recipe if isinstance(own, Component)})
-        changes = ranks.lead(lambda: run.changes_at(saved_step or 0, recipe, code))
+        saved_step = ranks.on_leader(run.resumable_step)
+        code = ranks.on_leader(lambda: {key: code_digests(own) for key, own in recipe if isinstance(own, Component)})
+        changes = ranks.on_leader(lambda: run.changes_at(saved_step or 0, recipe, code))
 
         display.note(describe(recipe.model_copy(update={"model": reopened(recipe.model, start)}), ranks.size))
         loop = _load_loop(recipe, start, saved_step, problems, held_out, coordinator, logger)
         if changes and saved_step is not None:
             _take_changes(loop, changes)
-        ranks.lead(lambda: run.begin(recipe.to_table(), data, code=code, **facts))
-        ranks.lead(lambda: run.rewind(loop.progress.step, loop.progress.evaluated_step))
+        ranks.on_leader(lambda: run.begin(recipe.to_table(), data, code=code, **facts))
+        ranks.on_leader(lambda: run.rewind(loop.progress.step, loop.progress.evaluated_step))
 
         stack.enter_context(display)
-        ranks.lead(lambda: stack.enter_context(recipe.trackers.following(run, display)))
+        ranks.on_leader(lambda: stack.enter_context(recipe.trackers.following(run, display)))
         display.start(loop.progress.step, periods_of(run)[-1].steps)
         loop.pipeline.interruption.run(loop.train())
 
@@ -145,7 +147,7 @@ def _refuse_pairings(recipe: Recipe, start: str, problems: Sequence[Problem]) ->
 def _take_changes(loop: Loop, changes: Sequence[Change]) -> None:
     """Before the new settings and digests are stored, so that a start which is killed here finds the changes again."""
     logger, progress = loop.logger, loop.progress
-    logger.ranks.lead(lambda: logger.run.record(progress.step, changes))
+    logger.ranks.on_leader(lambda: logger.run.record(progress.step, changes))
     logger.display.note(f"Changed after step {progress.step}: {', '.join(change['name'] for change in changes)}.")
     if any(change["affects_scores"] for change in changes):
         best_step = progress.best_step
@@ -207,7 +209,7 @@ def _check_former_tool_format(recipe: Recipe, run: RunFolder, chosen: str, probl
 
 def _train_stages(stages: Mapping[str, Recipe], run: RunFolder, model: str, ranks: ProcessGroup, quiet: bool) -> str:
     """Returns the model that they lead to."""
-    ranks.lead(lambda: run.mark({}))
+    ranks.on_leader(lambda: run.mark({}))
     for name, following in itertools.zip_longest(stages, list(stages)[1:]):
         folder = run.stage(name)
         if following and run.stage(following).has_begun:

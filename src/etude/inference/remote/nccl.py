@@ -48,7 +48,7 @@ class NcclRefit:
         self.close()
         sizes = await self._pool.lead(release)
         self._members = list(sizes)
-        host, port = self._policy.ranks.lead(lambda: (get_ip(), get_open_port()))
+        host, port = self._policy.ranks.on_leader(lambda: (get_ip(), get_open_port()))
         group = NCCLTrainerInitInfo(
             master_address=host, master_port=port, world_size=1 + sum(sizes.values()), rank=self._policy.ranks.rank
         )

@@ -197,7 +197,7 @@ class Pool:
 
         A server that any process has dropped is then dropped by all, so that none samples from one that missed a refit.
         """
-        reports = await self._ranks.join(self._on_each(work))
+        reports = await self._ranks.gather_async(self._on_each(work))
         results, _ = reports[0]
         faults = {address: fault for _, seen in reports for address, fault in seen.items() if fault}
         for server in self._servers:

@@ -36,7 +36,7 @@ class RemoteSampler:
         self._denoises = isinstance(policy.network, DiffusionNetwork)
         self._pool = pool = Pool(settings, policy.ranks, warn)
         self._refit: Refit = NcclRefit(policy, pool) if settings.refit == "nccl" else FolderRefit(policy, pool, folder)
-        self._launch = policy.ranks.lead(lambda: secrets.token_hex(4))
+        self._launch = policy.ranks.on_leader(lambda: secrets.token_hex(4))
         self._has_started = False
 
     async def sample(self, request: Request) -> Generation:

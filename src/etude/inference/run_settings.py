@@ -1,4 +1,4 @@
-"""Opens a model or a run for sampling or export. Its task and objective stay closed, so none of its code runs."""
+"""Finds a model's weights, and the settings that its run stored for sampling. None of the run's code is imported."""
 
 from pathlib import Path
 from typing import Any
