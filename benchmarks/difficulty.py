@@ -18,7 +18,7 @@ from etude.curricula.curriculum import Curriculum
 
 SIZES = 1000, 1_000_000
 ATTEMPTS, STEPS, PROMPTS = 32, 1000, 8
-ROLLOUTS = [Rollout((), (), (), (), (), (), Finish.STOP, "", Verdict.of(sample < 2)) for sample in range(8)]
+ROLLOUTS = [Rollout([], Finish.STOP, "", Verdict.of(sample < 2)) for sample in range(8)]
 
 
 def pass_counts(size):

@@ -40,8 +40,9 @@ def reward(completion, row):
 
 def flattened(rollout):
     steps = StepRewards((0.0,) * rollout.passes)
-    extras = {kind: steps if kind is StepRewards else value for kind, value in rollout.extras.items()}
-    return replace(rollout, verdict=Verdict.of(False), extras=extras)
+    [segment] = rollout.segments
+    extras = {kind: steps if kind is StepRewards else value for kind, value in segment.extras.items()}
+    return replace(rollout, segments=[replace(segment, extras=extras)], verdict=Verdict.of(False))
 
 
 def counted(policy, recipe, group):

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, processors
 
 from etude.core.decoding import Decoding
 from etude.core.protocols import Request
-from etude.core.records import Draw, Finish, Group, Problem, Rollout, Verdict
+from etude.core.records import Draw, Group, Problem, Rollout, Segment, Verdict
 from etude.core.views import View
 from etude.models.loading import load_policy
 from etude.models.settings import ModelSettings
@@ -115,11 +115,16 @@ def sample(sampler, prompts, seeds=None, **decoding):
     return asyncio.run(together())
 
 
-def rollout(reward=0.0, tokens=(5, 6), prompt=(4,), **fields):
+def segment(tokens=(5, 6), prompt=(4,), **fields):
     size = len(tokens)
     defaults = {"sampled": [True] * size, "trained": [True] * size, "logprobs": [-1.0] * size, "versions": [0] * size}
-    defaults |= {"finish": Finish.STOP, "text": "", "verdict": Verdict(reward >= 1, reward)}
-    return Rollout(prompt, tokens, **defaults | fields)
+    return Segment(prompt, tokens, **defaults | fields)
+
+
+def rollout(reward=0.0, tokens=(5, 6), prompt=(4,), *, text="", verdict=None, passes=0, **fields):
+    """Of one segment, which takes the other `fields`."""
+    only = segment(tokens, prompt, **fields)
+    return Rollout([only], only.finish, text, verdict or Verdict(reward >= 1, reward), passes)
 
 
 def group(rollouts, draw=0):

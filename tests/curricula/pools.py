@@ -28,7 +28,7 @@ def start(table, rows=VECTORS["pool"], seed=0):
 def group(draw, rewards, advantages=None):
     """`draw` may be just a problem's index. By default the advantages are GRPO's."""
     verdicts = [each if isinstance(each, Verdict) else Verdict(bool(each >= 1), each) for each in rewards]
-    rollouts = [Rollout((), (), (), (), (), (), Finish.STOP, "", verdict) for verdict in verdicts]
+    rollouts = [Rollout([], Finish.STOP, "", verdict) for verdict in verdicts]
     bare = Group(draw if isinstance(draw, Draw) else Draw(0, draw), None, rollouts)
     return Advantage().assign([bare])[0] if advantages is None else replace(bare, advantages=advantages)
 

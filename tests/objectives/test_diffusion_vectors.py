@@ -81,7 +81,7 @@ def predicting(case, row):
         for state, own in zip(states, filled, strict=True)
     )
     logprobs = [toy.score(toy.weights(inputs["old_params"]), view).logprobs.tolist() for view in views]
-    rollout.extras |= {
+    rollout.segments[0].extras |= {
         Predictions: Predictions(states, filled, logprobs),
         StepRewards: StepRewards(tuple(inputs["step_rewards"][row])),
     }

@@ -11,7 +11,7 @@ import numpy as np
 
 from etude.core.advantages import Advantage
 from etude.core.blocks import BlockPlan, Denoising, Lexicon, Vector
-from etude.core.records import Group, Problem, Prompt, Rollout, Tokens
+from etude.core.records import Group, Problem, Prompt, Rollout, Segment, Tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,19 +114,22 @@ def trials(groups: Sequence[Group]) -> list[Trial]:
     return found
 
 
-# The figures that sum up a step's blocks.
+def answer_blocks(segment: Segment) -> int:
+    """How many blocks its answer reaches into."""
+    trace: Denoising = segment.extras[Denoising]
+    return trace.blocks_in(len(segment.tokens))
 
 
 def block_measures(groups: Sequence[Group]) -> dict[str, float]:
     """Empty for an autoregressive model."""
-    rollouts = [rollout for group in groups for rollout in group.rollouts if Denoising in rollout.extras]
+    rollouts = [rollout for group in groups for rollout in group.rollouts if rollout.segment_extras(Denoising)]
     if not rollouts:
         return {}
-    sizes = Counter(rollout.extra(Denoising).block_size for rollout in rollouts)
+    sizes = Counter(rollout.segment_extras(Denoising)[0].block_size for rollout in rollouts)
     rewards = [rollout.shaping["blocks"] for rollout in rollouts if "blocks" in rollout.shaping]
     return {
         "passes": fmean(rollout.passes for rollout in rollouts),
-        "block_count": fmean(rollout.extra(Denoising).blocks_in(len(rollout.tokens)) for rollout in rollouts),
+        "block_count": fmean(sum(map(answer_blocks, rollout.segments)) for rollout in rollouts),
         **({"block_reward": fmean(rewards)} if rewards else {}),
         **{f"blocks/{size}": sizes[size] / len(rollouts) for size in sorted(sizes)},
     }

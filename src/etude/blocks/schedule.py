@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
-from etude.blocks.planner import Choice, Occasion, Planner
+from etude.blocks.planner import Choice, Occasion, Planner, answer_blocks
 from etude.config.components import Component
 from etude.core.blocks import Denoising, Lexicon
 from etude.core.errors import EtudeError
@@ -77,8 +77,9 @@ class Marked(Planner):
 
     def shape(self, rollout: Rollout) -> None:
         # Blocks after the stop token are decoded only for some objectives, so they earn nothing.
-        trace = rollout.extra(Denoising)
-        entropies = trace.entropies[: trace.blocks_in(len(rollout.tokens))]
+        entropies: list[float] = []
+        for segment in rollout.segments:
+            entropies += segment.extras[Denoising].entropies[: answer_blocks(segment)]
         rollout.shaping["blocks"] = self._settings.reward(entropies, rollout.text)
 
     def update(self, groups: Sequence[Group]) -> None:

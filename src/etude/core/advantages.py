@@ -1,5 +1,6 @@
 """Credit: how much better each rollout did than the others for the same draw."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -20,7 +21,7 @@ LARGEST_LEAD = 20
 
 @dataclass(frozen=True, slots=True)
 class StepAdvantages:
-    """An advantage for each denoising pass: an extra of a rollout that has `StepRewards`."""
+    """An advantage for each denoising pass: an extra of a segment that has `StepRewards`."""
 
     values: tuple[float, ...]
 
@@ -72,7 +73,7 @@ class Advantage(Settings):
             if group.has_mixed_outcomes or not self.outcome_filter:
                 judged = [rollout.judged for rollout in group.rollouts]
                 advantages[judged] = self.best.among(group.judged) if self.best else self._within(own, batch_spread)
-                self._assign_steps([each for each in group.judged if StepRewards in each.extras], batch_spread)
+                self._assign_steps([each for each in group.judged if each.segment_extras(StepRewards)], batch_spread)
             credited.append(replace(group, advantages=advantages.tolist()))
         return credited
 
@@ -80,7 +81,7 @@ class Advantage(Settings):
         """MDPO's credit: a pass's gain plus the mean score after it, compared across the group pass by pass."""
         if not rollouts:
             return
-        own = [rollout.extra(StepRewards).scores for rollout in rollouts]
+        own = [sum((each.scores for each in rollout.segment_extras(StepRewards)), ()) for rollout in rollouts]
         passes = max(map(len, own))
         scores = np.array([each + each[-1:] * (passes - len(each)) for each in own])  # a finished row keeps its score
         later = scores.sum(1, keepdims=True) - scores.cumsum(1)
@@ -88,8 +89,10 @@ class Advantage(Settings):
         shaping = np.array([[sum(rollout.shaping.values())] for rollout in rollouts])
         returns = np.diff(scores, prepend=0) + ahead + shaping
         advantages = np.column_stack([self._within(column, batch_spread) for column in returns.T])
-        for rollout, row, each in zip(rollouts, advantages.tolist(), own, strict=True):
-            rollout.extras[StepAdvantages] = StepAdvantages(tuple(row[: len(each)]))
+        for rollout, row in zip(rollouts, map(iter, advantages.tolist()), strict=True):
+            for segment in rollout.segments:
+                count = len(segment.extras[StepRewards].scores)
+                segment.extras[StepAdvantages] = StepAdvantages(tuple(itertools.islice(row, count)))
 
     def _within(self, rewards: NDArray[np.float64], batch_spread: float) -> NDArray[np.float64]:
         advantages = self._standardised(rewards, batch_spread)

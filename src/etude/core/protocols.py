@@ -90,7 +90,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Generation:
-    """A sampler's answer to a request. The fields are those of a `Rollout`."""
+    """A sampler's answer to a request. The fields are those of a `Segment`, and the passes that it took."""
 
     tokens: Tokens
     logprobs: Sequence[float]

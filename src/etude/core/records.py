@@ -1,9 +1,9 @@
 """The records that pass from curriculum to learner, and on to the run folder."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from etude.core.errors import without_secrets
 
@@ -16,6 +16,7 @@ Prompt = str | Sequence[Mapping[str, Any]]
 Tokens = tuple[int, ...]
 Split = Literal["train", "test"]
 Extra = TypeVar("Extra")
+Value = TypeVar("Value")
 
 
 def with_metrics(figures: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,20 +121,50 @@ class Finish(StrEnum):
 
 
 @dataclass(slots=True)
-class Rollout:
-    """One attempt at a problem. The per-token sequences all run along `tokens`."""
+class Segment:
+    """One sequence of token ids as the model saw it. The per-token fields all run along `tokens`."""
 
     prompt: Tokens
-    tokens: Tokens
+    """The context of its first turn."""
+    tokens: Tokens = ()
     """Everything after the prompt, exactly as sampled or given; never decoded and encoded again."""
-    sampled: Sequence[bool]
+    sampled: Sequence[bool] = ()
     """Whether the policy chose the token."""
-    trained: Sequence[bool]
+    trained: Sequence[bool] = ()
     """Whether the loss covers the token. A given token can be trained and not sampled."""
-    logprobs: Sequence[float]
+    logprobs: Sequence[float] = ()
     """The sampler's log-probability at its temperature; 0 where not sampled."""
-    versions: Sequence[int]
+    versions: Sequence[int] = ()
     """How many steps of training the weights that sampled the token had seen."""
+    finish: Finish = Finish.STOP
+    """Why its last turn ended."""
+    extras: dict[type, Any] = field(default_factory=dict)
+    """Records about these tokens, keyed by type: expert routes, truncation supports, a denoising trace."""
+
+
+class _PerToken(Generic[Value]):
+    """A per-token field of `Segment`, read and assigned on a rollout as one sequence over all its segments."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, rollout: "Rollout | None", owner: type) -> Sequence[Value]:
+        parts = [getattr(segment, self._name) for segment in rollout.segments] if rollout else []
+        return parts[0] if len(parts) == 1 else [value for part in parts for value in part]
+
+    def __set__(self, rollout: "Rollout", values: Sequence[Value]) -> None:
+        start = 0
+        for segment in rollout.segments:
+            setattr(segment, self._name, values[start : start + len(segment.tokens)])
+            start += len(segment.tokens)
+
+
+@dataclass(slots=True)
+class Rollout:
+    """One attempt at a problem. `tokens` and the other per-token members run through all its segments in order."""
+
+    segments: list[Segment]
+    """One, unless some turn's context did not extend the turn before. Empty if there are no token ids."""
     finish: Finish
     text: str
     verdict: Verdict
@@ -144,7 +175,20 @@ class Rollout:
     shaping: dict[str, float] = field(default_factory=dict)
     """Rewards from outside the task, by source. They move advantages, never pass rates."""
     extras: dict[type, Any] = field(default_factory=dict)
-    """What only some samplers and objectives record, keyed by its type."""
+    """Records about the whole attempt, such as its transcript, keyed by type."""
+
+    sampled = _PerToken[bool]()
+    trained = _PerToken[bool]()
+    logprobs = _PerToken[float]()
+    versions = _PerToken[int]()
+
+    @property
+    def prompt(self) -> Tokens:
+        return self.segments[0].prompt if self.segments else ()
+
+    @property
+    def tokens(self) -> Tokens:
+        return sum((segment.tokens for segment in self.segments), ())
 
     @property
     def reward(self) -> float:
@@ -156,8 +200,19 @@ class Rollout:
         return self.verdict.error is None and self.finish is not Finish.PROMPT_TOO_LONG
 
     def extra(self, kind: type[Extra]) -> Extra:
-        value: Extra = self.extras[kind]
-        return value
+        """A record from its only segment's extras, or else from its own."""
+        found = self.segment_extras(kind) if len(self.segments) == 1 else []
+        return found[0] if found else self.extras[kind]
+
+    def segment_extras(self, kind: type[Extra]) -> list[Extra]:
+        """The record of this type from each segment that has one."""
+        return [segment.extras[kind] for segment in self.segments if kind in segment.extras]
+
+    def split(self) -> list["Rollout"]:
+        """Each segment as a rollout of its own, with this one's verdict and rewards."""
+        if len(self.segments) == 1:
+            return [self]
+        return [replace(self, segments=[segment], finish=segment.finish) for segment in self.segments]
 
 
 @dataclass(frozen=True, slots=True)

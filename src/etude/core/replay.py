@@ -15,16 +15,20 @@ Experts = tuple[bytes, ...]
 
 @dataclass(frozen=True, slots=True)
 class Routes:
-    """An extra that ends with the last token but one, since the last is drawn and never fed.
+    """The experts of every token but the last, which is drawn and never fed.
 
-    A rollout's begins with its prompt. A generation's begins after whatever a kept cache had computed before.
+    A segment's begin with its prompt. A generation's begin after the tokens that a kept cache already held.
     """
 
     experts: Experts = ()
 
     def extended(self, later: "Routes", length: int) -> "Routes":
-        """Those of an episode that has grown to `length` tokens. A token that was computed again keeps its first."""
+        """The routes of a segment that has grown to `length` tokens. A token computed twice keeps its first experts."""
         return Routes(self.experts + later.experts[len(self.experts) - (length - 1) :])
+
+    def completed(self, later: "Routes", length: int) -> "Routes":
+        """The routes of a new segment of `length` tokens, which may share its start with this one through the cache."""
+        return Routes(self.experts[: length - 1 - len(later.experts)] + later.experts)
 
 
 # The tokens that `top_p`, `top_k` and `min_p` kept at each draw, for training to score over the same ones.
@@ -45,7 +49,7 @@ _WORD = np.dtype([("place", "<u2"), ("bits", "<u4")])
 
 @dataclass(frozen=True, slots=True)
 class Supports:
-    """An extra of a generation or a rollout."""
+    """An extra of a generation or a segment."""
 
     each: tuple[Support, ...] = ()
     """One for each sampled token."""

@@ -16,7 +16,18 @@ LONGEST_TEXT = 16_000
 MOST_FAULTY_LOGS = 10
 _LEAST_BYTES_A_LOG = 20_000
 _OF_THE_GROUP = ("problem", "domain", "prompt")
-_UNSHOWN = (*_OF_THE_GROUP, "tokens", "draw", "model", "step", "task", "max_tokens", "block_size", "success")
+_UNSHOWN = (
+    *_OF_THE_GROUP,
+    "tokens",
+    "segments",
+    "draw",
+    "model",
+    "step",
+    "task",
+    "max_tokens",
+    "block_size",
+    "success",
+)
 
 
 def as_json(value: object) -> str:

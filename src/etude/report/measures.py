@@ -75,8 +75,8 @@ def _means_by_name(groups: Sequence[Group], outcomes: Outcomes) -> Record:
         for rollout in group.judged:
             own = {metric_key(name): value for name, value in rollout.verdict.metrics.items()}
             own |= {"reward": rollout.reward, "pass_rate": rollout.verdict.correct}
-            if trace := rollout.extras.get(Denoising):
-                own["block_size"] = trace.block_size
+            if traces := rollout.segment_extras(Denoising):
+                own["block_size"] = traces[0].block_size
             for name, value in own.items():
                 values[f"{domain}/{name}"].append(value)
             for name, value in rollout.verdict.rewards.items():

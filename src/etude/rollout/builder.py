@@ -14,7 +14,7 @@ from etude.core.errors import EtudeError
 from etude.core.needs import NO_NEEDS, Needs, Predictions, StepRewards, TeacherPrompt
 from etude.core.protocols import ChatRenderer, Request, Sampler
 from etude.core.randomness import derive_seed, stream
-from etude.core.records import Completion, Finish, Problem, Rollout, Tokens, Verdict
+from etude.core.records import Completion, Finish, Problem, Rollout, Segment, Tokens, Verdict
 from etude.core.threads import to_thread
 from etude.data.messages import messages_of
 from etude.rollout.conversation import EpisodeFormat, TokenConversation
@@ -101,7 +101,7 @@ class RolloutBuilder:
                 room, limit = length, Finish.MAX_TOKENS
             extras[Denoising] = Denoising.given(self.renderer.pad(answer[:room], room), plan)
         tokens = answer[:room]
-        return Rollout(
+        segment = Segment(
             prompt,
             tokens,
             sampled=[False] * len(tokens),
@@ -109,10 +109,9 @@ class RolloutBuilder:
             logprobs=[0.0] * len(tokens),
             versions=[0] * len(tokens),
             finish=Finish.STOP if tokens == answer else limit,
-            text=text,
-            verdict=Verdict.of(True),
             extras=extras,
         )
+        return Rollout([segment], segment.finish, text, Verdict.of(True))
 
     async def _play_group(
         self, problem: Problem, episode_format: EpisodeFormat, state: TrainerState, requests: Sequence[Request]
@@ -145,7 +144,7 @@ class RolloutBuilder:
 
 
 def _too_long() -> Rollout:
-    return Rollout((), (), (), (), (), (), Finish.PROMPT_TOO_LONG, "", Verdict.of(False))
+    return Rollout([], Finish.PROMPT_TOO_LONG, "", Verdict.of(False))
 
 
 # What an objective `Needs` of an episode beyond what the sampler records: retries, verifications, a second prompt.
@@ -171,7 +170,7 @@ async def reward_steps(
     new = list(dict.fromkeys(answer for answers in predicted for answer in answers if answer not in verdicts))
     verdicts |= zip(new, await asyncio.gather(*map(judge, new)), strict=True)
     for rollout, answers in zip(rollouts, predicted, strict=True):
-        rollout.extras[StepRewards] = StepRewards(tuple(verdicts[answer].score for answer in answers))
+        rollout.segments[0].extras[StepRewards] = StepRewards(tuple(verdicts[answer].score for answer in answers))
         if error := next(filter(None, (verdicts[answer].error for answer in answers)), None):
             rollout.verdict = Verdict.broken(f"On an unfinished prediction: {error}")
 

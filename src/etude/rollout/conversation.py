@@ -1,20 +1,50 @@
-"""An episode as one list of token ids that only grows, so that each reply is scored where it was sampled."""
+"""An episode as token ids: how a model writes and reads its turns, and how they are recorded in segments."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from etude.core.blocks import Denoising
 from etude.core.environment import Call, Environment, Message, Reply
 from etude.core.errors import EtudeError
-from etude.core.protocols import ChatRenderer, Request, Sampler
+from etude.core.protocols import ChatRenderer, Generation, Request, Sampler
 from etude.core.randomness import derive_seed
-from etude.core.records import Completion, Finish, Prompt, Rollout, Tokens, Verdict
+from etude.core.records import Completion, Finish, Prompt, Rollout, Segment, Tokens, Verdict
 from etude.core.replay import Routes, Supports
 from etude.data.messages import messages_of, with_suffix
 from etude.envs.tools import Tools
 from etude.rollout.episode import Turn, clipped
 from etude.rollout.tool_formats import FORMATS, Plain, ResponseTemplate, ToolFormat, WrittenFormat, reply_of
 from etude.tasks.prompts import begun_reply
+
+
+def add_turn(segments: list[Segment], context: Tokens, generation: Generation) -> None:
+    """Records in a rollout's `segments` that the policy answered `context` with `generation`.
+
+    The turn extends the last segment if `context` starts with all of that segment's ids. Otherwise it starts a new
+    one, as does every canvas of a diffusion model.
+    """
+    last = segments[-1] if segments else Segment(())
+    held, extras = last.prompt + last.tokens, dict(generation.extras)
+    extends = bool(segments) and Denoising not in extras and context[: len(held)] == held
+    if Routes in extras:
+        earlier = last.extras.get(Routes, Routes())
+        join = earlier.extended if extends else earlier.completed
+        extras[Routes] = join(extras[Routes], len(context) + len(generation.tokens))
+    if not extends:
+        segments.append(last := Segment(context))
+    if Supports in last.extras:
+        extras[Supports] = Supports(last.extras[Supports].each + extras[Supports].each)
+
+    given = context[len(last.prompt) + len(last.tokens) :]
+    is_sampled = [False] * len(given) + [True] * len(generation.tokens)
+    last.tokens += given + generation.tokens
+    last.sampled = [*last.sampled, *is_sampled]
+    last.trained = [*last.trained, *is_sampled]
+    last.logprobs = [*last.logprobs, *[0.0] * len(given), *generation.logprobs]
+    last.versions = [*last.versions, *list(generation.versions[:1]) * len(given), *generation.versions]
+    last.finish = generation.finish
+    last.extras |= extras
 
 
 class EpisodeFormat:
@@ -116,12 +146,8 @@ class TokenConversation:
         self._seeds = itertools.chain([first.seed], (derive_seed(first.seed, "turn", n) for n in itertools.count(1)))
         self._calls: Sequence[Call] = ()
         self._texts: list[str] = []
-        self._tokens: Tokens = ()
-        self._sampled: list[bool] = []
-        self._logprobs: list[float] = []
-        self._versions: list[int] = []
+        self._segments: list[Segment] = []
         self._passes = 0
-        self._extras: dict[type, object] = {}
 
     def extend_prompt(self, suffix: str) -> None:
         prompt = with_suffix(self._prompt, suffix)
@@ -131,26 +157,16 @@ class TokenConversation:
         )
 
     async def reply_to(self, observations: Sequence[Message]) -> Turn | None:
-        episode_format, tokens = self._episode_format, self._tokens
+        episode_format, tokens = self._episode_format, self._segments[-1].tokens if self._segments else ()
         if observations:
             tokens = episode_format.extend(tokens, self._calls, observations)
         prompt = self._first.prompt + tokens
         if len(prompt) >= episode_format.renderer.context:
             return None
         generation = await self._sampler.sample(replace(self._first, prompt=prompt, seed=next(self._seeds)))
-
-        given = len(tokens) - len(self._tokens)
-        self._tokens = tokens + generation.tokens
-        self._sampled += [False] * given + [True] * len(generation.tokens)
-        self._logprobs += [0.0] * given + list(generation.logprobs)
-        self._versions += list(generation.versions[:1]) * given + list(generation.versions)
+        add_turn(self._segments, prompt, generation)
         self._passes += generation.passes
-        routes, supports = self._extras.get(Routes), self._extras.get(Supports)
-        self._extras |= generation.extras
-        if isinstance(supports, Supports):
-            self._extras[Supports] = Supports(supports.each + generation.extras[Supports].each)
-        if isinstance(routes, Routes):
-            self._extras[Routes] = routes.extended(generation.extras[Routes], len(prompt) + len(generation.tokens))
+
         before, self._begun = episode_format.before(generation.tokens, prompt, self._begun), ""
         self._texts.append(before + episode_format.renderer.decode(generation.tokens))
         text, shown = self._answer(generation.tokens)
@@ -163,19 +179,8 @@ class TokenConversation:
     def close(self, finish: Finish, verdict: Verdict) -> Rollout:
         if self._first.episode is not None:
             self._sampler.forget(self._first.episode)
-        return Rollout(
-            self._first.prompt,
-            self._tokens,
-            sampled=self._sampled,
-            trained=list(self._sampled),
-            logprobs=self._logprobs,
-            versions=self._versions,
-            finish=finish,
-            text="\n".join(self._texts),
-            verdict=verdict,
-            passes=self._passes,
-            extras=self._extras,
-        )
+        segments = self._segments or [Segment(self._first.prompt)]
+        return Rollout(segments, finish, "\n".join(self._texts), verdict, self._passes)
 
 
 def in_plain_format(messages: Sequence[Message], plain: Plain, with_instructions: bool) -> list[Message]:

@@ -99,7 +99,7 @@ class _Chat:
             raise EtudeError(f"The server's answer is not a chat completion: {answer!r:.300}") from error
 
     def close(self, finish: Finish, verdict: Verdict) -> Rollout:
-        return Rollout((), (), (), (), (), (), finish, "\n".join(self._texts), verdict, passes=self._tokens)
+        return Rollout([], finish, "\n".join(self._texts), verdict, passes=self._tokens)
 
     def _read(self, answer: Any) -> Turn:
         choice = answer["choices"][0]

@@ -9,7 +9,7 @@ from etude.core.blocks import Denoising
 from etude.core.environment import Transcript
 from etude.core.errors import EtudeError
 from etude.core.protocols import ChatRenderer
-from etude.core.records import Finish, Group, Problem, Rollout, Success, Tokens, Verdict
+from etude.core.records import Finish, Group, Problem, Rollout, Segment, Success, Tokens, Verdict
 from etude.core.views import MASK
 from etude.data.messages import with_suffix
 from etude.runs.logs import Record
@@ -20,7 +20,7 @@ _PART_OF_A_CHARACTER = "\ufffd"
 
 
 def attempt_record(problem: Problem, sample: int, rollout: Rollout, renderer: ChatRenderer | None) -> Record:
-    """Of a confidential problem it holds figures alone, and so has no `prompt`."""
+    """The stored form of a rollout. For a confidential problem it holds only figures, and no text or ids."""
     record: Record = {
         "problem": problem.id,
         "domain": problem.domain,
@@ -40,8 +40,11 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, renderer: Ch
         record["success"] = rollout.verdict.success.value
     if rollout.shaping:
         record["shaping"] = dict(rollout.shaping)
-    if trace := rollout.extras.get(Denoising):
-        record["denoising"] = {key: getattr(trace, key) for key in _TRACED}
+    replayer = renderer if rollout.passes and not problem.confidential else None
+    if len(rollout.segments) > 1:
+        record["segments"] = [_segment_record(each, problem.confidential, replayer) for each in rollout.segments]
+    elif traces := rollout.segment_extras(Denoising):
+        record["denoising"] = _denoising_record(traces[0], replayer)
     if tools := tool_records(problem, rollout):
         record["tools"] = tools
     if problem.confidential:
@@ -54,9 +57,18 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, renderer: Ch
     record |= {"prompt": prompt, "completion": rollout.text, "tokens": rollout.tokens}
     if episode:
         record |= {"transcript": list(episode.messages), "artefacts": dict(episode.artefacts)}
-    if trace and renderer and rollout.passes:
-        record["denoising"] |= _replay(trace, renderer)
     return record
+
+
+def _segment_record(segment: Segment, confidential: bool, renderer: ChatRenderer | None) -> Record:
+    record: Record = {"length": len(segment.tokens), "finish": segment.finish.value}
+    if trace := segment.extras.get(Denoising):
+        record["denoising"] = _denoising_record(trace, renderer)
+    return record if confidential else record | {"context": segment.prompt, "tokens": segment.tokens}
+
+
+def _denoising_record(trace: Denoising, renderer: ChatRenderer | None) -> Record:
+    return {key: getattr(trace, key) for key in _TRACED} | (_replay(trace, renderer) if renderer else {})
 
 
 def tool_records(problem: Problem, rollout: Rollout) -> dict[str, Record]:

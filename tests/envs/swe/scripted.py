@@ -30,7 +30,7 @@ class Script:
         return Turn(reply.text, reply, Finish.STOP)
 
     def close(self, finish, verdict):
-        return Rollout((), (), (), (), (), (), finish, "", verdict)
+        return Rollout([], finish, "", verdict)
 
 
 def play(task, problem, *steps):

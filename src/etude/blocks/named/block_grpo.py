@@ -56,4 +56,5 @@ class _Labelled(Planner):
         return super().answer(tokens[1:])
 
     def shape(self, rollout: Rollout) -> None:
-        rollout.sampled, rollout.logprobs = [False, *rollout.sampled[1:]], [0.0, *rollout.logprobs[1:]]
+        for segment in rollout.segments:
+            segment.sampled, segment.logprobs = [False, *segment.sampled[1:]], [0.0, *segment.logprobs[1:]]

@@ -88,11 +88,12 @@ class Exact(Estimator):
     name: str = "exact"
 
     def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Estimate]:
-        positions = tuple(np.flatnonzero(rollout.trained).tolist())
-        targets = tuple(rollout.tokens[place] for place in positions)
-        experts = rollout.extras.get(Routes, Routes()).experts
-        view = View(rollout.prompt, rollout.tokens, positions, targets, temperature, experts=experts)
-        if Supports in rollout.extras:
-            at = dict(zip(np.flatnonzero(rollout.sampled).tolist(), rollout.extra(Supports).each, strict=True))
+        [segment] = rollout.segments
+        positions = tuple(np.flatnonzero(segment.trained).tolist())
+        targets = tuple(segment.tokens[place] for place in positions)
+        experts = segment.extras.get(Routes, Routes()).experts
+        view = View(segment.prompt, segment.tokens, positions, targets, temperature, experts=experts)
+        if supports := segment.extras.get(Supports):
+            at = dict(zip(np.flatnonzero(segment.sampled).tolist(), supports.each, strict=True))
             view = replace(view, supports=tuple(at.get(place, b"") for place in positions))
         return [Estimate([view], len(positions))]

@@ -97,8 +97,8 @@ class RecordedSteps(Estimator):
 
     def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Estimate]:
         canvas, record = Canvas(rollout, temperature=temperature), rollout.extra(Predictions)
-        credit = rollout.extras.get(StepAdvantages)
-        advantages = credit.values if credit else (0.0,) * len(record.filled)
+        credit = rollout.segment_extras(StepAdvantages)
+        advantages = credit[0].values if credit else (0.0,) * len(record.filled)
         estimates: list[Estimate] = []
         for step in np.abs(advantages).argsort(kind="stable")[::-1].tolist():
             state, filled = record.states[step], record.filled[step]
