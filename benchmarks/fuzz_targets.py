@@ -31,7 +31,7 @@ from etude.core.records import Problem
 from etude.curricula.curriculum import Curriculum
 from etude.data.rows import read_rows
 from etude.data.text import read_text
-from etude.envs.swe import outcomes, patches, rows, tools
+from etude.envs.swe import patches, repository, rows, tools
 from etude.rollout.tool_formats import FORMATS, UNREADABLE, WrittenFormat
 from etude.tasks.task import Task
 from etude.train.recipe import Recipe
@@ -252,9 +252,9 @@ def rewrite_patch(text):
 
 
 def read_report(text):
-    found = {outcome.test: outcome.status for outcome in outcomes.read_summary(text)}
-    assert set(found.values()) <= set(outcomes.STATUSES)
-    assert not outcomes.matches(text, {**found, "t.py::never_run": "PASSED"})
+    found = {outcome.test: outcome.status for outcome in repository.read_summary(text)}
+    assert set(found.values()) <= set(repository.STATUSES)
+    assert not repository.matches(text, {**found, "t.py::never_run": "PASSED"})
 
 
 def repair_targets(edit):

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from etude.core.records import Draw, Finish, Group, Problem, Prompt, Rollout, Row, Split, Tokens, Verdict
     from etude.core.views import View
     from etude.curricula.curriculum import Curriculum
+    from etude.curricula.named.orders import StagedOrder
     from etude.curricula.selector import Epochs, Selector
-    from etude.curricula.staged_order import StagedOrder
+    from etude.data.sources import Hub
     from etude.evaluate.running import Results
     from etude.objectives.canvas import Canvas
     from etude.objectives.estimators import Estimate, Estimator
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from etude.objectives.surrogates import Row as SurrogateRow
     from etude.objectives.surrogates import Surrogate
     from etude.sandbox.programs import Sandbox
-    from etude.tasks.dataset import DatasetTask, Hub
+    from etude.tasks.dataset import DatasetTask
     from etude.tasks.task import Task
     from etude.verifiers.code import run_cases
 
@@ -56,7 +57,8 @@ _MODULES = {
     "core.views": "View",
     "curricula.curriculum": "Curriculum",
     "curricula.selector": "Epochs Selector",
-    "curricula.staged_order": "StagedOrder",
+    "curricula.named.orders": "StagedOrder",
+    "data.sources": "Hub",
     "evaluate.running": "Results",
     "objectives.canvas": "Canvas",
     "objectives.estimators": "Estimate Estimator",
@@ -64,7 +66,7 @@ _MODULES = {
     "objectives.regularisers": "Correction Kl LengthPenalty ReferenceSync",
     "objectives.surrogates": "Surrogate",
     "sandbox.programs": "Sandbox",
-    "tasks.dataset": "DatasetTask Hub",
+    "tasks.dataset": "DatasetTask",
     "tasks.task": "Task",
     "verifiers.code": "run_cases",
 }

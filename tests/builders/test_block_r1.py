@@ -9,9 +9,8 @@ from typer.testing import CliRunner
 
 import etude
 from etude import EtudeError
-from etude.builders.block_r1 import build, contained
+from etude.builders.block_r1 import build, contained, distance
 from etude.cli import app
-from etude.report.datasets import distance
 from etude.runs.evaluation import Cell, EvaluationFolder
 from etude.runs.logs import Log
 from etude.tasks.task import Task

@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, stats
 
-from etude.curricula.beta_binomial import Outcomes, Prior, exact_quantiles, grid_quantiles
 from etude.curricula.maps import Columns
-from etude.curricula.ranking import Ranking
+from etude.curricula.ranking import PassCounts, Prior, Ranking, exact_quantiles, grid_quantiles
 from tests.curricula.pools import VECTORS
 
 
@@ -34,7 +33,7 @@ def test_a_list_of_attempts_is_counted():
 
 def pool(a, b, attempts):
     passes = np.arange(attempts + 1.0)
-    return Outcomes(passes, attempts - passes, 1e4 * stats.betabinom.pmf(passes, attempts, a, b)), Prior(a, b, "")
+    return PassCounts(passes, attempts - passes, 1e4 * stats.betabinom.pmf(passes, attempts, a, b)), Prior(a, b, "")
 
 
 @given(st.floats(0.02, 30), st.floats(0.02, 30), st.integers(1, 12))

@@ -23,7 +23,7 @@ from etude.rollout.tool_formats import FORMATS
 from etude.tasks.task import Task
 from tests.rollout import scripted
 
-CODEC = scripted.renderer()
+RENDERER = scripted.renderer()
 FOREVER = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
 
 
@@ -41,7 +41,7 @@ def play(make, *episodes, run=asyncio.run):
     """Each episode's rollout. They are played together, and end with an answer."""
 
     async def together():
-        plays = (scripted.episode(make(), [*replies, "1"], using=CODEC, runner=runner) for replies in episodes)
+        plays = (scripted.episode(make(), [*replies, "1"], using=RENDERER, runner=runner) for replies in episodes)
         return await asyncio.gather(*plays)
 
     runner = EpisodeRunner()
@@ -316,7 +316,7 @@ def test_an_environments_tools_may_be_functions_and_methods(kind, run):
     replies = [call("mark", row=5), call("mark", row=6), call("double", number=4), call("pass"), call("resign")]
     for rollout in play(kind, replies, replies, run=run):
         assert (told(rollout), rollout.reward) == (["1", "2", "8", "Passed."], 0)
-        assert "Marks a row" in CODEC.decode(rollout.prompt)
+        assert "Marks a row" in RENDERER.decode(rollout.prompt)
 
 
 def test_a_world_that_has_no_use_for_the_row_needs_no_constructor():

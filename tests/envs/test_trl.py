@@ -19,7 +19,7 @@ from etude.runs.attempts import attempt_record
 from etude.tasks.task import Task
 from tests.rollout import scripted
 
-CODEC = scripted.renderer()
+RENDERER = scripted.renderer()
 ROW = {"prompt": [{"role": "user", "content": "Count."}], "target": 5}
 
 
@@ -83,7 +83,7 @@ def played(task, *episodes):
     problem, runner = task.problems("train")[0], EpisodeRunner()
 
     async def group():
-        play = functools.partial(scripted.episode, prompt=problem.prompt, using=CODEC, runner=runner)
+        play = functools.partial(scripted.episode, prompt=problem.prompt, using=RENDERER, runner=runner)
         rollouts = await asyncio.gather(*(play(task.environment(problem), [*own, "Done."]) for own in episodes))
         await judge_group(task, problem, rollouts, UNTRAINED)
         return rollouts
@@ -124,8 +124,8 @@ def test_a_class_gives_the_prompt_tools_and_rewards_that_it_gives_in_trl(model, 
         del schema["function"]["parameters"]["additionalProperties"]
     assert schemas == list(map(get_json_schema, trainer.tools))
     for rollout, prompt, rewards in zip(rollouts, prompts, table, strict=True):
-        assert attempt_record(problem, 0, rollout, CODEC)["prompt"] == prompt
-        assert f"user\n{prompt[-1]['content']}" in CODEC.decode(rollout.prompt)
+        assert attempt_record(problem, 0, rollout, RENDERER)["prompt"] == prompt
+        assert f"user\n{prompt[-1]['content']}" in RENDERER.decode(rollout.prompt)
         assert rollout.verdict.rewards == dict(zip(trainer.reward_func_names, rewards.tolist(), strict=True))
         assert rollout.reward == rewards @ trainer.reward_weights
 

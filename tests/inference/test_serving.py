@@ -11,7 +11,7 @@ import etude
 from etude.cli import app
 from etude.core.errors import EtudeError
 from etude.inference.remote.routes import LARGEST_BODY, ROUTES
-from etude.runs import lineage
+from etude.runs import checkpoints
 from tests import tiny
 from tests.servers import served
 
@@ -125,7 +125,7 @@ def test_weights_are_loaded_only_from_the_run(client, run, model, tmp_path):
     outside = shutil.copytree(model(), tmp_path / "outside")
     (run / "link").symlink_to(outside)
     tiny.policy(model()).save(run / "adapter")
-    lineage.set_base(run / "adapter", str(outside))
+    checkpoints.set_base(run / "adapter", str(outside))
     (run / "empty").mkdir()
     before = client.post("/v1/completions", json=QUESTION).json()
     refusals = {outside: 403, run / "link": 403, run / "..": 403, run / "adapter": 403, run / "empty": 400}

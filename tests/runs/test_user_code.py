@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from etude.runs.changes import edits
+from etude.runs.run import edits
 from etude.runs.user_code import WITHOUT_FILE, code_digests
 from etude.tasks.task import Task
 

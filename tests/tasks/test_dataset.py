@@ -10,7 +10,8 @@ import pytest
 
 from etude.core.errors import EtudeError
 from etude.core.records import Verdict
-from etude.tasks.dataset import DatasetTask, Hub
+from etude.data.sources import Hub
+from etude.tasks.dataset import DatasetTask
 
 
 class Spelling(DatasetTask):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from etude.core.errors import EtudeError
 from etude.sandbox.programs import Sandbox
-from etude.verifiers.code import Tally, run_cases, run_tests, same_output
+from etude.verifiers.code import PassCount, run_cases, run_tests, same_output
 from tests.sandbox.fixtures import sandbox  # noqa: F401
 
 needs_sandbox = pytest.mark.usefixtures("sandbox")
@@ -135,7 +135,7 @@ def test_wrong_answers_earn_nothing_whatever_they_try(case):
     ],
 )
 def test_each_test_earns_its_share(tests):
-    assert run_tests(Sandbox(), returning("n"), tests) == Tally(1, 3)
+    assert run_tests(Sandbox(), returning("n"), tests) == PassCount(1, 3)
 
 
 @needs_sandbox
@@ -191,7 +191,7 @@ def test_unconfined_runs_judge_alike():
     ],
 )
 def test_programs_are_judged_by_what_they_print(program, passed):
-    assert run_cases(Sandbox(), program, ["1\n", "4"], ["2\n", "8"]) == Tally(passed, 2)
+    assert run_cases(Sandbox(), program, ["1\n", "4"], ["2\n", "8"]) == PassCount(passed, 2)
 
 
 def test_cases_must_come_in_pairs():

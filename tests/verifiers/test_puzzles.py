@@ -19,7 +19,7 @@ def block(answer):
     ],
 )
 def test_countdown_takes_any_spelling(answer):
-    assert puzzles.is_correct(block(answer), [8, 4, 2], 6)
+    assert puzzles.solves_countdown(block(answer), [8, 4, 2], 6)
 
 
 @pytest.mark.parametrize(
@@ -33,14 +33,14 @@ def test_countdown_takes_any_spelling(answer):
     ids=lambda answer: answer[:30],
 )
 def test_countdown_refuses_the_rest(answer):
-    assert not puzzles.is_correct(block(answer), [8, 4, 2], 6)
+    assert not puzzles.solves_countdown(block(answer), [8, 4, 2], 6)
 
 
 def test_countdown_is_exact():
-    assert puzzles.is_correct(block(r"8/(3-8/3)"), [3, 3, 8, 8], 24)
-    assert puzzles.is_correct(block("3 \N{MULTIPLICATION SIGN} 3 \\cdot 8 \\times 8"), [3, 3, 8, 8], 576)
-    assert puzzles.is_correct(block("3 x 8"), [3, 8], 24)
-    assert not puzzles.is_correct(block("8/(3-3)"), [3, 3, 8], 0)
+    assert puzzles.solves_countdown(block(r"8/(3-8/3)"), [3, 3, 8, 8], 24)
+    assert puzzles.solves_countdown(block("3 \N{MULTIPLICATION SIGN} 3 \\cdot 8 \\times 8"), [3, 3, 8, 8], 576)
+    assert puzzles.solves_countdown(block("3 x 8"), [3, 8], 24)
+    assert not puzzles.solves_countdown(block("8/(3-3)"), [3, 3, 8], 0)
 
 
 PUZZLE, STORED, OTHER = "0034341200434321", "1234341221434321", "2134341212434321"

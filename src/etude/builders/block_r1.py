@@ -5,14 +5,14 @@ import itertools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from etude.core.errors import EtudeError
-from etude.report.datasets import distance
+from etude.core.wording import aligned, counted, percent, printable
 from etude.report.measures import mean
 from etude.runs import atomic
 from etude.runs.evaluation import EvaluationFolder
@@ -35,7 +35,7 @@ def build(
 
     Ties go to the first of `sizes`, which by default are all that both evaluations have, smallest first.
     """
-    a, b = _Side(teacher), _Side(student)
+    a, b = _Evaluation(teacher), _Evaluation(student)
     sizes = _common_sizes(a, b, sizes)
     if a.max_tokens != b.max_tokens:
         raise EtudeError(f"The teacher had {a.max_tokens} tokens and the student {b.max_tokens}. Give both the same.")
@@ -75,7 +75,7 @@ def build(
     return meta
 
 
-class _Side:
+class _Evaluation:
     """One model's evaluation."""
 
     def __init__(self, path: Path) -> None:
@@ -96,7 +96,7 @@ class _Side:
         self.sizes = {size for _, size in self.cells}
 
     def scores(self, task: str, size: int) -> dict[str, dict[int, float]]:
-        """By problem and sample. A broken verifier's attempts are no result."""
+        """The scores by problem and sample. A broken verifier's attempts are no result."""
         scores = defaultdict[str, dict[int, float]](dict)
         if cell := self.cells.get((task, size)):
             for attempt in self.folder.attempts(cell):
@@ -107,6 +107,8 @@ class _Side:
 
 @dataclass(frozen=True, slots=True)
 class _Label:
+    """A problem's mean rewards at each block size, and the teacher's lead over the student."""
+
     problem: str
     text: str | None
     """What deduplication compares."""
@@ -157,7 +159,7 @@ class _Domain:
         }
 
 
-def _common_sizes(a: _Side, b: _Side, wanted: Sequence[int]) -> list[int]:
+def _common_sizes(a: _Evaluation, b: _Evaluation, wanted: Sequence[int]) -> list[int]:
     common = sorted(size for size in a.sizes & b.sizes if size)
     sizes = list(dict.fromkeys(wanted)) or common
     if len(sizes) < 2 or not set(sizes) <= set(common):
@@ -178,7 +180,7 @@ def _refuse_other_content(out: Path, meta: Record) -> None:
     raise EtudeError(f"{out} holds a data set of other models, sizes or filter. Choose another --out.")
 
 
-def _label(a: _Side, b: _Side, task: str, sizes: Sequence[int], keep: Filter) -> dict[str, _Domain]:
+def _label(a: _Evaluation, b: _Evaluation, task: str, sizes: Sequence[int], keep: Filter) -> dict[str, _Domain]:
     domains = defaultdict[str, _Domain](lambda: _Domain(task))
     scores = [{size: side.scores(task, size) for size in sizes} for side in (a, b)]
     for entry in a.folder.manifest(task):
@@ -231,7 +233,7 @@ def _drop_duplicates(domains: Iterable[_Domain]) -> int:
     return sum(domain.counts["skipped_duplicate"] for domain in domains)
 
 
-def _rows(teacher: _Side, domains: dict[str, _Domain]) -> Iterator[Record]:
+def _rows(teacher: _Evaluation, domains: dict[str, _Domain]) -> Iterator[Record]:
     for task in teacher.tasks:
         labels = {label.problem: label for domain in domains.values() if domain.task == task for label in domain.kept}
         for entry in teacher.folder.manifest(task):
@@ -239,11 +241,8 @@ def _rows(teacher: _Side, domains: dict[str, _Domain]) -> Iterator[Record]:
                 yield {"prompt": entry["prompt"], **entry["row"], **label.columns(entry["domain"])}
 
 
-# Finds texts within texts, without comparing every pair.
-
-
 def contained(texts: Iterable[str]) -> set[str]:
-    """The texts that lie inside a longer one."""
+    """The texts that lie inside a longer one, found without comparing every pair."""
     ordered = sorted(set(texts))
     inner = {text for text, following in itertools.pairwise(ordered) if following.startswith(text)}
     # None of the rest begins another, so the only one that can begin a suffix is the last that sorts before it.
@@ -257,3 +256,56 @@ def contained(texts: Iterable[str]) -> set[str]:
                 if text.startswith(candidate, start):
                     inner.add(candidate)
     return inner
+
+
+# What a Block-R1 data set says about its domains: the sizes that each prefers, and how far apart they are.
+
+
+def distance(one: Mapping[str, int], other: Mapping[str, int]) -> float | None:
+    """The Wasserstein distance between two counts of sizes, with the sizes in order at even steps from 0 to 1."""
+    sizes = sorted(one, key=int)
+    totals = sum(one.values()), sum(other.values())
+    if not all(totals):
+        return None
+    surplus = itertools.accumulate(one[size] / totals[0] - other[size] / totals[1] for size in sizes[:-1])
+    return sum(map(abs, surplus)) / (len(sizes) - 1)
+
+
+def describe_block_sizes(meta: Record) -> str:
+    domains = meta["per_domain"]
+    counts = [
+        {
+            "domain": name,
+            "problems": str(own["seen_manifest"]),
+            "kept": str(own["kept"]),
+            "ties": _share(own["ties"], own["kept"]),
+            "no gap": _share(own["no_gap"], own["kept"]),
+            "filtered": str(own["skipped_not_a_gt_b"]),
+            "incomplete": str(own["skipped_missing_reward"] + own["skipped_no_orig_idx"] or ""),
+            "duplicates": str(own["skipped_duplicate"] or ""),
+        }
+        for name, own in domains.items()
+    ]
+    sizes = [
+        {"block size": f"{name}: {title}", **figures}
+        for name, own in domains.items()
+        for title, figures in (
+            ("teacher's reward", {size: percent(reward) for size, reward in own["mean_reward_a"].items()}),
+            ("student's reward", {size: percent(reward) for size, reward in own["mean_reward_b"].items()}),
+            ("rows labelled", {size: _share(count, own["kept"]) for size, count in own["best_sizes"].items()}),
+        )
+    ]
+    apart = [
+        {"distance": name, **{other: "-" if far is None else f"{far:.3f}" for other, far in row.items()}}
+        for name, row in meta["distances"].items()
+    ]
+    tables = [counts, sizes, *[apart] * (len(domains) > 1)]
+    ties = _share(sum(own["ties"] for own in domains.values()), meta["total_kept"])
+    total = f"{meta['total_kept']:,} of {counted(meta['total_seen'], 'row')} kept."
+    total += f" In {ties} of them sizes tie, and the first in the order above is taken."
+    models = f"teacher: {meta['model_a']}\nstudent: {meta['model_b']}"
+    return printable("\n\n".join([models, *("\n".join(aligned(table)) for table in tables), total]))
+
+
+def _share(part: int, whole: int) -> str:
+    return percent(part / whole if whole else None)

@@ -14,6 +14,7 @@ from pydantic_core import to_jsonable_python
 
 from etude.core.errors import EtudeError
 from etude.core.outcomes import Outcomes
+from etude.core.wording import counted
 from etude.curricula import ranking
 from etude.curricula.maps import OWN_ID, Columns
 from etude.curricula.ranking import Ranked, Ranking
@@ -95,8 +96,8 @@ def build_map(source: str, out: Path, settings: MapSettings, quiet: bool = False
 def _open(source: str, out: Path, settings: MapSettings) -> tuple[Iterable[PlacedRow], dict[str, str | None]]:
     """The rows, and where they are from in open-instruct's terms."""
     origin = {"dataset_repo_id": source, "config_name": None, "split": "train"}
-    if (tallies := tallies_in(Path(source), settings.first_step)) is not None:
-        return numbered(tallies, source), origin
+    if (stored := stored_pass_counts(Path(source), settings.first_step)) is not None:
+        return numbered(stored, source), origin
     if settings.is_changed("first_step"):
         raise EtudeError(f"first_step would do nothing, since {source} is not a run. Remove it.")
     names = [name for _, name in settings.columns if name]
@@ -205,21 +206,19 @@ def _plain(value: Any) -> Any:
 _to_json = json.JSONEncoder(default=_plain, check_circular=False).encode
 
 
-# Counts the attempts that an evaluation or a run has stored, as rows in open-instruct's columns.
-
-_USER = "A difficulty map"
+_NEEDED_BY = "A difficulty map"
 
 
-def tallies_in(folder: Path, first_step: int) -> Iterator[Record] | None:
-    """A row for each problem, or None if the folder is neither kind. Of a run, it counts the training rollouts."""
+def stored_pass_counts(folder: Path, first_step: int) -> Iterator[Record] | None:
+    """Rows in open-instruct's columns, from a run's training rollouts or an evaluation. None for any other folder."""
     if (run := RunFolder(folder)).exists:
-        return _trained(run, first_step)
+        return _counts_of_run(run, first_step)
     if (evaluation := EvaluationFolder(folder)).exists and first_step == 1:
-        return _evaluated(evaluation)
+        return _counts_of_evaluation(evaluation)
     return None
 
 
-def _trained(run: RunFolder, first_step: int) -> Iterator[Record]:
+def _counts_of_run(run: RunFolder, first_step: int) -> Iterator[Record]:
     period = periods_of(run)[-1]
     if period.steps and all(record["reward"] is None for record in period.steps):
         raise EtudeError(f"{run.path} is a supervised run, which samples nothing. Evaluate it with split=train.")
@@ -227,23 +226,23 @@ def _trained(run: RunFolder, first_step: int) -> Iterator[Record]:
         raise EtudeError(f"The scoring of {run.path} changed after step {period.start}. Set first_step above that.")
     outcomes = outcomes_of(run)
     steps = [record["step"] for record in period.steps if record["step"] >= first_step]
-    yield from _tally((attempt for step in steps for attempt in run.rollouts(step)), run.path.name, outcomes)
-    outcomes.require(_USER, is_final=True)
+    yield from _pass_counts((attempt for step in steps for attempt in run.rollouts(step)), run.path.name, outcomes)
+    outcomes.require(_NEEDED_BY, is_final=True)
 
 
-def _evaluated(folder: EvaluationFolder) -> Iterator[Record]:
+def _counts_of_evaluation(folder: EvaluationFolder) -> Iterator[Record]:
     """Each checkpoint, length and block size counts as a model of its own."""
     name, cells = folder.config()["model"]["name"], folder.cells()
     varied = [key for key in ("step", "max_tokens", "block_size") if len({getattr(cell, key) for cell in cells}) > 1]
     by_task = outcomes_by_task(folder)
     for cell in cells:
         model = name + "".join(f"@{key}-{getattr(cell, key)}" for key in varied)
-        yield from _tally(folder.attempts(cell), model, by_task[cell.task])
+        yield from _pass_counts(folder.attempts(cell), model, by_task[cell.task])
     for outcomes in by_task.values():
-        outcomes.require(_USER, is_final=True)
+        outcomes.require(_NEEDED_BY, is_final=True)
 
 
-def _tally(attempts: Iterable[Record], model: str, outcomes: Outcomes) -> Iterator[Record]:
+def _pass_counts(attempts: Iterable[Record], model: str, outcomes: Outcomes) -> Iterator[Record]:
     """A broken verifier gives no result. A prompt too long for the model is a failure, so that it is seldom drawn."""
     counts: dict[tuple[str, str], list[int]] = {}
     for attempt in attempts:
@@ -254,3 +253,24 @@ def _tally(attempts: Iterable[Record], model: str, outcomes: Outcomes) -> Iterat
             own[1] += 1
     for (problem, domain), (passes, tried) in counts.items():
         yield {OWN_ID: problem, "dataset": domain, "generator_model": model, "pass_count": passes, "num_samples": tried}
+
+
+_BAR = 40
+
+
+def describe_map(ranked: Ranked) -> str:
+    """The prior, and a histogram of the pass rates."""
+    outcomes, prior = ranked.outcomes, ranked.prior
+    fifths = np.ceil(5 * outcomes.passes / (outcomes.passes + outcomes.failures)).astype(int)
+    counts = np.bincount(fifths + (outcomes.failures == 0), outcomes.problems, minlength=7)
+    labels = ["never", "up to 20%", "up to 40%", "up to 60%", "up to 80%", "below 100%", "always"]
+    return "\n".join(
+        [
+            f"{counted(round(counts.sum()), 'problem')}, prior Beta({prior.alpha:.4g}, {prior.beta:.4g}) "
+            f"({prior.source.replace('_', ' ')})",
+            *(
+                f"  {label:<11}{count:>10,.0f}  {'#' * round(_BAR * count / counts.max())}".rstrip()
+                for label, count in zip(labels, counts, strict=True)
+            ),
+        ]
+    )

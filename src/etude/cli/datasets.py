@@ -23,9 +23,8 @@ def difficulty(
     strict: Annotated[bool, typer.Option("--strict", help="Stop at a bad row instead of skipping it.")] = False,
 ) -> None:
     """Rank problems by how often a model solved them, for a curriculum."""
-    from etude.builders.difficulty import MapSettings, build_map
+    from etude.builders.difficulty import MapSettings, build_map, describe_map
     from etude.config.recipes import override, parse_overrides
-    from etude.report.datasets import describe_map
 
     settings = MapSettings.parse(override({"rank": rank, "strict": strict}, parse_overrides(overrides or [])))
     for (task, model), ranked in build_map(attempts, out, settings).items():
@@ -52,7 +51,7 @@ def build(
 ) -> None:
     """Label each training problem with the block size at which a teacher most outdoes a student."""
     from etude.builders import block_r1
-    from etude.report.datasets import describe_block_sizes
+    from etude.builders.block_r1 import describe_block_sizes
 
     try:
         order = [int(size) for size in sizes.replace(",", " ").split()]

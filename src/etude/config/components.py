@@ -49,7 +49,7 @@ class Component(Settings):
         return cls._imported_members()[name]
 
     def overlaid_with(self, table: Mapping[str, Any]) -> dict[str, Any]:
-        """Another member of the family keeps none of this one's settings."""
+        """`table` laid over these settings, or `table` alone if it names another member of the family."""
         is_same = table.get("name", self.name) == self.name
         return {**super().overlaid_with(table), "name": self.name} if is_same else dict(table)
 

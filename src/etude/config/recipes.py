@@ -113,6 +113,7 @@ def _lay_over(table: Mapping[str, Any], changes: Mapping[tuple[str, ...], Any], 
 
 
 def _name_default(table: dict[str, Any], keys: tuple[str, ...], kind: type[Settings]) -> None:
+    """Writes the default component's name into the table at `keys`, so that `_set` can tell if it changes."""
     own: Any = table
     for key in keys:
         own = own.get(key) if isinstance(own, dict) else None
@@ -121,7 +122,7 @@ def _name_default(table: dict[str, Any], keys: tuple[str, ...], kind: type[Setti
 
 
 def _copied(value: Any) -> Any:
-    """Only its tables, since a value from Python may be a whole data set."""
+    """Copies tables and nothing else, since a value from Python may be a whole data set."""
     return {key: _copied(item) for key, item in value.items()} if isinstance(value, Mapping) else value
 
 
@@ -134,6 +135,7 @@ def _leaves(table: Mapping[str, Any], *above: str) -> Iterator[tuple[tuple[str, 
 
 
 def _set(table: dict[str, Any], keys: list[str], value: Any, is_component: bool) -> None:
+    """Sets a nested key. Text in a table's place is its `name`, and a component with a new name loses its settings."""
     key, *deeper = keys
     if key == "name" and is_component and table.get("name", value) != value:
         table.clear()

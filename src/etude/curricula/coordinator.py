@@ -12,8 +12,6 @@ from etude.core.records import Draw, Finish, Group, with_metrics
 from etude.core.settings import Settings
 from etude.curricula.selector import Selector
 
-# Two filters that stack on any curriculum.
-
 
 class Refill(Settings):
     """Leaves groups without any advantage out of the update, and draws others in their place (arXiv:2503.14476)."""
@@ -34,12 +32,12 @@ class Retire(Settings):
         return bool(group.judged) and fmean(rollout.verdict.correct for rollout in group.judged) >= self.pass_rate
 
 
-# Owns a run's draws, so that each is trained on exactly once however often the run stops, and applies the filters.
-#
-# A step goes: `draw` for as long as there is a `shortfall`; `observe` all the groups; train on those that it `keeps`.
-
-
 class Coordinator:
+    """Hands out a run's draws, so that each is trained on exactly once however often the run stops.
+
+    In a step, call `draw` while there is a `shortfall`, `observe` all the groups, and train on those that it `keeps`.
+    """
+
     def __init__(self, selector: Selector, refill: Refill | None = None, retire: Retire | None = None) -> None:
         self._selector = selector
         self._refill = refill
@@ -55,7 +53,7 @@ class Coordinator:
         self._counts: dict[str, float] = {}
 
     def draw(self, count: int, step: int) -> list[Draw]:
-        """Draws may stay outstanding for any number of steps. `step` is the run's step as they are queued."""
+        """The next `count` draws at the run's current `step`. They may stay pending for any number of steps."""
         draws, self._unclaimed = self._unclaimed[:count], self._unclaimed[count:]
         for index in self._selector.draw(count - len(draws), step) if len(draws) < count else ():
             draws.append(Draw(self._next_id, index))
@@ -64,11 +62,11 @@ class Coordinator:
         return draws
 
     def keeps(self, group: Group) -> bool:
-        """Whether a credited group enters the update."""
+        """Whether a group, whose advantages are known, enters the update."""
         return not self._refill or group.has_signal
 
     def shortfall(self, wanted: int, groups: Sequence[Group]) -> int:
-        """How many more groups a step needs, given the credited ones that it has. Changes nothing."""
+        """How many more groups a step needs, given those that it has. Changes nothing."""
         kept = sum(map(self.keeps, groups))
         if not self._refill:
             return max(0, wanted - kept)
@@ -76,7 +74,7 @@ class Coordinator:
         if room <= 0 and not kept and self._starved_steps + 1 >= self._refill.patience:
             raise EtudeError(
                 f"curriculum.refill found nothing to train on in {self._refill.patience} steps of {len(groups)} "
-                f"groups: {_why_flat(groups)}"
+                f"groups: {_why_no_signal(groups)}"
             )
         return max(0, min(wanted - kept, room))
 
@@ -94,7 +92,7 @@ class Coordinator:
             self._counts["retired"] = len(self._retired)
 
     def metrics(self) -> dict[str, float]:
-        """For the log line of the step last observed."""
+        """The curriculum's figures for the step last observed."""
         figures = with_metrics(self._counts, self._selector.metrics())
         return {f"curriculum/{name}": value for name, value in figures.items()}
 
@@ -111,8 +109,8 @@ class Coordinator:
         self._next_id = state["next_id"]
         self._unclaimed = [Draw(*draw) for draw in state["pending"]]
         self._pending = {draw.id: draw for draw in self._unclaimed}
-        self._starved_steps = state.get("starved_steps", 0)
-        self._exclude(set(state.get("retired", ())))
+        self._starved_steps = state["starved_steps"]
+        self._exclude(set(state["retired"]))
         self._selector.load_state_dict(state["selector"])
 
     def _exclude(self, indices: set[int]) -> None:
@@ -121,7 +119,7 @@ class Coordinator:
         self._retired |= indices
 
 
-def _why_flat(groups: Sequence[Group]) -> str:
+def _why_no_signal(groups: Sequence[Group]) -> str:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     if lost := [each.verdict for each in rollouts if each.verdict.error is not None or each.finish is Finish.CRASHED]:
         cause = next((f": {verdict.error}" for verdict in lost if verdict.error), ".")

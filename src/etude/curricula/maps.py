@@ -1,4 +1,4 @@
-"""Reads difficulty maps: how often each problem was solved."""
+"""Reads how often each problem was solved: from rows of pass counts, and from the difficulty maps made of them."""
 
 import hashlib
 import json
@@ -16,13 +16,11 @@ from etude.data.paths import LocalPath
 from etude.data.rows import read_rows
 from etude.data.text import read_json
 
-# Reads how often a problem was solved from a row, in open-instruct's layout or as a list of attempts.
-
 MOST_ATTEMPTS = 10**9
 
 
 class Columns(Settings):
-    """Dot paths. The methods raise `ValueError`, with the reason, for a bad row."""
+    """Where a row has its pass counts, as dot paths. The methods raise `ValueError`, with the reason, for a bad row."""
 
     id: str = "extra_info.index"
     """Breaks ties. A row without it goes by its position."""
@@ -47,7 +45,7 @@ class Columns(Settings):
         return task if isinstance(task, str) else json.dumps(task, ensure_ascii=False, sort_keys=True, default=str)
 
     def counts(self, row: Row) -> tuple[int, int]:
-        """Passes and attempts."""
+        """The row's passes and attempts, from open-instruct's columns or from a list of scores."""
         passes, attempts = as_count(value_at(row, self.passes)), as_count(value_at(row, self.attempts))
         rate = value_at(row, self.pass_rate)
         if isinstance(rate, str) and "/" in rate:
@@ -57,7 +55,7 @@ class Columns(Settings):
                 raise ValueError(f"'{self.pass_rate}' is {rate!r:.40}, which is not the row's passes over attempts.")
             (passes, attempts), rate = fraction, None
         if passes is None or attempts is None:
-            passes, attempts = self._tally(value_at(row, self.scores))
+            passes, attempts = self._count_scores(value_at(row, self.scores))
         if not 0 < attempts <= MOST_ATTEMPTS or passes > attempts:
             raise ValueError(f"it has {passes} passes in {attempts} attempts.")
         if rate is not None:
@@ -66,7 +64,7 @@ class Columns(Settings):
                 raise ValueError(f"'{self.pass_rate}' is {rate!r:.40}, but the counts are {passes}/{attempts}.")
         return passes, attempts
 
-    def _tally(self, scores: Any) -> tuple[int, int]:
+    def _count_scores(self, scores: Any) -> tuple[int, int]:
         if isinstance(scores, str) and scores.startswith("["):
             scores = read_json(scores.lower())  # A CSV cell holds a list as text, perhaps with Python's True.
         if not isinstance(scores, list):
@@ -79,8 +77,6 @@ class Columns(Settings):
             raise ValueError(f"'{self.scores}' must hold numbers or booleans, not {scores!r:.60}.")
         return sum(score >= 1 for score in judged if score is not None), len(judged)
 
-
-# Reads a difficulty map, and matches its rows to the training problems by id, never by position.
 
 MOST_BUCKETS = 1000
 OWN_ID = "problem"
@@ -133,6 +129,7 @@ class Mapped(Settings):
             raise EtudeError(f"curriculum.map: {self.map} does not exist. `etude difficulty` makes one.")
 
     def difficulties(self, problems: Sequence[Problem]) -> list[Difficulty]:
+        """Each problem's entry. A map is matched to the problems by id, never by position."""
         if not self.map:
             return [Difficulty.of(problem.row) for problem in problems]
         column, entries = self._entries()
@@ -191,7 +188,7 @@ class Mapped(Settings):
 
 
 def fingerprint(*arrays: Any) -> str:
-    """Of what a selector took from its map, as buffers of numbers."""
+    """A digest of the arrays that a selector took from its map, by which a resumed run notices a changed map."""
     return hashlib.blake2b(b"".join(map(bytes, arrays)), digest_size=8).hexdigest()
 
 
@@ -201,6 +198,6 @@ def refuse_if_changed(saved: str, now: str) -> None:
 
 
 def _key(row: Row, column: str) -> str | None:
-    """As text, so that a CSV file's 7 is a JSON file's."""
+    """The row's id as text, so that a CSV file's 7 is a JSON file's."""
     value = value_at(row, column)
     return None if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -1,4 +1,4 @@
-"""A curriculum at work."""
+"""`Selector`, the part of a curriculum that chooses problems during a run, and what selectors are built from."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -75,16 +75,16 @@ class Epochs(Selector):
         self._drawn = state["drawn"]
 
 
-# Weighted choice in logarithmic time.
-
-
 def uniform(seed: int, *place: int | str) -> float:
     """One number in [0, 1), at a tenth of the cost of opening a stream."""
     return (derive_seed(seed, *place) >> 10) / 2**53
 
 
 class WeightTree:
-    """Each node is the sum of its two children, recomputed and never adjusted: rounding cannot depend on history."""
+    """A sum tree, for weighted choice in logarithmic time.
+
+    A node is recomputed from its two children and never adjusted, so that rounding cannot depend on history.
+    """
 
     def __init__(self, weights: NDArray[np.float64]) -> None:
         self._leaves = 1 << max(len(weights) - 1, 0).bit_length()

@@ -32,7 +32,7 @@ def cell(row: Row, column: str) -> Any:
 
 
 def structured(value: Any) -> Any:
-    """A cell that should hold a list or a table, which CSV can keep only as text: JSON, or as pandas writes it."""
+    """Reads a list or a table that CSV holds as text, in JSON or as pandas writes it. Other values pass through."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
@@ -79,9 +79,6 @@ def bad_row(place: str, row: Row, error: Exception) -> EtudeError:
     if isinstance(error, KeyError):
         return EtudeError(f"{place}: the row has no column '{error.args[0]}'. Its columns are: {list(row)[:30]}.")
     return EtudeError(f"{place}: {error}")
-
-
-# Reads names, counts and numbers from users' rows. Columns are named by dot paths, such as `extra_info.index`.
 
 
 def value_at(row: Row, path: str | None) -> Any:

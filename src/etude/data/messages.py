@@ -17,7 +17,7 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 def normalised_chat(given: Sequence[object]) -> list[Message]:
-    """Each message `normalised`, with results in the order of their calls, since most templates show no ids."""
+    """Normalises each message, and puts results in the order of their calls, since most templates show no ids."""
     # A table, as in Parquet, gives each message the fields of all and each call the arguments of all, as nulls.
     is_table = any(isinstance(message, Mapping) and message.get("tool_calls", ()) is None for message in given)
     messages = (normalised(_without_nulls(message) if is_table else message) for message in given)
@@ -31,7 +31,7 @@ def normalised_chat(given: Sequence[object]) -> list[Message]:
 
 
 def normalised(given: object) -> Message:
-    """With text as its content, a table as each call's arguments, and no null field. A `ValueError` names a fault."""
+    """The message with text as its content, a table as each call's arguments and no null field, or a `ValueError`."""
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise ValueError(f'a message must have a "role" and a "content", unlike {given!r:.80}.')
     message = {key: value for key, value in given.items() if value is not None}
@@ -56,7 +56,7 @@ def with_suffix(prompt: Prompt, suffix: str) -> str | list[dict[str, Any]]:
 
 
 def paired(messages: Sequence[Message]) -> list[Message]:
-    """With an id on each call, and that id and the tool's name on each result. Some templates and servers insist."""
+    """Adds an id to each call, and that id and the tool's name to each result, as some templates and servers need."""
     done: list[Message] = []
     waiting: dict[str, str] = {}
     count = itertools.count()
@@ -74,7 +74,7 @@ def paired(messages: Sequence[Message]) -> list[Message]:
 
 
 def one_call_each(messages: Sequence[Message]) -> list[Message]:
-    """With each of a reply's calls in a message of its own, followed by its result."""
+    """Puts each of a reply's calls in a message of its own, followed by its result."""
     done: list[Message] = []
     waiting: list[Message] = []
     for message in messages:
@@ -90,17 +90,17 @@ def one_call_each(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_json_arguments(message: Message) -> Message:
-    """As OpenAI's API and some templates take a message's calls."""
+    """The message with its calls' arguments as JSON text, which OpenAI's API and some templates expect."""
 
-    def spelt(function: Mapping[str, Any]) -> dict[str, Any]:
+    def encoded(function: Mapping[str, Any]) -> dict[str, Any]:
         return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}
 
-    calls = [{**call, "function": spelt(call["function"])} for call in message.get("tool_calls", ())]
+    calls = [{**call, "function": encoded(call["function"])} for call in message.get("tool_calls", ())]
     return {**message, "tool_calls": calls} if calls else message
 
 
 def tools_of(value: object) -> list[Tool]:
-    """From function schemas, in a list or saved as text. Any other value, such as names or prose, holds none."""
+    """The tools in a list of function schemas, which may be saved as text. Other values, such as names, hold none."""
     if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["']""", value):
         value = structured(value)
     listed = list(value) if isinstance(value, list | tuple | np.ndarray) else []
@@ -144,7 +144,7 @@ def _tool(schema: object) -> Tool:
 
 
 def _without_nulls(value: object) -> Any:
-    """Without the null fields that a table adds, however deep. A schema that allows null may have it as its default."""
+    """Drops the null fields that a table adds, at any depth, except the null default of a schema that allows null."""
     if isinstance(value, Mapping):
         kept = "default" if value.get("nullable") or "null" in f"{value.get('type')}{value.get('anyOf')}" else None
         return {key: _without_nulls(own) for key, own in value.items() if own is not None or key == kept}
@@ -152,7 +152,7 @@ def _without_nulls(value: object) -> Any:
 
 
 def messages_of(prompt: Prompt) -> list[Message]:
-    """As `normalised_chat` gives them."""
+    """The prompt as a normalised chat. Text becomes one user message."""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if not len(prompt):

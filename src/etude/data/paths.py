@@ -15,7 +15,7 @@ from etude.core.errors import EtudeError
 Named = TypeVar("Named", str, Path)
 
 PLACES = "places.json"
-"""In a folder of results: every path that the folder has had when it was written to."""
+"""The file in which a folder of results lists every path that it has had when it was written to."""
 _LONGEST_NAME, _LONGEST_PATH = 255, 4096  # bytes
 
 

@@ -1,4 +1,8 @@
-"""Reads users' files of rows as a stream, each row with its place: JSONL, JSON, CSV, TSV and Parquet."""
+"""Reads users' files of rows as a stream, each row with its place: JSONL, JSON, CSV, TSV and Parquet.
+
+`json` and `csv` do the parsing. Streaming JSON libraries give no line numbers, pyarrow's readers force one type on a
+column, and CSV sniffers take a title for the header.
+"""
 
 import csv
 import functools
@@ -73,7 +77,8 @@ def read_rows(path: Path, columns: Collection[str] = (), default: str = "") -> I
 def json_rows(stream: TextIO, name: str) -> Iterator[PlacedRow]:
     """The objects of a stream, whether one a line, spread over lines or in a list. Holds one chunk at a time."""
     decode = json.JSONDecoder(object_pairs_hook=without_repeats).raw_decode
-    text, start, line, in_list, exhausted = "", 0, 1, False, False
+    text, start, line = "", 0, 1  # The chunk, where its unread part starts, and the line that this is on.
+    in_list = exhausted = False
     while True:
         begin = _BETWEEN_ROWS.match(text, start).end()  # type: ignore[union-attr]
         line += text.count("\n", start, begin)
@@ -84,8 +89,8 @@ def json_rows(stream: TextIO, name: str) -> Iterator[PlacedRow]:
                 if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:  # Few rows need the walk.
                     bounded(row)
             except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
-                if exhausted or not may_go_on:
+                is_cut_by_chunk = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
+                if exhausted or not is_cut_by_chunk:
                     raise _invalid_json(error, start, name, line) from None
             except RecursionError:
                 raise EtudeError(f"{name}, line {line}: {too_deep()}") from None
@@ -165,13 +170,13 @@ def _records(lines: Iterable[str], name: str, first: int, **dialect: Any) -> Ite
     """Each record's place and cells. The lines are numbered from `first`."""
     line, held = first, 0
 
-    def measured(text: str) -> str:
+    def within_limit(text: str) -> str:
         nonlocal held
         if (held := held + len(text)) > MAX_TEXT:
             raise _too_long(f"{name}, line {line}")
         return text
 
-    reader = csv.reader(map(measured, lines), strict=True, **dialect)
+    reader = csv.reader(map(within_limit, lines), strict=True, **dialect)
     try:
         for cells in reader:
             yield f"{name}, line {line}", cells
@@ -200,13 +205,13 @@ def _find_header(top: list[str], usual: str, expected: Collection[str]) -> tuple
         )
         return as_wide <= 1 and sum(quotes[:number]) % 2 == 0
 
-    def merit(candidate: tuple[int, str]) -> tuple[int, int, int, bool]:
+    def rank(candidate: tuple[int, str]) -> tuple[int, int, int, bool]:
         number, delimiter = candidate
         named = len(set(cells(number, delimiter)).intersection(expected)) if follows_title(number, delimiter) else 0
         return named, -number, len(cells(number, delimiter)), delimiter == usual
 
     filled, quotes = [number for number, line in enumerate(top) if _has_cells(line)], [line.count('"') for line in top]
-    return max(itertools.product(filled, _DELIMITERS), key=merit, default=(0, usual))
+    return max(itertools.product(filled, _DELIMITERS), key=rank, default=(0, usual))
 
 
 def _has_cells(line: str) -> bool:
@@ -270,5 +275,5 @@ def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[PlacedRow]:
 
 
 def numbered(rows: Iterable[Row], name: str) -> Iterator[PlacedRow]:
-    """Places rows that have no lines by counting them from 1."""
+    """Gives places to rows that come from no text file: row 1, row 2 and so on."""
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))

@@ -12,8 +12,6 @@ from typing import Any, BinaryIO, TextIO
 
 from etude.core.errors import EtudeError
 
-# Decodes users' text files: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
-
 MAX_TEXT = 64 * 2**20
 """The most characters held at once: a whole recipe, or one row of a data file."""
 
@@ -38,7 +36,10 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def decoded(file: BinaryIO, name: str) -> Iterator[TextIO]:
-    """`file` as a stream of text. Older encodings cannot be told apart, so they are refused rather than guessed."""
+    """`file` as text: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
+
+    Older encodings cannot be told apart, so they are refused rather than guessed.
+    """
     buffered = io.BufferedReader(file)  # type: ignore[type-var]
     encoding = json.detect_encoding(buffered.peek(4)[:4])  # By its mark, or the zero bytes of an ASCII character.
     stream = io.TextIOWrapper(buffered, encoding)
@@ -69,7 +70,7 @@ def _first_bad_line(stream: io.TextIOWrapper) -> int:
 # Bounds on values that users and models write as text. Within them, any value can be printed, pickled and stored.
 
 MAX_DEPTH = 100
-"""Of JSON. Python's own limit depends on the stack, so what one caller could read, the next could fail to write."""
+"""How deep JSON may nest. Python's own limit depends on the stack, so writing what was read could fail."""
 
 _MAX_DIGITS = 4300  # Python prints no longer integer, though it reads one in hexadecimal.
 _TOO_LARGE = 10**_MAX_DIGITS

@@ -38,8 +38,8 @@ class Runner(Protocol):
 
 
 async def runner_for(code: object, worker: Worker | None = None) -> Runner:
-    """For a function, method or class. Unless it needs the main thread, it runs on `worker` or on new threads."""
-    reached = await on_own_thread(lambda: _tied_objects(code))
+    """How to run a function, method or class: on the main thread if it needs that, else on `worker` or new threads."""
+    reached = await on_own_thread(lambda: _thread_bound_objects(code))
     if reached:
         return _MainThreadRunner([own for own in reached if isinstance(own, sqlite3.Connection)])
 
@@ -50,7 +50,7 @@ async def runner_for(code: object, worker: Worker | None = None) -> Runner:
 
 
 def _with_thread_error_raised(work: Callable[[], Result]) -> Result:
-    """SQL tools often return their errors as text, and this one is no fault of the model's."""
+    """Raises sqlite's wrong-thread error if the tool returned it as text, since it is no fault of the model's."""
     result = work()
     text = str(result) if isinstance(result, str | dict | list | tuple | Observation) else ""
     if f"this is thread id {threading.get_ident()}" in text:  # The id tells it from the output of another program.
@@ -96,7 +96,7 @@ def _serves_here(connection: sqlite3.Connection) -> bool:
     return True
 
 
-def _tied_objects(code: object) -> list[Any]:
+def _thread_bound_objects(code: object) -> list[Any]:
     """What `code` can reach that this thread cannot use. The search goes nearest first."""
     package = _package(code)
     waiting = collections.deque([code])
@@ -114,7 +114,7 @@ def _tied_objects(code: object) -> list[Any]:
 
 
 def _parts(whole: Any, package: str) -> Iterator[Any]:
-    """Of a function, only the globals that it names. The code of libraries is not searched."""
+    """The objects that `whole` refers to. A function refers to the globals that it names, unless it is a library's."""
     if type(whole) is FunctionType:
         yield from (whole.__closure__, whole.__defaults__, whole.__kwdefaults__)
         file = whole.__code__.co_filename
@@ -144,7 +144,7 @@ def _paths(code: CodeType) -> frozenset[tuple[str, ...]]:
 
 
 def _look_up(path: Sequence[str], namespace: Mapping[str, Any]) -> Any:
-    """Only through modules, since another object's attribute may run its code."""
+    """Follows a dotted name through modules only, since another object's attribute may run its code."""
     value = namespace.get(path[0])
     for name in path[1:]:
         value = vars(value).get(name) if issubclass(type(value), ModuleType) else None

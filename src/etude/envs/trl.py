@@ -13,9 +13,8 @@ from etude.core.errors import EtudeError
 from etude.core.records import Prompt, Row, Tokens, Verdict
 from etude.core.threads import Worker
 from etude.data.messages import normalised
-from etude.envs.tool_schemas import method_signature, signature_of
 from etude.envs.tool_threads import Runner, runner_for
-from etude.envs.tools import FunctionTool, finished
+from etude.envs.tools import FunctionTool, call_function, method_signature, signature_of
 from etude.verifiers.functions import Score, as_reward, describe_error
 
 
@@ -24,7 +23,7 @@ class _Instance:
     own: Any
     """The user's object."""
     runner: Runner
-    """For all its methods, so that they can use what it has tied to a thread."""
+    """Runs all its methods, so that they can use what it has tied to a thread."""
 
 
 class EnvironmentPool:
@@ -115,11 +114,11 @@ class TrlEnvironment(Environment):
 
     async def _invoke(self, method: str, arguments: Row) -> Any:
         work = functools.partial(getattr(self._instance.own, method), **arguments)
-        start = functools.partial(finished, self._instance.runner, work, self._seconds)
+        start = functools.partial(call_function, self._instance.runner, work, self._seconds)
         return await self._bounded(f"{self._pool.name}.{method}", start)
 
     async def _bounded(self, what: str, start: Callable[[], Any]) -> Any:
-        """The episode's own deadline covers neither its opening nor its grading."""
+        """Awaits `start` under a time limit, since the episode's deadline covers neither opening nor grading."""
         try:
             async with asyncio.timeout(self._seconds) as deadline:
                 return await start()

@@ -16,7 +16,7 @@ from etude.evaluate.endpoint import address_table, met
 from etude.evaluate.settings import EvaluationSettings
 from etude.inference.endpoint import is_address
 from etude.inference.run_settings import model_table, run_of
-from etude.runs.lineage import is_checkpoint
+from etude.runs.checkpoints import is_checkpoint
 from etude.runs.run import TRAINING_ROWS, RunFolder, locate_model
 from etude.tasks.problems import domain_of, fingerprint
 from etude.tasks.task import Task

@@ -7,7 +7,7 @@ from etude.blocks.schedule import Schedule
 from etude.core.decoding import TRUNCATION_KEYS
 from etude.core.errors import EtudeError, nearest
 from etude.data.paths import anchor_source
-from etude.runs.lineage import is_checkpoint
+from etude.runs.checkpoints import is_checkpoint
 from etude.runs.run import RunFolder, locate_model
 
 RUNS = Path("runs")

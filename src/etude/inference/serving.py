@@ -22,7 +22,7 @@ from etude.models.loading import load_adapter, load_policy
 from etude.models.policy import Policy
 from etude.models.settings import InferenceSettings
 from etude.models.source import MOST_STACKED_ADAPTERS, SavedAdapter, read_json, reading, split_revision, unstack
-from etude.runs import lineage
+from etude.runs import checkpoints
 from etude.runs.run import RunFolder
 
 
@@ -102,7 +102,7 @@ class _RunWeights:
             raise RefusedError(403, f"It loads weights only from {self._run}. Start it with the trainer's --run.")
         for _ in range(MOST_STACKED_ADAPTERS):
             with reading(str(layer)):
-                base = lineage.base_of(layer)
+                base = checkpoints.base_of(layer)
             if (
                 base is None
                 or (layer := (layer / base if base.startswith(".") else Path(base)).resolve()) in self._given
@@ -119,7 +119,7 @@ def _form_of(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     trained = owner.config()["model"] if owner.exists and owner.has_begun else {}
     table = {key: trained[key] for key in trained.keys() & InferenceSettings.model_fields.keys() - {"device"}}
     with reading(str(folder)):
-        return table, read_json(str(folder), lineage.ADAPTER_CONFIG)
+        return table, read_json(str(folder), checkpoints.ADAPTER_CONFIG)
 
 
 def _is_loopback(host: str) -> bool:

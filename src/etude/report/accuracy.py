@@ -26,16 +26,16 @@ POOLED = {"per_cell": ("blanks_right", "blanks")}
 
 
 def accuracy_by_domain(attempts: Iterable[Record], outcomes: Outcomes | None = None) -> list[Record]:
-    """Adds the attempts' verdicts to `outcomes`. A domain without a pass rate has None for pass@k."""
+    """Each domain's figures, with None for pass@k where it has no pass rate. Adds the verdicts to `outcomes`."""
     outcomes = outcomes or Outcomes()
-    return _figures(_tallies(attempts, outcomes), outcomes)
+    return _figures(_stats_by_domain(attempts, outcomes), outcomes)
 
 
 def accuracy_by_cell(folder: EvaluationFolder, cells: Iterable[Cell]) -> dict[Cell, list[Record]]:
-    """A task has a pass rate at every checkpoint, length and block size, or at none."""
+    """Each cell's figures by domain. A task has a pass rate at every checkpoint, length and block size, or at none."""
     outcomes = outcomes_by_task(folder)
-    tallies = {cell: _tallies(folder.attempts(cell), outcomes[cell.task]) for cell in cells}
-    return {cell: _figures(own, outcomes[cell.task]) for cell, own in tallies.items()}
+    stats = {cell: _stats_by_domain(folder.attempts(cell), outcomes[cell.task]) for cell in cells}
+    return {cell: _figures(own, outcomes[cell.task]) for cell, own in stats.items()}
 
 
 def outcomes_of(run: RunFolder) -> Outcomes:
@@ -60,17 +60,17 @@ def _verifiers(task: Record | str) -> Record:
     }
 
 
-def _tallies(attempts: Iterable[Record], outcomes: Outcomes) -> dict[str, "_Tally"]:
+def _stats_by_domain(attempts: Iterable[Record], outcomes: Outcomes) -> dict[str, "_DomainStats"]:
     """Reads the attempts once, and holds only a few numbers per problem."""
-    tallies = defaultdict[str, _Tally](_Tally)
+    stats = defaultdict[str, _DomainStats](_DomainStats)
     for attempt in attempts:
         outcomes.add(attempt["domain"], verdict_of(attempt))
-        tallies[attempt["domain"]].add(attempt)
-    return tallies
+        stats[attempt["domain"]].add(attempt)
+    return stats
 
 
-def _figures(tallies: Mapping[str, "_Tally"], outcomes: Outcomes) -> list[Record]:
-    return [{"task": domain, **tallies[domain].figures(outcomes.has_pass_rate(domain))} for domain in sorted(tallies)]
+def _figures(stats: Mapping[str, "_DomainStats"], outcomes: Outcomes) -> list[Record]:
+    return [{"task": domain, **stats[domain].figures(outcomes.has_pass_rate(domain))} for domain in sorted(stats)]
 
 
 class _Means:
@@ -94,7 +94,7 @@ class _Problem:
     score: float = 0.0
 
 
-class _Tally:
+class _DomainStats:
     """Each problem counts once. A prompt too long for the model is a failure; a broken verifier is no result."""
 
     def __init__(self) -> None:

@@ -97,7 +97,7 @@ class Comparison:
         text = io.StringIO()
         writer = csv.writer(text)
         titles = [title for column in self.columns for title in (column, f"{column} sd")]
-        writer.writerow(map(_inert, [*(self.lines[0].labels if self.lines else ()), *titles, "seeds"]))
+        writer.writerow(map(_formula_safe, [*(self.lines[0].labels if self.lines else ()), *titles, "seeds"]))
         for line in self.lines:
             values = (
                 (".6g" if _is_reward(column) else ".2f", value)
@@ -106,7 +106,7 @@ class Comparison:
             )
             numbers = ("" if value is None else f"{value:{form}}" for form, value in values)
             fewest = min((figure.seeds for figure in line.figures.values()), default=0)
-            writer.writerow([*map(_inert, line.labels.values()), *numbers, fewest])
+            writer.writerow([*map(_formula_safe, line.labels.values()), *numbers, fewest])
         return text.getvalue()
 
     def _texts(self) -> list[dict[str, str]]:
@@ -117,7 +117,7 @@ class Comparison:
 
 
 def _results(cell: GridCell, rows: Sequence[Record]) -> Iterator[_Result]:
-    """A run's one trained checkpoint has no number, since the best step differs from seed to seed."""
+    """Labels a cell's rows. A run's one trained checkpoint has no number, since the best step differs by seed."""
     steps = {row["step"] for row in rows if row["step"]}
     axes = {axis: label for axis, label in cell.axes.items() if axis != "seed"}
     for row in rows:
@@ -188,6 +188,6 @@ def _escaped(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(printable(text).split()))
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet would take it for a formula."""
+def _formula_safe(text: str) -> str:
+    """Quotes text that a spreadsheet would take for a formula."""
     return f"'{text}" if re.match(r"\s*[=+@-].", text, re.DOTALL) else text

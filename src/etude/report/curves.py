@@ -23,7 +23,7 @@ _NUMBERED = re.compile(r"(?P<family>curriculum/\w+)_(?P<member>\d+)")
 
 
 def training_curves(steps: Sequence[Record], numbers: int) -> Record:
-    """About this many numbers at most. Each point is the mean of `width` steps.
+    """The steps' figures as columns, of about `numbers` values in all at most. Each point is the mean of `width` steps.
 
     Figures that belong on one chart, such as `blocks/4` and `blocks/8`, are gathered in a family.
     """

@@ -4,10 +4,11 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import stdev
 from typing import Self
 
 from etude.core.wording import counted
-from etude.report.headline import reward_text, rough
+from etude.report.headline import reward_text, rough_percent
 from etude.report.measures import ToolTally, mean
 from etude.runs.logs import Record
 
@@ -46,7 +47,7 @@ class Fault:
 
 
 class Diagnosis:
-    """Is shown a run's steps in order, and remembers only the first and the latest few."""
+    """Finds faults in a run's steps as they come. It keeps only the first and the latest few."""
 
     def __init__(self, steps: int) -> None:
         self.faults: dict[str, Fault] = {}
@@ -70,8 +71,8 @@ class Diagnosis:
         if self._seen <= LONG_WINDOW:
             self._opening.append(metrics)
         now = list(self.recent)[-WINDOW:]
-        is_urgent, is_due = _spoilt(now) > 0.5, self._seen >= WINDOW or step == self._steps
-        found = dict(_breakage(now)) if is_urgent or is_due else {}
+        is_urgent, is_due = _lost_share(now) > 0.5, self._seen >= WINDOW or step == self._steps
+        found = dict(_lost_rollouts(now)) if is_urgent or is_due else {}
         urgent = set(found) if is_urgent else set()
         if failing := " ".join(ToolTally.of(now).failing()):
             found["tools"] = failing
@@ -90,7 +91,7 @@ class Diagnosis:
 
     def _check(self) -> Iterator[tuple[str, str]]:
         has_pass_rate = self.recent[-1].get("pass_rate") is not None
-        first, recent = (_on_one_basis(steps, has_pass_rate) for steps in (self._opening, self.recent))
+        first, recent = (_with_comparable_pass_rates(steps, has_pass_rate) for steps in (self._opening, self.recent))
         span = min(LONG_WINDOW, self._seen // 2)
         now, long = recent[-WINDOW:], recent if len(recent) == LONG_WINDOW else []
         # A few steps hold too few problems to say that a solved task is unsolved again.
@@ -99,7 +100,7 @@ class Diagnosis:
             "truncation": _truncation(now, long),
             "no_signal": _no_signal(now, long, is_mastered=is_solved and not _is_solved(opening)),
             "empty": _empty_updates(now),
-            "entropy_collapse": None if is_solved or _spoilt(now) > 0.5 else _entropy_collapse(opening, now),
+            "entropy_collapse": None if is_solved or _lost_share(now) > 0.5 else _entropy_collapse(opening, now),
             "mismatch": _mismatch(now),
             "gamed_reward": _gamed_reward(first[:span], recent[-span:]) if span >= WINDOW and has_pass_rate else None,
         }
@@ -120,23 +121,23 @@ _COUNTED = {
 }
 
 
-def _on_one_basis(steps: Iterable[Record], has_pass_rate: bool) -> list[Record]:
-    """A run can lose its pass rate, or gain one at its first right answer."""
+def _with_comparable_pass_rates(steps: Iterable[Record], has_pass_rate: bool) -> list[Record]:
+    """The steps, all with a pass rate or all without: a run can lose it, or gain one at its first right answer."""
     judged = (step for step in steps if step.get("pass_rate") is not None or step.get("reward") is not None)
     rates = {step["step"]: (step.get("pass_rate") or 0.0) if has_pass_rate else None for step in judged}
     return [step | {"pass_rate": rates.get(step["step"])} for step in steps]
 
 
-def _breakage(now: Sequence[Record]) -> Iterator[tuple[str, str]]:
-    """Rollouts that were lost through no fault of the model."""
+def _lost_rollouts(now: Sequence[Record]) -> Iterator[tuple[str, str]]:
+    """Warnings of rollouts that were lost through no fault of the model."""
     crashes, scored = _total(now, "crashes"), _total(now, "crashes_scored")
     errors, steps = _total(now, "verifier_errors") - crashes, counted(len(now), "step")
     if not crashes + scored + errors:
         return
     causes = [step["commonest_error"] for step in now if "commonest_error" in step]
     seen = f"in {steps}" + (f", most often with '{max(causes, key=causes.count)}'." if causes else ".")
-    if share := _spoilt(now):
-        seen += f" In all, {rough(share)} of the rollouts were lost."
+    if share := _lost_share(now):
+        seen += f" In all, {rough_percent(share)} of the rollouts were lost."
     if crashes:
         yield (
             "crashes",
@@ -157,7 +158,7 @@ def _breakage(now: Sequence[Record]) -> Iterator[tuple[str, str]]:
         )
 
 
-def _spoilt(steps: Sequence[Record]) -> float:
+def _lost_share(steps: Sequence[Record]) -> float:
     """The share of rollouts whose verdict is broken, or is 0 only because the episode crashed."""
     scored = sum(step.get("endings/crashed", 0) for step in steps if step.get("crashes_scored"))
     return min(1.0, (sum(_values(steps, "broken")) + float(scored)) / len(steps))
@@ -294,5 +295,4 @@ def _average(steps: Sequence[Record], key: str) -> float:
 
 
 def _standard_error(values: Sequence[float]) -> float:
-    centre = sum(values) / len(values)
-    return math.hypot(*(value - centre for value in values)) / math.sqrt(len(values) * (len(values) - 1))
+    return stdev(values) / math.sqrt(len(values))

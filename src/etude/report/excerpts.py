@@ -31,7 +31,7 @@ _UNSHOWN = (
 
 
 def as_json(value: object) -> str:
-    """With no `<`, so that it cannot end the script element that holds it."""
+    """JSON with no `<`, so that it cannot end the script element that holds it."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
@@ -59,11 +59,11 @@ def excerpts(sources: Sequence[Source], grouped_by: str, room: int, most_logs: i
     order = list(dict.fromkeys([*even[-1:], *even[:1], *faulty, *(place for _, place in ranked)]))
 
     chosen: dict[int, Record] = {}
-    tally = _Tally()
+    counts = _Counts()
     for number, place in enumerate(order):
         source = sources[place]
         share = room if all_fit else room // (len(order) - number)
-        groups = _choose(source, grouped_by, share, tally)
+        groups = _choose(source, grouped_by, share, counts)
         # One group may overrun its share. If even that is too large, some of its rollouts stand for it.
         if groups and not groups[0].shorten(room if number else max(share, room // 2)):
             break
@@ -75,14 +75,14 @@ def excerpts(sources: Sequence[Source], grouped_by: str, room: int, most_logs: i
         "logs": logs,
         "shown": shown,
         "of_logs": len(sources),
-        "confidential": tally.confidential,
-        "is_whole": len(chosen) == len(sources) and shown + tally.confidential == tally.read,
+        "confidential": counts.confidential,
+        "is_whole": len(chosen) == len(sources) and shown + counts.confidential == counts.read,
         "favours_errors": bool(faulty),
     }
 
 
 @dataclass
-class _Tally:
+class _Counts:
     read: int = 0
     confidential: int = 0
 
@@ -94,7 +94,7 @@ class _Group:
     size: int = 0
 
     def add(self, attempt: Record) -> int:
-        """Returns how much it grew."""
+        """Adds the attempt, and returns the bytes by which the group grew."""
         shown = {
             key: _clipped(value) for key, value in attempt.items() if key not in _UNSHOWN and value not in (None, {})
         }
@@ -112,16 +112,16 @@ class _Group:
         return bool(self.sizes)
 
 
-def _choose(source: Source, grouped_by: str, room: int, tally: _Tally) -> list[_Group]:
+def _choose(source: Source, grouped_by: str, room: int, counts: _Counts) -> list[_Group]:
     """The best-ranked groups that fit, and at least one, in the log's order. Holds little more than them."""
     broken = {attempt[grouped_by] for attempt in source.log if attempt["error"]} if source.has_errors else set()
     groups: dict[int, _Group] = {}
     worst: list[int] = []
     size, bar = 0, math.inf
     for attempt in source.log:
-        tally.read += 1
+        counts.read += 1
         if "prompt" not in attempt:
-            tally.confidential += 1
+            counts.confidential += 1
         elif (rank := _rank(attempt, grouped_by, broken)) < bar:
             if rank not in groups:
                 groups[rank] = _Group(

@@ -11,7 +11,7 @@ from etude.runs.logs import Record
 class Headline:
     name: str
     key: str
-    """In an evaluation's record, as is `interval_key`."""
+    """The figure's key in an evaluation's record. The next two are its interval's, and its key in an attempt."""
     interval_key: str
     attempt_key: str
     is_share: bool
@@ -59,14 +59,14 @@ def is_mostly_broken(records: Sequence[Record]) -> bool:
     return share_of("verifier_errors", records) + share_of("crashes_scored", records) > 0.5
 
 
-def breakage(records: Sequence[Record]) -> str:
-    """Such as `12% of attempts crashed and are left out`. Empty if nothing broke."""
+def describe_losses(records: Sequence[Record]) -> str:
+    """What crashed or broke, such as `12% of attempts crashed and are left out`. Empty if nothing did."""
     broken, crashed, scored = (share_of(key, records) for key in ("verifier_errors", "crashes", "crashes_scored"))
     what = "crashed" if crashed == broken else "crashed or broke the verifier" if crashed else "broke the verifier"
     shares = {f"{what} and are left out": broken, "crashed and score 0": scored}
-    return ", and ".join(f"{rough(share)} of attempts {fate}" for fate, share in shares.items() if share)
+    return ", and ".join(f"{rough_percent(share)} of attempts {fate}" for fate, share in shares.items() if share)
 
 
-def rough(share: float) -> str:
-    """In whole percent, but never rounded to none or all."""
+def rough_percent(share: float) -> str:
+    """The share in whole percent, but never rounded to 0% or 100%."""
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"

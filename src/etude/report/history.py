@@ -24,7 +24,7 @@ class Period:
 
 
 def periods_of(run: RunFolder) -> list[Period]:
-    """At least one. The evaluation at the step of a change is made again, so it belongs to the later period."""
+    """The run's periods, at least one. An evaluation at the step of a change is redone, and so is in the later."""
     steps, evals, changes = list(run.metrics), list(run.evals), list(run.changes)
     starts = sorted({0, *(change["step"] for change in changes if change["affects_scores"])})
     periods = []
@@ -53,13 +53,13 @@ def describe_change(change: Record) -> str:
 
 
 def pass_rates_in(step: Record) -> dict[str, float | None]:
-    """By the key of each domain that the step judged."""
+    """The pass rate of each domain that the step judged, by the domain's key."""
     keys = (key for key in step if key.endswith("/pass_rate") and not key.startswith(("rewards/", "curriculum/")))
     return {key.removesuffix("/pass_rate"): step[key] for key in keys}
 
 
 def _has_pass_rate(steps: Iterable[Record], evals: Iterable[Record]) -> dict[str, bool]:
-    """By domain key. A record was written knowing all the verdicts before it, so a domain's latest decides."""
+    """Whether each domain has one. Its latest record decides, since that took all earlier verdicts into account."""
     rated: dict[str, bool] = {}
     for record in sorted([*steps, *evals], key=lambda record: record["step"]):
         if "pass@1" not in record:
@@ -70,14 +70,14 @@ def _has_pass_rate(steps: Iterable[Record], evals: Iterable[Record]) -> dict[str
 
 
 def _with_broken_share(step: Record) -> Record:
-    """The first release logged only the count. `tokens` over `length` is the number of rollouts."""
+    """Adds `broken` to a step of format 1, which has only the count. `tokens / length` is the number of rollouts."""
     if "broken" in step or not step.get("tokens") or "verifier_errors" not in step:
         return step
     return step | {"broken": step["verifier_errors"] * step["length"] / step["tokens"]}
 
 
 def _step_as_shown(step: Record, rated: Mapping[str, bool]) -> Record:
-    """Where a domain gained its pass rate later, no answer had been right until then."""
+    """The step with a pass rate for just the `rated` domains. One that gained it later had 0 until then."""
     rates = {domain: (rate or 0.0) if rated[domain] else None for domain, rate in pass_rates_in(step).items()}
     overall = step["pass_rate"] if all(rated.values()) else None
     if overall is None and all(rated.values()) and rates and not any(rates.values()):

@@ -10,7 +10,7 @@ from typing import Literal
 
 from etude.core.wording import counted
 from etude.report.accuracy import Z
-from etude.report.headline import PASS_AT_1, Headline, breakage, headline_of, is_mostly_broken
+from etude.report.headline import PASS_AT_1, Headline, describe_losses, headline_of, is_mostly_broken
 from etude.runs.logs import Record
 
 Answer = Literal["yes", "worse", "unclear", "unknown"]
@@ -18,8 +18,8 @@ _HEADLINES = {"yes": "Yes.", "worse": "No, it got worse.", "unclear": "No clear 
 
 
 @dataclass(frozen=True)
-class Change:
-    """In pass@1 or in reward, with the 95% interval of the difference."""
+class ScoreChange:
+    """A change in pass@1 or in reward, with the 95% interval of the difference."""
 
     task: str
     problems: int
@@ -37,9 +37,9 @@ class Change:
 class Learning:
     answer: Answer
     sentence: str
-    overall: Change | None = None
+    overall: ScoreChange | None = None
     """Each domain counts alike, as it does in choosing the best checkpoint."""
-    domains: Sequence[Change] = ()
+    domains: Sequence[ScoreChange] = ()
     figure: Headline = PASS_AT_1
     """What the changes are in."""
 
@@ -49,7 +49,7 @@ class Learning:
 
 
 def is_it_learning(evals: Sequence[Record], attempts_at: Callable[[int], Iterable[Record]], start: int = 0) -> Learning:
-    """`evals` are those of one period, which began at `start`."""
+    """Compares the first and the latest of `evals`, which are those of one period, which began at `start`."""
     since = f" Its scoring changed at step {start}, and nothing earlier is compared." * bool(start)
     if not evals:
         none = "No held-out problems have been evaluated"
@@ -58,7 +58,9 @@ def is_it_learning(evals: Sequence[Record], attempts_at: Callable[[int], Iterabl
         )
     first, last, figure = evals[0]["step"], evals[-1]["step"], headline_of(evals)
     ends = {step: [record for record in evals if record["step"] == step] for step in (first, last)}
-    left_out = "".join(f" At step {step}, {lost}." for step, records in ends.items() if (lost := breakage(records)))
+    left_out = "".join(
+        f" At step {step}, {lost}." for step, records in ends.items() if (lost := describe_losses(records))
+    )
     if any(map(is_mostly_broken, ends.values())):
         cause = next((f" The cause: {own}" for end in ends.values() for own in _causes(end)), "")
         return Learning("unknown", f"Too few held-out attempts were judged.{left_out}{cause}", figure=figure)
@@ -119,7 +121,7 @@ def _by_problem(attempts: Iterable[Record], figure: Headline) -> defaultdict[str
     return means
 
 
-def _paired(task: str, before: dict[str, float], after: dict[str, float], figure: Headline) -> Change | None:
+def _paired(task: str, before: dict[str, float], after: dict[str, float], figure: Headline) -> ScoreChange | None:
     """Compares each problem with itself, so that the differences between problems do not widen the interval."""
     if not (shared := [problem for problem in after if problem in before]):
         return None
@@ -130,22 +132,22 @@ def _paired(task: str, before: dict[str, float], after: dict[str, float], figure
     span = 1.0 if figure.is_share else max(seen) - min(seen)
     differences = [after[problem] - before[problem] for problem in shared] + [span, -span]
     centre, margin = fmean(differences), Z * math.sqrt(pvariance(differences) / len(differences))
-    return Change(task, len(shared), first, last, max(-span, centre - margin), min(span, centre + margin))
+    return ScoreChange(task, len(shared), first, last, max(-span, centre - margin), min(span, centre + margin))
 
 
-def _unpaired(before: Record, after: Record, figure: Headline) -> Change | None:
+def _unpaired(before: Record, after: Record, figure: Headline) -> ScoreChange | None:
     """For a run whose rollouts are gone: Newcombe's interval, from the two that were logged."""
     first, last = before[figure.key], after[figure.key]
     if not (earlier := figure.interval(before)) or not (later := figure.interval(after)):
         return None
     low = last - first - math.hypot(last - later[0], earlier[1] - first)
     high = last - first + math.hypot(later[1] - last, first - earlier[0])
-    return Change(after["task"], after["problems"], first, last, low, high)
+    return ScoreChange(after["task"], after["problems"], first, last, low, high)
 
 
-def _mean_of(domains: Sequence[Change]) -> Change:
+def _mean_of(domains: Sequence[ScoreChange]) -> ScoreChange:
     centre = fmean((change.low + change.high) / 2 for change in domains)
     margin = math.hypot(*((change.high - change.low) / 2 for change in domains)) / len(domains)
     first, last = fmean(change.before for change in domains), fmean(change.after for change in domains)
     problems = sum(change.problems for change in domains)
-    return Change(f"mean of {len(domains)} domains", problems, first, last, centre - margin, centre + margin)
+    return ScoreChange(f"mean of {len(domains)} domains", problems, first, last, centre - margin, centre + margin)

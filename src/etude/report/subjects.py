@@ -38,7 +38,7 @@ def find_subjects(paths: Sequence[Path]) -> tuple[str, list[Subject], dict[str, 
 
 
 def _open(path: Path) -> list[RunFolder | EvaluationFolder | SweepFolder]:
-    """A folder of runs stands for them all."""
+    """The run, evaluation or sweep at `path`, or else all that lie directly in it."""
     for candidates in ([path], sorted(Path(path).expanduser().glob("*/"))):
         folders = (kind(own) for own in candidates for kind in (RunFolder, EvaluationFolder, SweepFolder))
         if found := [folder for folder in folders if folder.exists]:
@@ -57,7 +57,7 @@ def _names(paths: Sequence[Path]) -> list[str]:
 
 
 def _with_stages(name: str, folder: RunFolder | EvaluationFolder) -> list[Subject]:
-    """While an earlier stage is in training, the run is its stages."""
+    """The folder and its stages. While an earlier stage is in training, there are only the stages."""
     stages = stages_of(folder) if isinstance(folder, RunFolder) else []
     own = [Subject(name, folder)] if folder.has_begun else []
     return own + [Subject(f"{name}, stage {stage.path.name}", stage, is_stage=bool(own)) for stage in stages]

@@ -6,7 +6,14 @@ from collections.abc import Iterator, Sequence
 from etude.core.records import Finish
 from etude.core.wording import counted, printable
 from etude.report.diagnosis import WINDOW, Diagnosis
-from etude.report.headline import breakage, headline_of, lacks_pass_rate, named_rewards, reward_text, rough
+from etude.report.headline import (
+    describe_losses,
+    headline_of,
+    lacks_pass_rate,
+    named_rewards,
+    reward_text,
+    rough_percent,
+)
 from etude.report.history import Period, describe_change, periods_of
 from etude.report.learning import is_it_learning
 from etude.report.measures import mean, one_line
@@ -56,7 +63,7 @@ def _training(steps: Sequence[Record]) -> Iterator[str]:
 
     broken = mean(step.get("broken", 0) for step in (*steps[:span], *steps[-span:]))
     yield f"Training {key}: {change(key)}" + (
-        f" ({rough(broken)} of rollouts broke and are left out)" if broken else ""
+        f" ({rough_percent(broken)} of rollouts broke and are left out)" if broken else ""
     )
     if len(names := dict.fromkeys(name for step in steps for name in named_rewards(step))) > 1:
         yield from (f"  {name}: {change(name)}" for name in names)
@@ -71,7 +78,7 @@ def _held_out(period: Period) -> Iterator[str]:
         facts = [counted(after["problems"], "problem")]
         if interval := figure.interval(after):
             facts.append(f"95% interval {' to '.join(map(figure.text, interval))}")
-        facts += [f"at step {end['step']}, {lost}" for end in ends if (lost := breakage([end]))]
+        facts += [f"at step {end['step']}, {lost}" for end in ends if (lost := describe_losses([end]))]
         values = "mean reward " * (not figure.is_share) + " -> ".join(figure.text(end[figure.key]) for end in ends)
         yield f"Held-out {task}: {values} at step {after['step']} ({'; '.join(facts)})"
         if len(names := named_rewards(after)) > 1:

@@ -5,7 +5,14 @@ from collections.abc import Iterator, Sequence
 from etude.core.decoding import Decoding
 from etude.core.settings import flatten
 from etude.core.wording import aligned, counted, percent, printable
-from etude.report.headline import breakage, headline_of, is_mostly_broken, lacks_pass_rate, named_rewards, reward_text
+from etude.report.headline import (
+    describe_losses,
+    headline_of,
+    is_mostly_broken,
+    lacks_pass_rate,
+    named_rewards,
+    reward_text,
+)
 from etude.report.measures import ToolTally
 from etude.runs.evaluation import Cell
 from etude.runs.logs import Record
@@ -39,7 +46,7 @@ def describe(settings: Record, rows: Sequence[Record], skipped: Sequence[str]) -
 
 
 def _columns(row: Record, rows: Sequence[Record]) -> dict[str, str]:
-    """An empty column is left out."""
+    """The row's cells by title. A column that is empty in every row is not shown."""
     samples, metrics, figure = row["samples"], row["metrics"], headline_of([row])
     rewards = dict.fromkeys(key for own in rows if len(named_rewards(own)) > 1 for key in named_rewards(own))
     interval = "-".join(map(percent, row["interval"] or [None]))
@@ -70,7 +77,7 @@ def _cell(row: Record) -> Cell:
 
 
 def _losses(row: Record) -> Iterator[str]:
-    if lost := breakage([row]):
+    if lost := describe_losses([row]):
         cause = f" The commonest cause: {row['commonest_error']}" if "commonest_error" in row else ""
         yield f"{lost}.{' --retry redoes those left out.' * bool(row['verifier_errors'])}{cause}"
 

@@ -13,7 +13,14 @@ from rich.text import Text
 
 from etude.core.wording import counted, printable
 from etude.report.diagnosis import WINDOW, Diagnosis
-from etude.report.headline import breakage, headline_of, is_mostly_broken, named_rewards, reward_text, rough
+from etude.report.headline import (
+    describe_losses,
+    headline_of,
+    is_mostly_broken,
+    named_rewards,
+    reward_text,
+    rough_percent,
+)
 from etude.runs.logs import Record
 
 _FIGURES = (
@@ -85,9 +92,9 @@ class TrainingDisplay(Display):
             if "pass rate" in figures:
                 figures["pass rate"] += " of the rest"
             label = "crashed" if metrics.get("crashes") == metrics["verifier_errors"] else "broken"
-            figures = {label: rough(metrics["broken"])} | figures
+            figures = {label: rough_percent(metrics["broken"])} | figures
         elif metrics.get("crashes_scored"):
-            figures = {"crashed": rough(metrics["endings/crashed"])} | figures
+            figures = {"crashed": rough_percent(metrics["endings/crashed"])} | figures
         if len(rewards := named_rewards(metrics)) > 1:
             figures |= {key: reward_text(value) for key, value in rewards.items()}
         if metrics["empty_updates"]:
@@ -99,7 +106,7 @@ class TrainingDisplay(Display):
 
     def evaluation(self, record: Record) -> None:
         figure, problems = headline_of([record]), counted(record["problems"], "problem")
-        value, lost = figure.text(record[figure.key]), breakage([record])
+        value, lost = figure.text(record[figure.key]), describe_losses([record])
         problems = f"the rest of {problems}" if record["verifier_errors"] else problems
         parts = [f"{value} of {problems}" if figure.is_share else f"mean reward {value} on {problems}"]
         if len(rewards := named_rewards(record)) > 1:

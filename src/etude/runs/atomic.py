@@ -22,7 +22,7 @@ def unwritable(target: Path, cause: object) -> EtudeError:
 
 @contextmanager
 def writing(target: Path) -> Iterator[None]:
-    """Names the place and the remedy where the system refuses, since a full disk's error names neither."""
+    """Turns a refused write into an error with the path and the remedy, since a full disk's error names neither."""
     try:
         yield
     except Exception as error:
@@ -57,14 +57,14 @@ def write_text(target: Path, text: str) -> None:
 
 
 def remove(target: Path) -> None:
-    """Renames first, so that a half-deleted folder is never taken for a whole one."""
-    doomed = target.with_name(UNFINISHED + target.name)
+    """Deletes a file or folder. It renames it first, so that a half-deleted folder is never taken for a whole one."""
+    renamed = target.with_name(UNFINISHED + target.name)
     with writing(target):
-        _delete(doomed)
-        _delete(target.replace(doomed))
+        _delete(renamed)
+        _delete(target.replace(renamed))
 
 
-def sweep(folder: Path) -> None:
+def delete_leftovers(folder: Path) -> None:
     """Deletes what interrupted writes and removals left in `folder`."""
     for leftover in folder.glob(f"{UNFINISHED}*"):
         with writing(folder):

@@ -1,7 +1,9 @@
 """A run's checkpoints. Each is a model folder, with the optimiser's and the loop's state beside the weights."""
 
 import json
+import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.errors import EtudeError
+from etude.data.paths import follow_move
 from etude.runs import atomic
 
 STATE = "state.json"
@@ -64,7 +67,7 @@ class Checkpoints:
             (draft / STATE).write_text(json.dumps({"sizes": sizes} | state))
 
     def check(self, step: int) -> None:
-        """Refuses one that an interrupted copy has cut short. Half a chat template, say, might load without a word."""
+        """Refuses a checkpoint that an interrupted copy has cut short. Half a chat template, say, might still load."""
         for name, size in self.state(step).get("sizes", {}).items():
             file = self.path(step) / name
             if (found := file.stat().st_size if file.is_file() else 0) < size:
@@ -82,3 +85,45 @@ class Checkpoints:
             else "choose another --out, since the run keeps no earlier one"
         )
         return EtudeError(f"The checkpoint {self.path(step)} is damaged ({cause}). Restore it, or {otherwise}.")
+
+
+# A run copies in a starting model that belongs to another run, which may prune or lose it.
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def is_checkpoint(model: str) -> bool:
+    return bool(model) and Path(model, STATE).is_file() and Path(model, OPTIMIZER).is_dir()
+
+
+def copy_model(source: Path, target: Path) -> None:
+    """Copies a checkpoint's model, with any base that it names relatively. Weights are linked where that works."""
+    target.mkdir()
+    for file in source.iterdir():
+        if file.is_file() and file.name != STATE:
+            (_link if file.suffix == ".safetensors" else shutil.copyfile)(file, target / file.name)
+    if (base := base_of(source)) and base.startswith("."):
+        copy_model(source / base, target / "base")
+        set_base(target, "./base")
+    elif base:
+        set_base(target, base)
+
+
+def base_of(model: Path) -> str | None:
+    """An adapter's base model, at its new path if it has moved with the adapter's run. None for any other model."""
+    if not (config := model / ADAPTER_CONFIG).is_file():
+        return None
+    base: str | None = json.loads(config.read_bytes())["base_model_name_or_path"]
+    return base and follow_move(base, model)
+
+
+def set_base(adapter: Path, base: str) -> None:
+    config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
+    (adapter / ADAPTER_CONFIG).write_text(json.dumps(config | {"base_model_name_or_path": base}, indent=2))
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

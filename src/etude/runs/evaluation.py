@@ -18,7 +18,7 @@ class Cell:
     """What varies within an evaluation. Each cell has its own log, so cells can be added and never mix."""
 
     step: int | None
-    """Of a run's checkpoint."""
+    """The checkpoint's step, if the model is a run."""
     max_tokens: int
     task: str
     block_size: int | None = None
@@ -44,7 +44,7 @@ class EvaluationFolder(Folder):
         return Log(self.path / "attempts" / step / f"tokens-{cell.max_tokens}" / blocks / f"{cell.task}.jsonl")
 
     def cells(self) -> list[Cell]:
-        """All that have attempts, whichever command made them."""
+        """The cells that have attempts, whichever command made them."""
         names = sorted(path.relative_to(self.path).as_posix() for path in self.path.glob("attempts/**/*.jsonl"))
         found = (match.groups() for match in map(_ATTEMPTS.fullmatch, names) if match)
         return [
@@ -53,7 +53,7 @@ class EvaluationFolder(Folder):
         ]
 
     def manifest(self, task: str) -> Log:
-        """Of the training split: the problems that are attempted, with their rows."""
+        """The attempted problems with their rows. Only an evaluation of the training split has one."""
         return Log(self.path / "problems" / f"{task}.jsonl")
 
     def write_results(self, results: Mapping[str, Any]) -> None:

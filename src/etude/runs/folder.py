@@ -14,15 +14,14 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from etude.core.errors import EtudeError
-from etude.core.settings import Settings
-from etude.data.paths import PLACES, follow_move, places_of
+from etude.core.settings import Settings, flatten
+from etude.data.paths import PLACES, anchor_path, follow_move, is_there, move_between, places_of
 from etude.data.text import read_text
 from etude.runs import atomic
-from etude.runs.changes import changes, with_defaults
 
 FORMAT = 2
 FORMER_DEFAULTS: Mapping[int, Mapping[str, Any]] = {1: {"correct_at": 1.0}}
-"""By format. A folder keeps the format that it began in, and these defaults with it, so that its figures compare."""
+"""Each older format's defaults. A folder keeps those of the format that it began in, so that its figures compare."""
 LOCK = ".lock"
 TASK_PACING = ("timeout", "concurrency")
 """A task's settings that say how its verifier is run, and not what it pays."""
@@ -54,14 +53,14 @@ class Folder:
 
     @property
     def format(self) -> int:
-        """The one that it began in."""
+        """The format that the folder began in."""
         return int(self._facts().get("format", FORMAT))
 
     def config(self) -> dict[str, Any]:
         """The resolved settings, as plain data. Paths that have moved along with the folder are as they are now."""
         self._read_marker()
         try:
-            config: dict[str, Any] = self._followed(tomllib.loads(read_text(self._config)))
+            config: dict[str, Any] = self._with_moved_paths(tomllib.loads(read_text(self._config)))
         except tomllib.TOMLDecodeError as error:
             raise EtudeError(f"{self._config} is damaged: {error}") from error
         return config
@@ -72,9 +71,9 @@ class Folder:
         return with_defaults(settings, self.config(), defaults) if defaults else settings
 
     def check(self, settings: Settings | Mapping[str, Any], is_final: bool = False) -> None:
-        """Refuses a folder that holds anything but a beginning made with these settings. Writes nothing."""
+        """Refuses a folder that holds other files, or was begun with other settings. Writes nothing."""
         if not self.exists:
-            if self.path.exists() and not (self.path.is_dir() and all(map(_is_litter, self.path.iterdir()))):
+            if self.path.exists() and not (self.path.is_dir() and all(map(_is_ignorable, self.path.iterdir()))):
                 raise EtudeError(f"{self.path} exists and is not an etude {self.kind}. Choose another --out.")
             return
         self._read_marker()
@@ -107,14 +106,14 @@ class Folder:
                     self.path.rmdir()
 
     def check_data(self, fingerprints: Mapping[str, str]) -> None:
-        """Each key says what it is the fingerprint of. A new key, such as a later checkpoint's, is no change."""
+        """Refuses data that has changed. Each key names some data, and a new one, such as a checkpoint's, is fine."""
         stored = self._fingerprints()
         if changed := [name for name, value in fingerprints.items() if stored.get(name, value) != value]:
             raise EtudeError(f"Since {self.path} was begun, {' and '.join(changed)} changed. {self.remedy()}")
 
     def begin(self, settings: Mapping[str, Any], fingerprints: Mapping[str, str], **facts: Any) -> None:
-        """`facts` are kept in the marker, beside the fingerprints."""
-        atomic.sweep(self.path)
+        """Stores the settings. The fingerprints and `facts` go in the marker file, such as `run.json`."""
+        atomic.delete_leftovers(self.path)
         self.mark(fingerprints, **facts)
         places = [place for place in places_of(self.path) if place != str(self.path)]
         atomic.write_text(self.path / PLACES, json.dumps([*places, str(self.path)]) + "\n")
@@ -133,12 +132,12 @@ class Folder:
     def remedy(self) -> str:
         return "Choose another --out."
 
-    def _followed(self, value: Any) -> Any:
+    def _with_moved_paths(self, value: Any) -> Any:
         match value:
             case dict():
-                return {key: self._followed(own) for key, own in value.items()}
+                return {key: self._with_moved_paths(own) for key, own in value.items()}
             case list():
-                return list(map(self._followed, value))
+                return list(map(self._with_moved_paths, value))
             case str():
                 file, suffix, name = value.partition(".py:")
                 return f"{follow_move(f'{file}.py', self.path)}:{name}" if suffix else follow_move(value, self.path)
@@ -171,5 +170,69 @@ class Folder:
         return marker
 
 
-def _is_litter(path: Path) -> bool:
+def _is_ignorable(path: Path) -> bool:
     return path.name in (LOCK, ".DS_Store") or path.name.startswith(atomic.UNFINISHED)
+
+
+# How the settings and code that a folder was begun with differ from those that it is given now.
+
+UNSET = "unset"
+
+
+def changes(stored: Mapping[str, Any], given: Settings | Mapping[str, Any], folder: Path) -> dict[str, tuple[Any, Any]]:
+    """Each dotted key that differs, with its value then and now.
+
+    A setting that is newer than the folder is no change while it is at its default, which only `Settings` can tell.
+    Nor is a path that has moved with the project.
+    """
+    before, now = flatten(stored), flatten(given.to_table() if isinstance(given, Settings) else given)
+    newer = tuple(_newer(stored, given))
+    return {
+        key: (before.get(key, UNSET), now.get(key, UNSET))
+        for key in before | now
+        if not _is_same(before.get(key), now.get(key), folder) and not f"{key}.".startswith(newer)
+    }
+
+
+def with_defaults(given: Any, stored: Any, defaults: Mapping[str, Any]) -> Any:
+    """`given`, with each setting that it leaves unset and that was stored at one of these former defaults."""
+    if not (isinstance(given, Settings | Mapping) and isinstance(stored, Mapping)):
+        return given
+    table = {key: with_defaults(value, stored.get(key), defaults) for key, value in dict(given).items()}
+    table |= {
+        key: value for key, value in defaults.items() if table.get(key, UNSET) is None and stored.get(key) == value
+    }
+    changed = {key: value for key, value in table.items() if value is not dict(given)[key]}
+    if not changed:
+        return given
+    return given.model_copy(update=changed) if isinstance(given, Settings) else table
+
+
+def _newer(stored: Any, given: Any, prefix: str = "") -> Iterator[str]:
+    """The settings and whole tables that `stored` lacks and `given` has at their defaults, each ending in a dot."""
+    if not (isinstance(stored, Mapping) and isinstance(given, Settings | Mapping)):
+        return
+    for key, value in dict(given).items():
+        if key in stored:
+            yield from _newer(stored[key], value, f"{prefix}{key}.")
+        elif isinstance(given, Settings) and value == _default(given, key):
+            yield f"{prefix}{key}."
+
+
+def _default(settings: Settings, key: str) -> Any:
+    field = type(settings).model_fields.get(key)
+    return field and field.get_default(call_default_factory=True)
+
+
+def _is_same(before: Any, now: Any, folder: Path) -> bool:
+    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        return all(_is_same(old, new, folder) for old, new in zip(before, now, strict=True))
+    if before == now or not (isinstance(before, str) and isinstance(now, str) and before.startswith("/")):
+        return bool(before == now)
+    # Anchored, since a relative path that no longer exists reads as a hub id.
+    old, new = move = move_between(before, anchor_path(now))
+    if old == new or any(move == move_between(place, folder) for place in places_of(folder)):
+        return True
+    # The folder may lie outside the project, or be older than its list of places.
+    is_project = folder.is_relative_to(new) or Path.cwd().is_relative_to(new)
+    return is_project and old != Path(before) and not is_there(old)

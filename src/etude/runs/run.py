@@ -5,22 +5,35 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, TypedDict, cast
 
 from etude.core.errors import EtudeError
 from etude.core.settings import Settings
-from etude.runs import atomic, lineage
-from etude.runs.changes import Change, changes, edits
-from etude.runs.checkpoints import STATE, Checkpoints
-from etude.runs.folder import TASK_PACING, Folder
+from etude.runs import atomic
+from etude.runs.checkpoints import STATE, Checkpoints, copy_model, is_checkpoint
+from etude.runs.folder import TASK_PACING, UNSET, Folder, changes
 from etude.runs.logs import Log
 
 TRAINING_ROWS = "the training rows"
-"""The key of their fingerprint."""
+"""The key under which the training rows' fingerprint is stored."""
 LEARNING_RATE = "optimizer.lr"
 SCORING = ("task", "blocks")
 """The tables of a recipe whose code decides what a held-out attempt scores."""
 ACCEPTING = "--accept-changes (from Python, accept_changes=True)"
+
+
+class Change(TypedDict):
+    """A line of a run's `changes.jsonl`."""
+
+    step: int
+    """The last step trained before the change."""
+    name: str
+    """A setting's key, or the name of a file of the user's code."""
+    before: Any
+    after: Any
+    """The setting's value, or the file's digest."""
+    affects_scores: bool
+    """If so, evaluations at `step` and later cannot be compared with earlier ones, nor rewards after `step`."""
 
 
 class RunFolder(Folder):
@@ -44,7 +57,7 @@ class RunFolder(Folder):
         self.accepts_changes = accepts_changes
         """Whether it may resume with edited code or a new learning rate."""
         self.changes = Log(self.path / "changes.jsonl")
-        """A `Change` for each of those, in order."""
+        """A `Change` for each such edit or new rate, in order."""
         self.metrics = Log(self.path / "metrics.jsonl")
         self.evals = Log(self.path / "evals.jsonl")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
@@ -68,7 +81,7 @@ class RunFolder(Folder):
 
     def earlier_steps(self, model: str) -> int:
         """How many steps other runs had trained the model of step 0 for."""
-        if self.has_begun or not lineage.is_checkpoint(located := locate_model(model)):
+        if self.has_begun or not is_checkpoint(located := locate_model(model)):
             return int(self._facts().get("earlier_steps", 0))
         state = json.loads(Path(located, STATE).read_bytes())
         return int(state["progress"]["step"] + RunFolder(Path(located).parent.parent)._facts().get("earlier_steps", 0))
@@ -78,10 +91,10 @@ class RunFolder(Folder):
         if not self.has_begun:
             if self.start.exists():
                 atomic.remove(self.start)
-            if lineage.is_checkpoint(located := locate_model(model)):
+            if is_checkpoint(located := locate_model(model)):
                 self.mark({})
                 with atomic.replacing(self.start) as draft:
-                    lineage.copy_model(Path(located), draft)
+                    copy_model(Path(located), draft)
         return str(self.start) if self.start.exists() else self._facts().get("pinned_model") or model
 
     def resumable_step(self) -> int | None:
@@ -130,8 +143,8 @@ class RunFolder(Folder):
             Log(draft).append(kept)
 
     def rewind(self, step: int, evaluated_step: int) -> None:
-        """Forgets what was logged after a checkpoint, since it is about to happen again."""
-        atomic.sweep(self.checkpoints.folder)
+        """Deletes what was logged after a checkpoint, since it is about to happen again."""
+        atomic.delete_leftovers(self.checkpoints.folder)
         self.metrics.keep(lambda record: record["step"] <= step)
         self.evals.keep(lambda record: record["step"] <= evaluated_step)
         for file in self.path.glob("rollouts/*.jsonl"):
@@ -154,7 +167,7 @@ class RunFolder(Folder):
 
 
 def locate_model(name: str, checkpoint: str | int | None = None) -> str:
-    """A run stands for one of its checkpoints, by default the latest. Any other model stands for itself."""
+    """For a run, the path of one of its checkpoints, by default the latest. Any other name is returned as it is."""
     run = RunFolder(name)
     if not name or not run.exists:
         if checkpoint is not None:
@@ -162,3 +175,12 @@ def locate_model(name: str, checkpoint: str | int | None = None) -> str:
         return name
     run.config()  # refuses a newer format
     return str(run.checkpoints.path(run.checkpoints.choose("latest" if checkpoint is None else checkpoint)))
+
+
+def edits(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    """Each file whose digest differs, with its digest then and now. Renaming a file is no edit."""
+    return {
+        name: (before.get(name, UNSET), digest)
+        for name, digest in now.items()
+        if (before[name] != digest if name in before else digest not in before.values())
+    }

@@ -22,11 +22,11 @@ class GridCell:
     """One choice on every axis."""
 
     name: str
-    """Of its folder."""
+    """The name of its folder."""
     axes: Mapping[str, str]
     """Each axis, and the label of this cell's value on it."""
     digest: str
-    """Of its settings and the user's code. An outcome under others does not count."""
+    """A digest of its settings and the user's code. An outcome that was stored under another does not count."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class SweepFolder(Folder):
     def __init__(self, path: str | os.PathLike[str], accepts_changes: bool = False) -> None:
         super().__init__(path)
         self.accepts_changes = accepts_changes
-        """Handed to its runs."""
+        """Whether its runs may resume with edited code or a new learning rate."""
         self._index = self.path / "cells.json"
 
     def cells(self) -> list[GridCell]:
@@ -67,7 +67,7 @@ class SweepFolder(Folder):
         return self.path / "cells" / cell.name
 
     def run(self, cell: GridCell) -> RunFolder:
-        """It does not exist if the cell only evaluates, or has not begun."""
+        """The cell's run, which does not exist if the cell only evaluates, or has not begun."""
         return RunFolder(self.cell_path(cell) / "run", self.accepts_changes)
 
     def log(self, cell: GridCell) -> Path:
@@ -96,7 +96,7 @@ class SweepFolder(Folder):
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Waits for other writers. It is held for a moment, never while a cell runs."""
+        """Locks the folder, waiting for other writers. The lock is held for a moment, never while a cell runs."""
         self.check({})
         self.path.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path / LOCK):

@@ -4,14 +4,18 @@ A file that is named counts whole, with the user's own modules that it imports. 
 the code and constants that it can reach count, since the rest of its script may change freely.
 """
 
+import ast
 import dis
 import functools
 import hashlib
+import importlib.util
 import inspect
 import re
+import site
 import sys
+import sysconfig
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -19,7 +23,6 @@ from typing import Any
 
 from etude.core.settings import Settings
 from etude.data.paths import anchor_reference
-from etude.runs.python_files import PythonFile, is_users, locate_module
 
 MOST_FILES = 500
 """Imports are followed no further, since a large library may be installed from its sources."""
@@ -50,6 +53,8 @@ def references_in(table: object) -> Iterator[str]:
 
 
 class _Walk:
+    """Collects, by file, the code and constants that some settings can reach."""
+
     def __init__(self, ignored: set[str]) -> None:
         self.parts: dict[str, list[object]] = defaultdict(list)
         self.assigned = set(ignored)
@@ -90,7 +95,7 @@ class _Walk:
         """`owner` names the file that a constant counts under. Without `is_data`, only code counts."""
         if _is_constant(value):
             if owner and is_data:
-                self.parts[owner].append(_spelt(value))
+                self.parts[owner].append(_canonical(value))
             return
         if id(value) in self._objects:
             return
@@ -145,7 +150,7 @@ class _Walk:
         if not (owner := _owner(scope)):
             self._variables(enclosed, caller)  # a library's decorator or factory, and what it was given
             return
-        self.parts[owner] += [_spelt(function.__code__), re.sub(r" at 0x\w+", "", repr(function.__annotations__))]
+        self.parts[owner] += [_canonical(function.__code__), re.sub(r" at 0x\w+", "", repr(function.__annotations__))]
         parameters = inspect.signature(function, follow_wrapped=False).parameters
         self._variables({name: parameter.default for name, parameter in parameters.items()}, owner)
 
@@ -184,7 +189,7 @@ def _owner(scope: Mapping[str, Any]) -> str | None:
 
 
 def _name_of(file: Path) -> str:
-    """Without its folder, which may be renamed."""
+    """The file's name without its folder, which may be renamed."""
     return f"{file.parent.name}/{file.name}" if file.name == "__init__.py" else file.name
 
 
@@ -201,15 +206,111 @@ def _is_constant(value: object) -> bool:
     return value is None or isinstance(value, int | float | str | bytes | re.Pattern)
 
 
-def _spelt(constant: object) -> object:
-    """The same in every process. Of a function's code it leaves out the file and the line numbers."""
+def _canonical(constant: object) -> object:
+    """A form of the constant that is the same in every process. Code is without its file and line numbers."""
     match constant:
         case CodeType():
-            return constant.co_code, constant.co_names, _spelt(constant.co_consts)
+            return constant.co_code, constant.co_names, _canonical(constant.co_consts)
         case tuple():
-            return tuple(map(_spelt, constant))
+            return tuple(map(_canonical, constant))
         case frozenset():
             return sorted(map(repr, constant))
         case re.Pattern():
             return constant.pattern, constant.flags
     return repr(constant)
+
+
+# Finds and reads the user's Python files, without importing them.
+
+_LIBRARIES: tuple[str | Path, ...] = (
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+    site.getusersitepackages(),
+    Path(__file__).parents[1],
+)
+
+
+class PythonFile:
+    """A file's code, without its comments, its layout and what only starts a run."""
+
+    def __init__(self, content: bytes) -> None:
+        tree = ast.parse(content)
+        if any(
+            isinstance(node, ast.Call) and re.search(r"\btrain$", ast.unparse(node.func)) for node in ast.walk(tree)
+        ):
+            _blank_steps(tree)
+        self._assignments = list(_assignments(tree, ""))
+        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if __name__ == '__main__':")]
+        self.text = ast.unparse(tree)
+        self.imports: list[str] = []
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                self.imports += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                package = "." * node.level + (f"{node.module}." if node.module else "")
+                self.imports += [package + alias.name for alias in node.names]
+
+    @staticmethod
+    def of(file: Path) -> "PythonFile | None":
+        """The parsed file, or None if it cannot be read as Python, which importing it will report."""
+        with suppress(OSError, SyntaxError, ValueError):
+            return _parsed(file.read_bytes())
+        return None
+
+    def definition(self, name: str, within: Sequence[str]) -> list[str]:
+        """The statements that assign a variable in these functions ("" is the module), and those that they read."""
+        names, found = [name], []
+        for wanted in names:
+            for scope, target, statement in self._assignments:
+                if target == wanted and (scope in within or (not scope and wanted != name)):
+                    found.append(ast.unparse(statement))
+                    read = (node.id for node in ast.walk(statement) if isinstance(node, ast.Name))
+                    names += [other for other in dict.fromkeys(read) if other not in names]
+        return found
+
+
+_parsed = functools.lru_cache(1024)(PythonFile)
+
+
+def _assignments(parent: ast.AST, scope: str) -> Iterator[tuple[str, str, ast.AST]]:
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                while isinstance(target, ast.Subscript | ast.Attribute):
+                    target = target.value
+                yield from ((scope, name.id, node) for name in ast.walk(target) if isinstance(name, ast.Name))
+        elif not isinstance(node, ast.expr):
+            is_scope = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+            yield from _assignments(node, getattr(node, "name", "") if is_scope else scope)
+
+
+def _blank_steps(script: ast.AST) -> None:
+    """Removes each value of `steps`, which may be raised, and may share a table or call with the reward's settings."""
+    for node in ast.walk(script):
+        if isinstance(node, ast.keyword) and node.arg == "steps":
+            node.value = ast.Constant(None)
+        elif isinstance(node, ast.Dict):
+            for place, key in enumerate(node.keys):
+                if isinstance(key, ast.Constant) and key.value == "steps":
+                    node.values[place] = ast.Constant(None)
+
+
+def locate_module(module: str, folder: Path) -> list[Path]:
+    """The files that importing `module` from `folder` would run, outermost first. A last part may be no module."""
+    parts, level = module.lstrip(".").split("."), len(module) - len(module.lstrip("."))
+    folders = [(folder / ("../" * (level - 1))).resolve() if level else folder]
+    if not level:
+        with suppress(ImportError, ValueError):
+            if spec := importlib.util.find_spec(parts[0]):
+                places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
+                folders = [Path(place).parent for place in places]
+    files = [file for package in folders if level and (file := package / "__init__.py").is_file()]
+    for part in parts:
+        candidates = (file for own in folders for file in (own / part / "__init__.py", own / f"{part}.py"))
+        files += [file for file in candidates if file.is_file()][:1]
+        folders = [own / part for own in folders]
+    return files
+
+
+@functools.cache
+def is_users(file: str | Path) -> bool:
+    return "site-packages" not in Path(file).parts and not any(map(Path(file).is_relative_to, _LIBRARIES))

@@ -25,8 +25,6 @@ from etude.tasks.problems import Problems, RowStore, copy_numbers, digest, domai
 from etude.tasks.prompts import first_turns, given_turns
 from etude.tasks.rewards import RewardedTask
 
-__all__ = ["DatasetTask", "Hub"]
-
 
 class DatasetTask(RewardedTask):
     """A task whose problems are rows. A subclass says where they are, what they ask and how an answer is graded:
@@ -148,7 +146,7 @@ class DatasetTask(RewardedTask):
             raise
 
     def prompt_for_rewards(self, problem: Problem) -> Prompt:
-        """`etude score` has only the row, and that may hold no more than the gold."""
+        """The prompt, made from the row if `etude score` gave none. Empty if that row holds only the gold."""
         if not problem.prompt:
             with contextlib.suppress(*ROW_FAULTS):
                 return prompts.with_context(self._ask(self.question(problem.row), problem.row), self.system, [])
@@ -272,7 +270,7 @@ class DatasetTask(RewardedTask):
         return {}
 
     def __copy__(self) -> Self:
-        """A copy may be given other settings, so it starts with nothing loaded."""
+        """A copy with nothing loaded, since it may be given other settings."""
         copy = super().__copy__()
         for cached in vars(self).keys() - type(self).model_fields.keys():
             del vars(copy)[cached]

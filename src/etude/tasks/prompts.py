@@ -72,7 +72,7 @@ _COLUMNS = ("question", "solution")
 
 
 def given_turns(examples: Path | Sequence[Row] | None, ask: Callable[[Prompt, Row], Prompt]) -> list[Message]:
-    """Of the setting `examples`. `ask` words a question as the task does its own."""
+    """The turns for the setting `examples`. `ask` words a question as the task does its own."""
     if examples is None:
         return []
     rows = read_rows(examples, _COLUMNS) if isinstance(examples, Path) else numbered(examples, "task.examples")
@@ -89,7 +89,7 @@ def given_turns(examples: Path | Sequence[Row] | None, ask: Callable[[Prompt, Ro
 
 
 def first_turns(training: Sequence[Problem], shots: int, task: str) -> list[Message]:
-    """Of the setting `shots`."""
+    """The turns for the setting `shots`."""
     shown = training[:shots]
     if len(shown) < shots:
         raise EtudeError(f"task.shots is {shots}, but there are {len(shown)} training rows. Use task.examples.")

@@ -9,14 +9,14 @@ from pydantic import model_validator
 
 from etude.core.environment import Environment, Limits
 from etude.core.records import Problem, Row, Verdict
-from etude.envs.swe.agent import Agent, CodeAct, examined
+from etude.envs.swe.agent import Agent, CodeAct, grade_with_retry
 from etude.sandbox.backends import Backend, Bubblewrap
 from etude.sandbox.session import Session
 from etude.tasks.dataset import DatasetTask
 
 
 class RepairTask(DatasetTask):
-    """A subclass meets `Workshop`. Outside an episode, as in `etude score`, a completion is taken as the submission."""
+    """An `AgentTask` with rows. Outside an episode, as in `etude score`, a completion is taken as the submission."""
 
     artefact: ClassVar[str]
 
@@ -31,13 +31,13 @@ class RepairTask(DatasetTask):
     async def submission(self, session: Session) -> str: ...
 
     @abstractmethod
-    async def examine(self, submission: str, row: Row) -> Verdict: ...
+    async def grade_submission(self, submission: str, row: Row) -> Verdict: ...
 
     def environment(self, problem: Problem) -> Environment:
         return CodeAct(self, problem.row, self.agent, self.limits)
 
     def grade(self, completion: str, row: Row) -> Verdict:
-        return asyncio.run(examined(self, completion, row))
+        return asyncio.run(grade_with_retry(self, completion, row))
 
     def check(self) -> None:
         super().check()

@@ -71,7 +71,7 @@ class RewardedTask(Task):
 
     @property
     def own_verifier(self) -> str | None:
-        """Its name in `verifier`. It decides what is correct, listed or not. None if the task has none."""
+        """The name of the task's own verifier, if it has one. It decides what is correct, listed or not."""
         return domain_of(self.name)
 
     def prompt_for_rewards(self, problem: Problem) -> Prompt:
@@ -115,7 +115,7 @@ class RewardedTask(Task):
 
     @property
     def _awaits_group(self) -> bool:
-        """A subclass that defines `verify` has the last word on each completion, and calls the functions from there."""
+        """Whether the user's functions run once the group is complete. A subclass's own `verify` calls them itself."""
         return any(self._terms.values()) and type(self).verify is RewardedTask.verify
 
     def _own_verdict(self, problem: Problem, completion: str) -> Verdict:
@@ -171,7 +171,7 @@ class RewardedTask(Task):
 
     @functools.cached_property
     def _terms(self) -> dict[str, Term | None]:
-        """By the name under which each is logged. None stands for the task's own verifier."""
+        """The rewards, by the name under which each is logged. None stands for the task's own verifier."""
         terms: dict[str, Term | None] = {}
         seen = Counter[str]()
         named: list[tuple[str, Term | None]] = []
@@ -199,9 +199,9 @@ class RewardedTask(Task):
 
     def _check_rewards(self) -> None:
         names = [entry for entry in self.verifiers if not is_function(entry)]
-        if stranger := next((name for name in names if name != self.own_verifier), None):
+        if unknown_name := next((name for name in names if name != self.own_verifier), None):
             raise ValueError(
-                f"verifier {stranger!r} is neither file.py:function nor {self._describe_own(str(stranger))}"
+                f"verifier {unknown_name!r} is neither file.py:function nor {self._describe_own(str(unknown_name))}"
             )
         if len(names) > 1:
             raise ValueError(f"verifier lists {self.own_verifier} twice. Give it a weight in reward_weights instead.")
@@ -217,7 +217,7 @@ class RewardedTask(Task):
         if self.verifiers and not names:
             self._refuse_changed("when only your own functions give the reward", "partial_credit", "format_reward")
 
-    def _describe_own(self, stranger: str) -> str:
+    def _describe_own(self, unknown_name: str) -> str:
         return f"'{self.own_verifier}', which stands for the task's own."
 
     def _refuse_changed(self, when: str, *keys: str) -> None:

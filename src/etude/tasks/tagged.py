@@ -11,10 +11,9 @@ from pydantic import PositiveInt, field_validator, model_validator
 from etude.core.randomness import derive_seed
 from etude.core.records import Row, Split, Verdict
 from etude.core.settings import Settings
-from etude.tasks.dataset import DatasetTask, Hub
+from etude.data.sources import Hub
+from etude.tasks.dataset import DatasetTask
 from etude.verifiers.answers import answer_block
-
-# The base of tasks that ask for a `<reasoning>` block and then an `<answer>` block.
 
 
 def ask_for(answer: str) -> str:
@@ -28,6 +27,8 @@ def tagged(answer: str, reasoning: str = "") -> str:
 
 
 class TaggedTask(DatasetTask):
+    """The base of tasks that ask for a `<reasoning>` block and then an `<answer>` block."""
+
     format_metric: ClassVar[str] = "answered"
 
     @abstractmethod
@@ -39,8 +40,6 @@ class TaggedTask(DatasetTask):
         has_block = bool((answer_block(completion) or "").strip())
         return replace(verdict, metrics={**verdict.metrics, self.format_metric: float(has_block)})
 
-
-# The base of puzzles that can make their own problems.
 
 _PATIENCE = 5_000  # draws in a row that give nothing new, after which the problems have run out
 
@@ -75,6 +74,8 @@ class Generator(Settings):
 
 
 class PuzzleTask(TaggedTask):
+    """The base of puzzles that can make their own problems."""
+
     hub: ClassVar[dict[Split, Hub]] = {}
 
     generate: Generator | None = None
@@ -85,7 +86,7 @@ class PuzzleTask(TaggedTask):
         return self.generate.rows(split) if self.generate else self.hub.get(split)
 
     def written(self, answer: str, steps: object) -> str:
-        """`steps` may be any cell of a user's row. Only a list is shown."""
+        """A worked solution. `steps` may be any cell of a user's row, and is shown only if it is a list."""
         return tagged(answer, "\n".join(map(str, steps)) if self.worked and isinstance(steps, list) else "")
 
     @field_validator("generate", mode="before")

@@ -25,11 +25,11 @@ class Task(Component):
         """Judges a completion, whose ids are `tokens`. Called from several threads at once."""
 
     def environment(self, problem: Problem) -> Environment:
-        """A new one for each episode. By default no tool is run, and the first reply is the answer."""
+        """A new environment for each episode. By default no tool is run, and the first reply is the answer."""
         return _Question(self, problem)
 
     def shown_tools(self, problem: Problem) -> Sequence[Tool]:
-        """Those that a single question lists. Any calls are its answer, for the verifier to judge."""
+        """Tools that the prompt lists and that are not run. Calls of them are the answer, for the verifier to judge."""
         return ()
 
     def transcript(self, problem: Problem) -> Sequence[Message] | None:
@@ -47,7 +47,7 @@ class Task(Component):
         """Refuses what can be seen to be wrong without a download, such as a missing file or sandbox."""
 
     def judge(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
-        """`verify`, with a verifier's breakage recorded in the verdict."""
+        """`verify`, with any exception turned into a broken verdict."""
         return guarded(self.verify, problem, completion, tokens)
 
     # Rollouts are judged in two steps, so that a reward can compare the completions of a group.

@@ -12,7 +12,8 @@ from etude.learner.optimizer import Optimizer, Reference
 from etude.learner.storage import load_tensors, save_tensors
 from etude.models.hardware import enter_device
 from etude.models.policy import Policy
-from etude.runs import atomic, lineage
+from etude.runs import atomic
+from etude.runs.checkpoints import base_of, set_base
 from etude.runs.run import RunFolder
 
 
@@ -54,5 +55,5 @@ class Checkpointer:
 
     def _tie_to_start(self, folder: Path) -> None:
         """Named relatively, a base inside the run moves with it."""
-        if (base := lineage.base_of(folder)) and Path(base).resolve().is_relative_to(start := self.run.start.resolve()):
-            lineage.set_base(folder, str("../../start" / Path(base).resolve().relative_to(start)))
+        if (base := base_of(folder)) and Path(base).resolve().is_relative_to(start := self.run.start.resolve()):
+            set_base(folder, str("../../start" / Path(base).resolve().relative_to(start)))

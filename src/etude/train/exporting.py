@@ -9,7 +9,7 @@ from etude.inference.run_settings import model_table
 from etude.models.loading import load_policy
 from etude.models.settings import ModelSettings
 from etude.models.source import unstack
-from etude.runs import atomic, lineage
+from etude.runs import atomic, checkpoints
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -17,15 +17,15 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 def export(run: str | Path, out: Path, *, checkpoint: str | int | None, dtype: str, adapter: bool) -> Path:
     """Returns the checkpoint that was exported. In bfloat16, updates smaller than a weight's rounding are lost."""
     source = Path(model_table(run, checkpoint)["model"]["name"])
-    if not lineage.is_checkpoint(str(source)) and (adapter or lineage.base_of(source) is None):
+    if not checkpoints.is_checkpoint(str(source)) and (adapter or checkpoints.base_of(source) is None):
         raise EtudeError(f"{run} is neither a run, nor one of a run's checkpoints, nor an adapter's folder to merge.")
     if dtype not in DTYPES:
         raise EtudeError(f"There is no dtype '{dtype}'. {suggest(dtype, DTYPES)}")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise EtudeError(f"{out} already exists. Choose another --out, or remove it.")
-    if adapter and lineage.base_of(source) is None:
+    if adapter and checkpoints.base_of(source) is None:
         raise EtudeError(f"{run} trained every weight, so it has no adapter. Leave out --adapter.")
-    if adapter and str(lineage.base_of(source)).startswith("."):
+    if adapter and str(checkpoints.base_of(source)).startswith("."):
         raise EtudeError(f"The adapter of {run} rests on weights that only the run holds. Leave out --adapter.")
     if adapter and len(unstack(str(source))[1]) > 1:  # peft would load the upper one alone
         raise EtudeError(f"The adapter of {run} rests on another, which was merged into the base. Leave out --adapter.")
@@ -33,7 +33,7 @@ def export(run: str | Path, out: Path, *, checkpoint: str | int | None, dtype: s
         raise EtudeError("An adapter is exported as it was trained, in float32. Leave out --dtype.")
     with atomic.replacing(out.resolve()) as draft:
         if adapter:
-            lineage.copy_model(source, draft)
+            checkpoints.copy_model(source, draft)
         else:
             # Loading for full fine-tuning merges every adapter, in float32.
             policy = load_policy(ModelSettings(name=str(source), device="cpu", lora=None))

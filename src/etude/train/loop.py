@@ -78,7 +78,7 @@ class Loop:
         with self._saving_if_stopped():
             await self.pipeline.publish(step, drain=True)
             self.logger.mllog.evaluation_begins(step)
-            attempts = await self.pipeline.examine(self.held_out, decoding, settings.samples, step)
+            attempts = await self.pipeline.grade_submission(self.held_out, decoding, settings.samples, step)
             self._take_verdicts(attempts)
         measured = accuracy_by_domain(attempts, self.progress.outcomes)
         domains = [{"step": step, **figures, **decoding.to_table()} for figures in measured]

@@ -71,7 +71,9 @@ class Pipeline:
         with ThreadPoolExecutor(1) as thread:
             return await asyncio.wrap_future(thread.submit(work, *arguments))
 
-    async def examine(self, problems: Sequence[Problem], decoding: Decoding, samples: int, step: int) -> list[Record]:
+    async def grade_submission(
+        self, problems: Sequence[Problem], decoding: Decoding, samples: int, step: int
+    ) -> list[Record]:
         seed, wave = self.recipe.seed, 4 * self.recipe.sampler_batch
         waves = attempt_all(
             self.episodes, problems, decoding, samples, seed, wave, self.interruption, self._state(step)

@@ -30,9 +30,8 @@ from etude.report.history import periods_of
 from etude.report.terminal import Display, TrainingDisplay
 from etude.rollout import heldout
 from etude.rollout.assembly import episodes_by, idle_warnings, refuse_before_loading
-from etude.runs.changes import Change
 from etude.runs.checkpoints import OPTIMIZER
-from etude.runs.run import TRAINING_ROWS, RunFolder
+from etude.runs.run import TRAINING_ROWS, Change, RunFolder
 from etude.runs.user_code import code_digests
 from etude.tasks.problems import fingerprint, overlap
 from etude.train.checkpointer import Checkpointer

@@ -24,15 +24,15 @@ _BRACE = re.compile(r"\\(?:boxed|fbox) {0,3}\{|\\.|[{}]")
 _FENCE = re.compile(r"(?<!`)`{3,}+[ \t]*+([\w+#-]*+)(?:[ \t]*+\r?\n)?")
 _FENCE_END = re.compile(r"^[ \t]*+`{3,}+|(?<!`)`{3,}+(?=[ \t.]*+\r?$)", re.MULTILINE)
 
-# What lies around a box. `_DRESSING` is removed first: LaTeX's and Markdown's marks, and names such as `x =`.
-_DRESSING = re.compile(r"\\(?:text\w*|mbox|q?quad|[()\[\],;! ])|[$*`~]|\b[a-z](?:_\w)? ?=")
+# What lies around a box. `_MARKUP` is removed first: LaTeX's and Markdown's marks, and names such as `x =`.
+_MARKUP = re.compile(r"\\(?:text\w*|mbox|q?quad|[()\[\],;! ])|[$*`~]|\b[a-z](?:_\w)? ?=")
 _DOUBT = r"(?:maybe|perhaps|possibly|alternatively|else|also|even|it|the answer|is|could|might|may|be)"
 # Between two boxes: only marks and words of doubt, or anything that ends in "or".
-_JOINT = re.compile(rf"(?:\W|\b(?:or|and|{_DOUBT})\b)*+|.*\bor\b(?:\W|\b{_DOUBT}\b)*+", re.IGNORECASE | re.DOTALL)
+_CONJUNCTION = re.compile(rf"(?:\W|\b(?:or|and|{_DOUBT})\b)*+|.*\bor\b(?:\W|\b{_DOUBT}\b)*+", re.IGNORECASE | re.DOTALL)
 # A value joined to a box by "or", as in `\boxed{7} (or possibly 6)`.
 _VALUE = r"([^\s\d]{0,20}\d\S*|\\\S+|\(?[A-Z]\b\)?)"
-_RIVAL_AFTER = re.compile(rf"(?: ?[a-z]+)?[\s,.({{]*+(?i:or\b(?:[\s,}}]|{_DOUBT}\b)*+){_VALUE}")
-_RIVAL_BEFORE = re.compile(rf"(?<!\S){_VALUE}[\s{{]++(?i:or\b(?:[\s,}}]|{_DOUBT}\b)*+)$")
+_ALTERNATIVE_AFTER = re.compile(rf"(?: ?[a-z]+)?[\s,.({{]*+(?i:or\b(?:[\s,}}]|{_DOUBT}\b)*+){_VALUE}")
+_ALTERNATIVE_BEFORE = re.compile(rf"(?<!\S){_VALUE}[\s{{]++(?i:or\b(?:[\s,}}]|{_DOUBT}\b)*+)$")
 # Nothing but further numbers or labels, as in `\boxed{7}, 8 and 9`.
 _LISTED = r"-?\d++(?:\.\d++)?|\(?[A-J]\b\)?"
 _SEPARATOR = r"(?:[\s,;]*+(?:\band\b|[/&])|\s*+[,;])\s*+"
@@ -94,7 +94,7 @@ def find_answers(completion: str) -> list[str]:
         before, after = text[max(start - _NEARBY, 0) : start], text[end : end + _NEARBY]
         if _DENIAL.search(before):
             return []
-        offered = [*(box.content for box in boxes), *_rivals(before, after)]
+        offered = [*(box.content for box in boxes), *_alternatives(before, after)]
     answers = list(dict.fromkeys(answer.strip() for answer in offered))
     return answers if all(answers) and sum(map(len, answers)) <= MAX_ANSWER else []
 
@@ -152,20 +152,22 @@ def _last_run(text: str, boxes: list[_Box]) -> list[_Box]:
     first = len(boxes) - 1
     while first:
         gap = text[boxes[first - 1].end : boxes[first].start]
-        if len(gap) > _NEARBY or not _JOINT.fullmatch(_DRESSING.sub(" ", gap)):
+        if len(gap) > _NEARBY or not _CONJUNCTION.fullmatch(_MARKUP.sub(" ", gap)):
             break
         first -= 1
     return boxes[first:]
 
 
-def _rivals(before: str, after: str) -> list[str]:
+def _alternatives(before: str, after: str) -> list[str]:
     """Unboxed values around a box that an "or" sets beside it, or that make a bare list with it."""
-    left, right = _DRESSING.sub(" ", before), _DRESSING.sub(" ", after)
-    rivals = [match[1].rstrip(".,") for match in (_RIVAL_BEFORE.search(left), _RIVAL_AFTER.match(right)) if match]
+    left, right = _MARKUP.sub(" ", before), _MARKUP.sub(" ", after)
+    found = [
+        match[1].rstrip(".,") for match in (_ALTERNATIVE_BEFORE.search(left), _ALTERNATIVE_AFTER.match(right)) if match
+    ]
     if "=" in before + after:  # In `x = 3, y = \boxed{4}`, the other value is another variable's.
-        return rivals
+        return found
     lists = filter(None, (_LIST_BEFORE.fullmatch(left), _LIST_AFTER.fullmatch(right)))
-    return rivals + [value for match in lists for value in re.findall(_LISTED, match[0])]
+    return found + [value for match in lists for value in re.findall(_LISTED, match[0])]
 
 
 def _fences(text: str) -> Iterator[tuple[str, str | None]]:

@@ -40,7 +40,7 @@ def find_choice(completion: str, options: Mapping[str, str]) -> str | None:
 
 
 def _read_closing(text: str, options: Mapping[str, str]) -> str | None:
-    """A statement closes the completion only if no further sentence takes up the question again."""
+    """The label that a last statement gives, unless a further sentence takes up the question again."""
     return None if re.search(r"(?i)\b(?:but|wait|however|actually|hmm|let me)\b", text) else _read(text, options)
 
 

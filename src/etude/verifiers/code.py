@@ -28,7 +28,7 @@ _TOLERANCE = Decimal("1e-6")
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class PassCount:
     passed: int
     total: int
 
@@ -41,7 +41,7 @@ class Tally:
         return self.passed / self.total
 
 
-def run_tests(sandbox: Sandbox, candidate: str, tests: str, prelude: str = "") -> Tally:
+def run_tests(sandbox: Sandbox, candidate: str, tests: str, prelude: str = "") -> PassCount:
     """Runs `prelude`, `candidate` and then `tests`: a script of asserts, or a pytest module that tests `solution`.
 
     A test is a `test_*` function, or a statement that asserts, at the top level or in a function called `check`.
@@ -50,11 +50,11 @@ def run_tests(sandbox: Sandbox, candidate: str, tests: str, prelude: str = "") -
     if not re.search("assert|raise", tests):
         raise EtudeError("The row's tests assert nothing, so any program would pass them.")
     try:
-        return _tally(_reports(sandbox, candidate, tests, prelude))
+        return _count_passes(_reports(sandbox, candidate, tests, prelude))
     except _NotSetUpError:
         # A candidate can destroy the reports that precede it. If the tests can be set up without it, it did.
         _reports(sandbox, "", tests, prelude)
-        return Tally(0, 1)
+        return PassCount(0, 1)
 
 
 class _NotSetUpError(EtudeError):
@@ -70,25 +70,25 @@ def _reports(sandbox: Sandbox, candidate: str, tests: str, prelude: str) -> list
     return messages
 
 
-def _tally(messages: list[str]) -> Tally:
+def _count_passes(messages: list[str]) -> PassCount:
     """Reads the harness's reports, which `harness.session` describes."""
     counts = {message.split()[0]: int(message.split()[1]) for message in messages if message[-1].isdigit()}
     total = counts["steps"] + counts["tests"]
     if total == 0:  # The asserts are all in helpers, so the script as a whole is the one test.
-        return Tally(int("loaded" in messages), 1)
+        return PassCount(int("loaded" in messages), 1)
     passed = len({message for message in messages if message.startswith("passed")})
-    return Tally(passed if "loaded" in messages else min(passed, total - 1), total)
+    return PassCount(passed if "loaded" in messages else min(passed, total - 1), total)
 
 
-def run_cases(sandbox: Sandbox, candidate: str, inputs: Sequence[str], outputs: Sequence[str]) -> Tally:
+def run_cases(sandbox: Sandbox, candidate: str, inputs: Sequence[str], outputs: Sequence[str]) -> PassCount:
     """Runs `candidate` as a script on each input, up to the first for which it fails or prints the wrong output."""
     if not inputs or len(inputs) != len(outputs):
         raise EtudeError(f"The row has {len(inputs)} inputs and {len(outputs)} outputs. It needs one or more pairs.")
     for passed, (given, expected) in enumerate(zip(inputs, outputs, strict=True)):
         finished = sandbox.run(candidate, given.encode())
         if finished.status != 0 or not same_output(finished.stdout.decode(errors="replace"), expected):
-            return Tally(passed, len(inputs))
-    return Tally(len(inputs), len(inputs))
+            return PassCount(passed, len(inputs))
+    return PassCount(len(inputs), len(inputs))
 
 
 def same_output(printed: str, expected: str) -> bool:

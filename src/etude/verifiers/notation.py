@@ -1,4 +1,4 @@
-"""Removes what is only typography from an answer, so that each verifier reads one spelling."""
+"""Gives an answer one spelling, without its typography, and tells whether it only repeats the question."""
 
 import functools
 import itertools

@@ -20,7 +20,7 @@ _TOKEN = re.compile(rf"[0-9]{{1,{MAX_DIGITS}}}|\\frac|\S")
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
-def is_correct(completion: str, numbers: Sequence[int], target: int) -> bool:
+def solves_countdown(completion: str, numbers: Sequence[int], target: int) -> bool:
     answer = find_answer(completion) or ""
     if answer == str(target):  # The box may be around the result, with the expression beside it.
         answer = (answer_block(completion) or "").replace(f"\\boxed{{{target}}}", answer)

@@ -1,7 +1,8 @@
-"""The rules for answers that are data: grids, orderings, zebra tables and JSON values. They are read, never run."""
+"""The rules for answers that are data: grids, orderings, tables and JSON values. They are read, never run."""
 
 import re
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 from etude.core.errors import EtudeError
@@ -9,6 +10,7 @@ from etude.core.records import Verdict
 from etude.data.text import read_literal
 from etude.verifiers.answers import answer_block, find_answer, find_fenced
 from etude.verifiers.notation import plain
+from etude.verifiers.numbers import read_number, readings
 
 MAX_LENGTH = 100_000
 MAX_DEPTH = 50
@@ -116,3 +118,41 @@ def _cells(table: Any) -> dict[tuple[int, str], str]:
                     for name, cell in zip(names, row, strict=True)
                 }
     return {}
+
+
+# The rule for questions about tables: values parted by `|` in any order, numbers within 0.001, text in any case.
+
+TOLERANCE = Fraction(1, 1000)
+
+
+def _gold_values(gold: Any) -> list[str]:
+    values = _values("|".join(map(str, gold)) if isinstance(gold, list) else str(gold))
+    if gold is None or not any(values):
+        raise EtudeError("The gold answer is empty.")
+    return values
+
+
+def same_values(completion: str, gold: Any, question: str = "") -> bool:
+    expected, unmatched = _gold_values(gold), _values(find_answer(completion) or "")
+    for value in expected:
+        match = next((other for other in unmatched if _same_value(value, other, question)), None)
+        if match is None:
+            return False
+        unmatched.remove(match)
+    return not unmatched
+
+
+def _values(text: str) -> list[str]:
+    return [plain(value).replace(r"\&", "&").casefold() for value in re.split(r"\\?\||\\mid\b|\\vert\b", plain(text))]
+
+
+def _same_value(gold: str, answer: str, question: str) -> bool:
+    if gold == answer:
+        return True
+    if read_number(gold.removesuffix("%")) is None:
+        return False
+    if "%" in gold and "%" in answer:
+        gold, answer = gold.replace("%", ""), answer.replace("%", "")
+    # A table's figures are often percentages already, so a written percent sign may be only a unit.
+    expected, found = readings(gold, "percent"), readings(answer, f"{question} percent")
+    return any(abs(one - other) <= TOLERANCE for one in expected for other in found)

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from etude.builders.swe.prepare import PASS_RATES
 from etude.cli import app
-from etude.curricula.staged_order import StagedOrder
+from etude.curricula.named.orders import StagedOrder
 from etude.envs.swe.rows import compact
 from tests.envs.swe.hub import hub_row, pillow_id, write_lines
 from tests.sandbox.fixtures import bubblewrap  # noqa: F401

@@ -6,24 +6,26 @@ start passing, and none stops. The task's image is a folder that holds the paren
 
 import asyncio
 import json
+import os
+import re
 import shlex
+import subprocess
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from etude.builders.swe.history import Commit, History
-from etude.builders.swe.jobs import Log, as_lines, delete, draft_of, holding, in_order, task_with
+from etude.builders.swe.jobs import Log, as_lines, delete, draft_of, in_order, locked, task_with
 from etude.core.errors import EtudeError
 from etude.core.records import Row
 from etude.data.rows import read_rows
-from etude.envs.swe import rows
-from etude.envs.swe.outcomes import Outcome, read_summary
+from etude.envs.swe import patches, rows
 from etude.envs.swe.patches import write_patch
-from etude.envs.swe.repository import SCRIPT, TESTS, Repository, Trial
+from etude.envs.swe.repository import SCRIPT, TESTS, Outcome, Repository, Trial, read_summary
 from etude.runs import atomic
 from etude.sandbox.backends import Bubblewrap, Image
 from etude.sandbox.layout import WORKSPACE
@@ -32,6 +34,78 @@ from etude.tasks.named.r2e_gym import BUILT, IMAGES, R2EGym
 
 REJECTED = "rejected.jsonl"
 _FAILURES_SHOWN = 5
+
+
+_DIFF = ("--no-renames", "--no-ext-diff", "--no-textconv", "--no-color", "--no-relative")
+_TEST_MODULE = re.compile(r"(?:^|/)(?:test_[^/]*|[^/]*_test|tests)\.py$")
+_TRAILER = re.compile(r"^[\w-]+-by:.*\n?", re.IGNORECASE | re.MULTILINE)
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    hash: str
+    parent: str
+    sources: Sequence[str]
+    tests: Sequence[str]
+    """The files of tests, and their data, that it touches."""
+
+    @property
+    def test_modules(self) -> list[str]:
+        return list(filter(_TEST_MODULE.search, self.tests))
+
+
+class History:
+    """Reads the user's git repository, and never writes to it."""
+
+    def __init__(self, repository: Path) -> None:
+        self._command = ["git", "-C", str(repository)]
+        folder = Path(self._git("rev-parse", "--absolute-git-dir").strip())
+        self._command = ["git", "--literal-pathspecs", "-c", "core.autocrlf=false", f"--git-dir={folder}"]
+        name = folder.parent.name if folder.name == ".git" else folder.name.removesuffix(".git")
+        self.name = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip(".-")[:100] or "repo"
+
+    def candidates(self, most_lines: int) -> Iterator[Commit]:
+        """Newest first, the commits that change both a test module and a few lines of Python source."""
+        log = self._git("log", "--no-merges", "--no-show-signature", "--format=%x01%H %P", "--numstat", "-z", *_DIFF)
+        for entry in log.split("\x01")[1:]:
+            header, *stats = entry.rstrip("\0").split("\0")
+            files = [stat.lstrip("\n").split("\t", 2) for stat in stats]
+            sources = {path: (added, deleted) for added, deleted, path in files if patches.is_source(path)}
+            size = sum(int(n) for path, counts in sources.items() if path.endswith(".py") for n in counts if n != "-")
+            own, _, parent = header.partition(" ")
+            commit = Commit(own, parent, list(sources), [path for *_, path in files if patches.is_test(path)])
+            if parent and commit.test_modules and 0 < size <= most_lines:
+                yield commit
+
+    def message(self, commit: Commit) -> str:
+        message = self._git("log", "-1", "--no-show-signature", "--format=%B", commit.hash, "--")
+        return _TRAILER.sub("", message).strip().encode(errors="replace").decode()
+
+    def fix(self, commit: Commit) -> list[patches.Change]:
+        return patches.read_patch(
+            self._git("diff-tree", "-p", *_DIFF, commit.parent, commit.hash, "--", *commit.sources)
+        )
+
+    def export(self, revision: str, folder: Path, paths: Sequence[str] = ()) -> None:
+        """Writes a commit's files, or those of `paths` that it has. `git archive` would honour export-ignore."""
+        folder.mkdir(parents=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            index, place = {"GIT_INDEX_FILE": f"{scratch}/index"}, ("-C", str(folder), "--work-tree=.")
+            self._git(*place, "-c", "core.splitIndex=false", "read-tree", revision, **index)
+            names = self._git(*place, "ls-files", "-z", "--", *paths, **index)
+            self._git(*place, "checkout-index", "--stdin", "-z", stdin=names, **index)
+
+    def _git(self, *arguments: str, stdin: str = "", **variables: str) -> str:
+        try:
+            done = subprocess.run(
+                [*self._command, *arguments], input=os.fsencode(stdin), capture_output=True, env=os.environ | variables
+            )
+        except FileNotFoundError:
+            raise EtudeError("git is not installed, and tasks are built with it.") from None
+        if done.returncode:
+            cause = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+            raise EtudeError(f"git cannot read the repository: {cause}\nGive the folder of a full clone.")
+        return done.stdout.decode(errors="surrogateescape")
 
 
 def build(
@@ -55,7 +129,7 @@ def build(
             f"No commit of {repository} changes both a test module and 1 to {max_lines} lines of Python source. "
             "Raise --max-lines, or fetch the whole history."
         )
-    with holding(out, out / IMAGES):
+    with locked(out, out / IMAGES):
         builder = _Builder(task, history, out.absolute(), log)
         asyncio.run(builder.run(commits, limit, jobs))
     if not (made := builder.made(commits)):
@@ -123,9 +197,9 @@ class _Builder:
             if not any(outcome.status == "PASSED" for outcome in after.values()):
                 raise _UnsoundError(f"no test passes with the fix. {_listed(list(after.values())[:1])}".strip())
             # Some bugs are endless loops, which need not be given the whole time limit.
-            patience = min(repository.test_seconds, round(10 + 10 * (time.monotonic() - start)))
-            before = await replace(repository, test_seconds=patience).test("")
-            mended = _mended(_outcomes(before, "before the fix"), after)
+            seconds = min(repository.test_seconds, round(10 + 10 * (time.monotonic() - start)))
+            before = await replace(repository, test_seconds=seconds).test("")
+            fixed = _fixed_tests(_outcomes(before, "before the fix"), after)
         except (_UnsoundError, WreckedError) as error:
             delete(draft)
             return str(error)
@@ -133,7 +207,7 @@ class _Builder:
             "instance_id": name,
             "repo": self.history.name,
             "base_commit": commit.parent,
-            "problem_statement": f"{self.history.message(commit)}\n\nThese hidden tests fail now:\n{_listed(mended)}",
+            "problem_statement": f"{self.history.message(commit)}\n\nThese hidden tests fail now:\n{_listed(fixed)}",
             "expected_output_json": json.dumps({test: outcome.status for test, outcome in after.items()}),
             "patch": write_patch(repository.true_fix),
         }
@@ -162,8 +236,8 @@ def _outcomes(trial: Trial, when: str) -> dict[str, Outcome]:
     return {outcome.test: outcome for outcome in read_summary(trial.summary)}
 
 
-def _mended(before: Mapping[str, Outcome], after: Mapping[str, Outcome]) -> list[Outcome]:
-    """How the tests that start passing failed."""
+def _fixed_tests(before: Mapping[str, Outcome], after: Mapping[str, Outcome]) -> list[Outcome]:
+    """The tests that the fix makes pass, with how they failed before it."""
     if before.keys() != after.keys():
         raise _UnsoundError("other tests run before the fix than after it")
     passed, passes = ({test for test in each if each[test].status == "PASSED"} for each in (before, after))

@@ -25,7 +25,7 @@ Log = Callable[[str], None]
 
 
 def task_with(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> R2EGym:
-    """The overrides are a recipe's `task` settings, with or without that prefix."""
+    """The task with the overrides, which are a recipe's `task` settings, with or without that prefix."""
     return R2EGym.parse(
         override(defaults, {key.removeprefix("task."): value for key, value in overrides.items()}), "task."
     )
@@ -34,7 +34,7 @@ def task_with(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> R2EG
 async def in_order(
     work: Callable[[Item], Coroutine[Any, Any, Result]], items: Iterable[Item], jobs: int | None
 ) -> AsyncGenerator[tuple[Item, Result]]:
-    """Works ahead on `jobs` items, by default one a core. Closing it cancels those under way."""
+    """Yields results in order, working on `jobs` items at once (by default one a core). Closing it cancels them."""
     waiting, running = iter(items), deque[tuple[Item, asyncio.Task[Result]]]()
     try:
         while True:
@@ -51,7 +51,7 @@ async def in_order(
 
 
 @contextmanager
-def holding(out: Path, images: Path) -> Iterator[None]:
+def locked(out: Path, images: Path) -> Iterator[None]:
     """Keeps a second command out of the folder, and leaves no unfinished image in it, from now or from a crash."""
     images.mkdir(parents=True, exist_ok=True)
     out.mkdir(parents=True, exist_ok=True)

@@ -1,1 +1,1 @@
-"""One module per curriculum, named as in a recipe."""
+"""The built-in curricula. A recipe finds each class by its `name`."""

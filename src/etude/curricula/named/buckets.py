@@ -13,7 +13,7 @@ from etude.curricula.curriculum import Curriculum
 from etude.curricula.maps import MOST_BUCKETS, Difficulty, Mapped, fingerprint, refuse_if_changed
 from etude.curricula.selector import NOTHING_LEFT, Selector, WeightTree, uniform
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Proportion = Annotated[float, Field(ge=0, le=1)]
 Floats = NDArray[np.float64]
 _LEAST = 1e-8
 
@@ -28,28 +28,28 @@ class Buckets(Mapped, Curriculum):
     """The step at which the ramp begins."""
     total_steps: PositiveInt = 10_000
     """The ramp's length. Along it the target moves to `final_target`, and the hardest bucket's share grows."""
-    bootstrap_target: Share = 0.125
+    bootstrap_target: Proportion = 0.125
     """A target is the centre of the draws: 0 is the easiest bucket and 1 the hardest."""
-    warmup_target: Share = 0.5
-    final_target: Share = 1.0
-    min_hard_frac: Share = 0.05
+    warmup_target: Proportion = 0.5
+    final_target: Proportion = 1.0
+    min_hard_frac: Proportion = 0.05
     """The hardest bucket's share before the ramp."""
-    max_hard_frac: Share = 0.5
+    max_hard_frac: Proportion = 0.5
     bucket_sigma: NonNegativeFloat = 0.0
     """The spread around the target, in buckets. 0 chooses it from their number."""
     bootstrap_sigma: NonNegativeFloat = 0.0
     """Replaces it during `bootstrap_steps`, unless 0."""
-    uncertainty_weight: Share = 0.5
+    uncertainty_weight: Proportion = 0.5
     """Within a bucket, 1 favours pass rates near a half and 0 favours low ones."""
-    min_quantile: Share = 0.0
+    min_quantile: Proportion = 0.0
     """Problems whose `expected_quantile` lies outside these two are never drawn."""
-    max_quantile: Share = 1.0
+    max_quantile: Proportion = 1.0
     adaptive: bool = False
     """Blend the schedule with where the run has found its signal."""
     adaptive_update_every: PositiveInt = 50
-    adaptive_learning_weight: Share = 0.7
-    adaptive_exploration_weight: Share = 0.3
-    adaptive_blend: Share = 0.5
+    adaptive_learning_weight: Proportion = 0.7
+    adaptive_exploration_weight: Proportion = 0.3
+    adaptive_blend: Proportion = 0.5
 
     @model_validator(mode="after")
     def _refuse_clashes(self) -> Self:
@@ -129,7 +129,7 @@ class Buckets(Mapped, Curriculum):
         return counts[-1]
 
 
-class Signal:
+class BucketStats:
     """Sums over each bucket's completions, for the whole run."""
 
     def __init__(self, buckets: int) -> None:
@@ -142,7 +142,7 @@ class Signal:
         self.sums[bucket] += len(rewards), rewards.sum(), rewards @ rewards, len(sizes), sum(sizes)
 
     def means(self) -> tuple[Floats, Floats, Floats]:
-        """Of the reward, its square, and the absolute advantage."""
+        """Each bucket's mean reward, mean squared reward and mean absolute advantage."""
         completions, reward, square, given, advantage = self.sums.T
         return reward / completions.clip(1), square / completions.clip(1), advantage / given.clip(1)
 
@@ -170,11 +170,11 @@ class BucketSelector(Selector):
         self._bucket_of = bucket_of
         """-1 for a problem outside the quantiles."""
         self.counts = counts
-        """Of the problems that had no entry, and of those outside the quantiles."""
+        """How many problems had no entry, and how many lie outside the quantiles."""
         self._map = fingerprint(bucket_of, weights)
         self.members = [np.flatnonzero(bucket_of == bucket) for bucket in range(count)]
         self.trees = [WeightTree(weights[members]) for members in self.members]
-        self.signal = Signal(count)
+        self.signal = BucketStats(count)
         self._drawn = 0
         self._scores: list[float] | None = None
         self._scored_at = 0
@@ -248,5 +248,5 @@ class BucketSelector(Selector):
 
 
 def _normalised(weights: Floats) -> Floats:
-    """All zeros stay zeros."""
+    """The weights scaled to sum to 1, unless all are 0."""
     return weights / (weights.sum() or 1.0)

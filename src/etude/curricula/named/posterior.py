@@ -22,7 +22,7 @@ from etude.curricula.selector import Selector, uniform
 from etude.data.cells import value_at
 
 Moments = tuple[float, float]
-"""Of a pass rate: its mean, and the mean of its square."""
+"""A pass rate's mean, and the mean of its square."""
 
 _UNIFORM: Moments = 1 / 2, 1 / 3
 _BORROWED = 2
@@ -126,7 +126,7 @@ def beta_with(moments: Moments) -> tuple[float, float]:
 
 
 def mixed_chance(a: float, b: float, size: int) -> float:
-    """That `size` attempts, at a pass rate drawn from Beta(a, b), neither all pass nor all fail."""
+    """The chance that `size` attempts, at a pass rate drawn from Beta(a, b), neither all pass nor all fail."""
     shared = lgamma(a + b) - lgamma(a + b + size)
     return max(1 - exp(lgamma(a + size) - lgamma(a) + shared) - exp(lgamma(b + size) - lgamma(b) + shared), 0.0)
 
@@ -156,7 +156,7 @@ class PosteriorSelector(Selector):
         for (family, evidence), problems in Counter(zip(family_of, mapped, strict=True)).items():
             if evidence.attempts:
                 self._count(family, evidence, problems, 0)
-        self._reconsider()
+        self._reset_caches()
 
     def draw(self, count: int, step: int) -> list[int]:
         return [self._choose(self._order.draw(self._settings.candidates, step)) for _ in range(count)]
@@ -180,7 +180,7 @@ class PosteriorSelector(Selector):
             outcomes = [rollout.verdict.correct for rollout in group.rollouts if rollout.verdict.error is None]
             if outcomes:
                 self._record(group.draw.index, sum(outcomes), len(outcomes))
-        self._reconsider()
+        self._reset_caches()
 
     def metrics(self) -> dict[str, float]:
         return self._figures | {"seen": len(self._observed) / len(self._start_of)}
@@ -201,7 +201,7 @@ class PosteriorSelector(Selector):
         self._drawn, self._step = state["drawn"], state["step"]
         self._families = [Family(*family) for family in state["families"]]
         self._observed = {index: Evidence(*evidence) for index, *evidence in state["evidence"]}
-        self._reconsider()
+        self._reset_caches()
 
     def _choose(self, candidates: list[int]) -> int:
         explore, share = self._settings.explore, uniform(self._seed, "posterior", self._drawn)
@@ -224,7 +224,7 @@ class PosteriorSelector(Selector):
         pool = self._families[-1].moments(_UNIFORM, self._step, self._fade)
         return beta_with(self._families[family].moments(pool, self._step, self._fade))
 
-    def _reconsider(self) -> None:
+    def _reset_caches(self) -> None:
         """Priors and weights hold until the next observation, and many problems share one."""
         self._prior, self._weight = functools.cache(self._fit), functools.cache(self._weigh)
 

@@ -38,7 +38,7 @@ class Agent(Settings):
     """Leave out the folder, the interpreter and an exit code of 0 after each command."""
 
 
-class Workshop(Protocol):
+class AgentTask(Protocol):
     """What the agent needs of its task."""
 
     @property
@@ -51,21 +51,21 @@ class Workshop(Protocol):
     async def submission(self, session: Session) -> str:
         """What the agent has made. Nothing else leaves its sandbox."""
 
-    async def examine(self, submission: str, row: Row) -> Verdict:
+    async def grade_submission(self, submission: str, row: Row) -> Verdict:
         """Tests a submission in a sandbox of its own."""
 
 
-async def examined(task: Workshop, submission: str, row: Row) -> Verdict:
-    """`task.examine`, tried again if its sandbox is killed, and with 0 for a submission that breaks the sandbox."""
+async def grade_with_retry(task: AgentTask, submission: str, row: Row) -> Verdict:
+    """Grades the submission, once more if its sandbox is killed. One that breaks the sandbox scores 0."""
     with suppress(WreckedError):
         for _ in range(2):
             with suppress(KilledError):
-                return await task.examine(submission, row)
+                return await task.grade_submission(submission, row)
     return Verdict.of(False)
 
 
 class CodeAct(Environment):
-    def __init__(self, task: Workshop, row: Row, agent: Agent, limits: Limits) -> None:
+    def __init__(self, task: AgentTask, row: Row, agent: Agent, limits: Limits) -> None:
         self._task, self._row, self._agent = task, row, agent
         self.tools, self.limits = [tools.tool(name) for name in agent.tools], limits
         self._stack = AsyncExitStack()
@@ -84,14 +84,14 @@ class CodeAct(Environment):
 
     async def call(self, call: Call) -> Observation:
         try:
-            observation = await self._despite_a_kill(lambda: self._apply(call))
+            observation = await self._retry_if_killed(lambda: self._apply(call))
         except WreckedError:
             self._is_wrecked = True
             return Observation(failed=True, ends=True)
         self._calls.append(call)
         return observation
 
-    async def _despite_a_kill(self, work: Callable[[], Awaitable[Result]]) -> Result:
+    async def _retry_if_killed(self, work: Callable[[], Awaitable[Result]]) -> Result:
         """After a first kill, the episode's calls are made again in a new sandbox. A second is the policy's doing."""
         with suppress(KilledError):
             return await work()
@@ -131,9 +131,9 @@ class CodeAct(Environment):
     async def grade(self, text: str, tokens: Tokens) -> Verdict:
         if not self._is_wrecked:
             with suppress(WreckedError):
-                await self._despite_a_kill(self._submit)
+                await self._retry_if_killed(self._submit)
                 await self._stack.aclose()
-                return await examined(self._task, self._submission, self._row)
+                return await grade_with_retry(self._task, self._submission, self._row)
         return Verdict.of(False)
 
     def artefacts(self) -> Mapping[str, str]:
@@ -181,5 +181,5 @@ class CodeAct(Environment):
 
 
 def _readable(text: str) -> str:
-    """With a question mark for each byte that was not UTF-8."""
+    """The text with a question mark for each byte that was not UTF-8."""
     return text.encode(errors="replace").decode()

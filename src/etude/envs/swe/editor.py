@@ -68,7 +68,7 @@ class Editor:
         return f"Undid the last change to {path}."
 
     async def _read(self, path: str) -> str | None:
-        """None for a folder."""
+        """The file's content, or None for a folder."""
         script = f'path={shlex.quote(path)}; [[ -d $path ]] && exit {_IS_FOLDER}; [[ -f $path ]] && exec cat "$path"'
         content, status = await self._session.run(script)
         if status == _IS_FOLDER:
@@ -93,7 +93,7 @@ def _given(value: Value | None, name: str) -> Value:
 
 
 def _lines(text: str) -> list[str]:
-    """As `cat -n` counts them, which `splitlines` does not."""
+    """The lines as `cat -n` counts them, which `splitlines` does not."""
     return text.removesuffix("\n").split("\n") if text else []
 
 

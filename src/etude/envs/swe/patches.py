@@ -1,4 +1,4 @@
-"""Reads a patch that nobody vouches for, and decides which of its changes may reach the tests.
+"""Reads an untrusted patch, and decides which of its changes may reach the tests.
 
 git is never given the patch as it came. It gets new headers, written from the paths that were checked, and hunks whose
 lines have been counted, so that no hunk can carry the header of another file.
@@ -80,7 +80,7 @@ def is_test(path: str) -> bool:
 
 
 def is_source(path: str) -> bool:
-    """Neither a test, nor something that tells Python or pytest how to run."""
+    """Whether the file is neither a test nor one that tells Python or pytest how to run."""
     return not (is_test(path) or _RUNNER.search(path))
 
 

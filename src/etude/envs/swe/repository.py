@@ -1,22 +1,59 @@
-"""A repository in an image: the agent's copy of it, the patch that comes out, and the test run in a fresh copy."""
+"""A repository in an image: the agent's copy of it, the patch that comes out, and the test run in a fresh copy.
+
+The reward is R2E-Gym's: every test must end as it does with the true fix, even one that fails there too.
+"""
 
 import asyncio
 import hmac
 import os
+import re
 import secrets
 import shlex
 import weakref
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from etude.envs.swe import outcomes
 from etude.envs.swe.patches import Change, admitted, read_patch, write_patch
 from etude.sandbox.backends import Backend, Image
 from etude.sandbox.layout import WORKSPACE
 from etude.sandbox.programs import last_words
 from etude.sandbox.session import Session
+
+_HEADING = "short test summary info"
+_COLOUR = re.compile(r"\x1b\[[\d;]*m|\r")
+STATUSES = ("PASSED", "FAILED", "ERROR")
+
+
+class Outcome(NamedTuple):
+    status: str
+    test: str
+    """pytest's node id."""
+    message: str
+
+
+def read_summary(log: str) -> Iterator[Outcome]:
+    """Unlike R2E-Gym's parser, this takes the status from the start of the line, and never from a failure's message."""
+    for line in _COLOUR.sub("", log).partition(_HEADING)[2].split("\n"):
+        status, _, rest = line.lstrip().partition(" ")
+        if status in STATUSES:
+            test, _, message = rest.partition(" - ")
+            yield Outcome(status, test.rstrip(), message.rstrip())
+
+
+def matches(log: str, expected: Mapping[str, str]) -> bool:
+    """Whether the log has just the expected tests, each with its expected status.
+
+    R2E-Gym names a test without its file, and `etude swe build` by its node id, which tells namesakes apart.
+    A file that cannot be imported has an empty name. R2E-Gym skips that, and so can pay for a syntax error.
+    """
+    wanted = {_COLOUR.sub("", name).partition(" - ")[0]: status for name, status in expected.items()}
+    has_files = any("::" in name for name in wanted)
+    found = {test if has_files else ".".join(test.split("::")[1:]): status for status, test, _ in read_summary(log)}
+    return bool(found) and found == wanted
+
 
 TESTS, SCRIPT = "r2e_tests", "run_tests.sh"
 _PLACES = ("", "/root", WORKSPACE)
@@ -83,7 +120,7 @@ class Trial:
     """The files whose changes were not applied."""
 
     def passes(self, expected: Mapping[str, str]) -> bool:
-        return outcomes.matches(self.summary, expected)
+        return matches(self.summary, expected)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +132,7 @@ class Repository:
 
     @asynccontextmanager
     async def workspace(self) -> AsyncIterator[Session]:
-        """With a history of one commit, and without the hidden tests."""
+        """The agent's sandbox. The repository has a history of one commit, and the hidden tests are absent."""
         image = replace(self.image, hidden=(*_ANSWERS, *_HIDDEN_TESTS))
         async with self.backend.open(image, _GIT_SETTINGS + _SNAPSHOT) as session:
             yield session
@@ -121,7 +158,7 @@ class Repository:
             return replace(await self._run_tests(session), dropped=dropped)
 
     async def test_true_fix(self) -> Trial:
-        """By the way that an agent's fix would go, from its workspace on."""
+        """Tests the true fix as an agent's would be: applied in a workspace, and taken from there as a patch."""
         async with self.workspace() as session:
             if (applied := await session.run(_APPLY, write_patch(self.true_fix))).status != 0:
                 return Trial(fault=f"it does not apply: {last_words(applied.output)}")
@@ -138,13 +175,13 @@ class Repository:
         await session.kill_all()
         signature, _, summary = (await session.run(f"[[ -f {_REPORT} ]] && cat {_REPORT}")).output.partition("\n")
         is_signed = signature == hmac.new(key, summary.encode(errors="replace"), "sha256").hexdigest()
-        if is_signed and (status == 0) == all(each.status == "PASSED" for each in outcomes.read_summary(summary)):
+        if is_signed and (status == 0) == all(each.status == "PASSED" for each in read_summary(summary)):
             return Trial(summary)
         log = await session.run("[[ -f /tmp/hidden/log ]] && tail -c 500 /tmp/hidden/log")
         return Trial(fault=f"the tests left no report that fits their exit code, {status}: {last_words(log.output)}")
 
 
 async def diff(session: Session) -> str:
-    """Made by git inside the sandbox, since a repository's settings and hooks can run anything."""
+    """The agent's patch. git makes it inside the sandbox, since a repository's settings and hooks can run anything."""
     patch, status = await session.run(_DIFF)
     return patch if status == 0 else ""

@@ -1,17 +1,22 @@
-"""R2E-Gym's rows, from the hub, the MLPerf benchmark's JSONL or `etude swe`, in one small form."""
+"""R2E-Gym's rows, from the hub, MLPerf's JSONL or `etude swe`, in one small form, and the prompts made from them."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jinja2
+from jinja2.sandbox import SandboxedEnvironment
+
 from etude.core.errors import EtudeError
 from etude.core.records import Row
 from etude.data.cells import require
 from etude.data.text import read_json, read_text
 from etude.envs.swe import patches
-from etude.envs.swe.outcomes import STATUSES
+from etude.envs.swe.repository import STATUSES
+from etude.sandbox.layout import WORKSPACE
 
 REPOSITORIES = {
     "aiohttp": "aio-libs/aiohttp",
@@ -32,7 +37,7 @@ _SIGNS = {"context": " ", "added": "+", "deleted": "-", "note": "\\ "}
 
 
 def instance_id(row: Row) -> str:
-    """Found without parsing the row's large columns."""
+    """The row's id, found without parsing the row's large columns."""
     if "responses_create_params" in row:
         row = row["responses_create_params"]["metadata"]
     return str(row.get("instance_id") or f"{_repository(row).replace('/', '__')}-{row['commit_hash']}").strip()
@@ -65,7 +70,7 @@ def compact(row: Row) -> dict[str, Any]:
 
 
 def read_ids(path: Path) -> frozenset[str]:
-    """One a line. `#` starts a comment, and the quotes, commas and heading that a spreadsheet adds are ignored."""
+    """A file's ids, one a line. `#` starts a comment. A spreadsheet's quotes, commas and heading are ignored."""
     lines = (line.partition("#")[0] for line in read_text(path).split("\n"))
     if ids := frozenset(line.strip("\"',; \t\xa0\x1a\ufeff") for line in lines) - {"", "instance_id"}:
         return ids
@@ -99,3 +104,36 @@ def _patch_lines(row: Row) -> Iterator[str]:
             lines = [_SIGNS[line["type"]] + line["content"] for line in hunk["line_group"]["all_lines"]]
             old_count, new_count = (sum(line[0] in signs for line in lines) for signs in (" -", " +"))
             yield from (f"@@ -{old['start']},{old_count} +{new['start']},{new_count} @@", *lines)
+
+
+# The agent's opening messages, from Jinja templates that are given what OpenHands gives its own.
+
+TEMPLATES = Path(__file__).with_name("templates")
+_SHOWN = ("problem_statement", "repo")
+"""All of a row that a template can reach."""
+
+
+class _Unprintable(jinja2.Undefined):
+    """A missing value can be tested and given a default, but a misspelt one must not leave the issue out."""
+
+    __str__ = jinja2.Undefined._fail_with_undefined_error
+
+
+def render_prompt(template: Path, row: Row) -> str:
+    instance = {column: row[column] for column in _SHOWN} | {"base_commit": "HEAD"}
+    try:
+        return _compiled(template).render(instance=instance, workspace_path=WORKSPACE).strip()
+    except jinja2.TemplateError as error:
+        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise EtudeError(
+            f"The template {template}{line} cannot be filled in: {str(error.message).rstrip('.')}. "
+            f"It is given workspace_path and {', '.join(f'instance.{key}' for key in instance)}."
+        ) from None
+
+
+@functools.cache
+def _compiled(template: Path) -> jinja2.Template:
+    def load(name: str) -> str:
+        return read_text(template.parent.joinpath(*jinja2.loaders.split_template_path(name)))
+
+    return SandboxedEnvironment(loader=jinja2.FunctionLoader(load), undefined=_Unprintable).get_template(template.name)

@@ -117,7 +117,7 @@ def tool(name: str) -> Tool:
 
 
 def _plain(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
-    """Without the references, titles and nulls that pydantic adds, which cost tokens and confuse chat templates."""
+    """The schema without pydantic's references, titles and nulls, which cost tokens and confuse chat templates."""
     schema = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
     schema = schema | schema.get("anyOf", [{}])[0]
     plain = {key: schema[key] for key in ("type", "description", "enum") if key in schema}

@@ -1,1 +1,1 @@
-"""One module per task, named as in a recipe."""
+"""The built-in tasks. A recipe finds each class by its `name`."""

@@ -137,10 +137,10 @@ class Agent(Custom):
     def _needs_code_for_rewards(self) -> bool:
         return bool(self.world)
 
-    def _describe_own(self, stranger: str) -> str:
+    def _describe_own(self, unknown_name: str) -> str:
         if self._pool:
             return f"usable with {self._pool.name}, whose get_reward counts without being listed."
-        return f"'{self.own_verifier}', the world's own grade." if self.world else super()._describe_own(stranger)
+        return f"'{self.own_verifier}', the world's own grade." if self.world else super()._describe_own(unknown_name)
 
     def _own_verdict(self, problem: Problem, completion: str) -> Verdict:
         return Verdict.broken(_NO_EPISODE) if self.world else super()._own_verdict(problem, completion)
@@ -167,7 +167,7 @@ class Agent(Custom):
 
     @functools.cached_property
     def _pool(self) -> EnvironmentPool | None:
-        """For a world that is written for TRL."""
+        """The instances of a world that is written for TRL. None for any other."""
         if not self.world or (isinstance(self._world, type) and issubclass(self._world, Environment)):
             return None
         return EnvironmentPool(self._world)

@@ -131,7 +131,7 @@ class Bugs(RepairTask):
         source, status = await session.run(f"[[ -f f.py ]] && exec head -c {_LONGEST_FILE} f.py")
         return source if status == 0 else ""
 
-    async def examine(self, submission: str, row: Row) -> Verdict:
+    async def grade_submission(self, submission: str, row: Row) -> Verdict:
         if (printed := self._printed.get(submission)) is None:
             async with self.sandbox.open(Image()) as session:
                 script = f'exec "$PYTHON" -IS -c {shlex.quote(_PROBE)} 2>/dev/null'

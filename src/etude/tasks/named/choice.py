@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 
 from etude.core.records import Row, Split, Verdict
 from etude.data.cells import structured
-from etude.tasks.dataset import Hub
+from etude.data.sources import Hub
 from etude.tasks.tagged import TaggedTask, ask_for, tagged
 from etude.verifiers.choices import find_choice
 
-# The base of multiple-choice tasks.
-
 
 class ChoiceTask(TaggedTask):
+    """The base of multiple-choice tasks."""
+
     instruction: ClassVar[str] = ask_for("only the label of the best option")
 
     def stem(self, row: Row) -> str:
@@ -62,10 +62,9 @@ def letter_at(index: Any) -> str:
     return string.ascii_uppercase[int(text)] if text.isdecimal() and int(text) < 26 else text
 
 
-# The base of the two halves of ARC, science questions from school exams (Clark et al. 2018).
-
-
 class ArcTask(ChoiceTask):
+    """The base of the two halves of ARC, science questions from school exams (Clark et al. 2018)."""
+
     columns: ClassVar[tuple[str, ...]] = ("question", "choices", "answerKey")
     config: ClassVar[str]
 

@@ -8,17 +8,18 @@ from typing import ClassVar
 
 from etude.core.records import Problem, Row, Split, Verdict
 from etude.data.cells import structured, text_in
+from etude.data.sources import Hub
 from etude.sandbox.programs import Sandbox
-from etude.tasks.dataset import DatasetTask, Hub
+from etude.tasks.dataset import DatasetTask
 from etude.tasks.problems import Problems
 from etude.tasks.prompts import with_context
 from etude.verifiers.answers import find_fenced
-from etude.verifiers.code import Tally, run_tests
-
-# The base of tasks that ask for Python code and judge it by tests.
+from etude.verifiers.code import PassCount, run_tests
 
 
 class CodeTask(DatasetTask):
+    """The base of tasks that ask for Python code and judge it by tests."""
+
     instruction: ClassVar[str] = "End your reply with the complete code in one ```python block."
     partial_metric: ClassVar[str] = "tests_passed"
     format_metric: ClassVar[str] = "answered"
@@ -29,7 +30,7 @@ class CodeTask(DatasetTask):
     """The limits under which answers run."""
 
     @abstractmethod
-    def run(self, code: str, row: Row) -> Tally:
+    def run(self, code: str, row: Row) -> PassCount:
         """Runs the row's tests on the answer's code."""
 
     def check_row(self, row: Row) -> None:
@@ -38,9 +39,9 @@ class CodeTask(DatasetTask):
 
     def grade(self, completion: str, row: Row) -> Verdict:
         code = find_fenced(completion)
-        tally = Tally(0, 1) if code is None else self.run(dedented(code), row)
-        metrics = {self.partial_metric: tally.share, self.format_metric: float(code is not None)}
-        return Verdict(tally.correct, float(tally.correct), metrics)
+        tests = PassCount(0, 1) if code is None else self.run(dedented(code), row)
+        metrics = {self.partial_metric: tests.share, self.format_metric: float(code is not None)}
+        return Verdict(tests.correct, float(tests.correct), metrics)
 
     def check(self) -> None:
         super().check()
@@ -56,11 +57,11 @@ def fenced(code: str) -> str:
     return "```python\n" + code.replace("\r\n", "\n").strip() + "\n```"
 
 
-# HumanEval: Python functions to write from their docstrings (Chen et al. 2021). It has no training rows.
-
-
 class HumanEval(CodeTask):
-    """An answer is the whole function, or only its body. The prompt never shows the tests."""
+    """HumanEval: Python functions to write from their docstrings (Chen et al. 2021). It has no training rows.
+
+    An answer is the whole function, or only its body. The prompt never shows the tests.
+    """
 
     name: str = "humaneval"
     columns: ClassVar[tuple[str, ...]] = ("prompt", "test", "entry_point")
@@ -80,7 +81,7 @@ class HumanEval(CodeTask):
     def solution(self, row: Row) -> str | None:
         return fenced(row["prompt"] + body) if (body := text_in(row, "canonical_solution")) else None
 
-    def run(self, code: str, row: Row) -> Tally:
+    def run(self, code: str, row: Row) -> PassCount:
         name = row["entry_point"]
         if not re.search(
             rf"^(def[ \t]+{name}\b|class[ \t]+{name}\b|{name}[ \t]*=|from .* {name}\b)", code, re.MULTILINE
@@ -97,11 +98,10 @@ def _as_body(code: str, stub: str) -> str:
     return textwrap.indent(code, last.removesuffix(last.lstrip()) or "    ")
 
 
-# MBPP: short Python problems with three asserts each (Austin et al. 2021).
-
-
 class Mbpp(CodeTask):
-    """Only the asserts name the function. The standard prompt shows them all, so a table of their values passes.
+    """MBPP: short Python problems with three asserts each (Austin et al. 2021).
+
+    Only the asserts name the function. The standard prompt shows them all, so a table of their values passes.
 
     Training must not pay for that, so its prompts show the first assert and hold back the rest.
     """
@@ -139,7 +139,7 @@ class Mbpp(CodeTask):
     def solution(self, row: Row) -> str | None:
         return fenced(code) if (code := text_in(row, "code")) else None
 
-    def run(self, code: str, row: Row) -> Tally:
+    def run(self, code: str, row: Row) -> PassCount:
         return run_tests(self.sandbox, code, _tests(row))
 
 
@@ -147,14 +147,15 @@ def _tests(row: Row) -> str:
     return "\n".join([text_in(row, "test_setup_code"), *structured(row["test_list"])])
 
 
-# KodCode: synthetic Python problems, each with a pytest module (Xu et al. 2025; CC BY-NC 4.0).
-
 _MIN_ASSERTS = 3
 _HELD_OUT = 500
 
 
 class KodCode(CodeTask):
-    """The hub has one split. As in Block-R1, rows with under 3 asserts are dropped and the last 500 are held out."""
+    """KodCode: synthetic Python problems, each with a pytest module (Xu et al. 2025; CC BY-NC 4.0).
+
+    The hub has one split. As in Block-R1, rows with under 3 asserts are dropped and the last 500 are held out.
+    """
 
     name: str = "kodcode"
     columns: ClassVar[tuple[str, ...]] = ("question", "test")
@@ -183,5 +184,5 @@ class KodCode(CodeTask):
     def solution(self, row: Row) -> str | None:
         return fenced(code) if (code := text_in(row, "solution")) else None
 
-    def run(self, code: str, row: Row) -> Tally:
+    def run(self, code: str, row: Row) -> PassCount:
         return run_tests(self.sandbox, code, row["test"])

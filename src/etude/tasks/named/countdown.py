@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, NamedTuple
 from pydantic import Field
 
 from etude.core.records import Row, Split, Verdict
-from etude.tasks.dataset import Hub
+from etude.data.sources import Hub
 from etude.tasks.tagged import Generator, PuzzleTask, ask_for, split_of
 from etude.verifiers import puzzles
 
@@ -73,7 +73,7 @@ class Countdown(PuzzleTask):
         return self.written(found.expression, list(found.steps)) if found else None
 
     def assess(self, completion: str, row: Row) -> Verdict:
-        return Verdict.of(puzzles.is_correct(completion, *_problem(row)))
+        return Verdict.of(puzzles.solves_countdown(completion, *_problem(row)))
 
 
 def _problem(row: Row) -> tuple[list[int], int]:

@@ -63,13 +63,13 @@ class Custom(DatasetTask):
     def own_verifier(self) -> str | None:
         return next((entry for entry in self.verifiers if isinstance(entry, str) and entry in BUILTINS), None)
 
-    def _describe_own(self, stranger: str) -> str:
-        if stranger in BUILTINS:
+    def _describe_own(self, unknown_name: str) -> str:
+        if unknown_name in BUILTINS:
             return f"usable beside {self.own_verifier}. List one built-in verifier at most."
-        return f"built in. {suggest(stranger, BUILTINS)}"
+        return f"built in. {suggest(unknown_name, BUILTINS)}"
 
     def prompt_for_rewards(self, problem: Problem) -> Prompt:
-        """The row's own, as in TRL."""
+        """The row's own prompt, without a template or an instruction, as in TRL."""
         return "" if is_blank(cell(problem.row, self._prompt_column(problem.row))) else self._chat(problem.row)[0]
 
     def shown_tools(self, problem: Problem) -> Sequence[Tool]:

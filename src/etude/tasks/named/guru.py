@@ -11,10 +11,11 @@ from etude.core.errors import EtudeError
 from etude.core.records import Prompt, Row, Split, Verdict
 from etude.data.cells import is_blank
 from etude.data.messages import messages_of
+from etude.data.sources import Hub
 from etude.sandbox.programs import Sandbox
-from etude.tasks.dataset import DatasetTask, Hub
+from etude.tasks.dataset import DatasetTask
 from etude.tasks.named.code import dedented
-from etude.verifiers import code, maths, structures, tables
+from etude.verifiers import code, maths, structures
 from etude.verifiers.answers import find_answer, find_fenced
 from etude.verifiers.judge import Judge
 from etude.verifiers.notation import plain
@@ -108,7 +109,7 @@ class Guru(DatasetTask):
             case "simulation__codeio":
                 return structures.same_prediction(completion, gold)
             case "table":
-                return tables.is_correct(completion, gold, _asked(row))
+                return structures.same_values(completion, gold, _asked(row))
         return self._means_the_same(find_answer(completion), str(gold), _asked(row))
 
     def _run(self, completion: str, gold: Any, prefix: str) -> Verdict:
@@ -116,11 +117,11 @@ class Guru(DatasetTask):
         if (program := find_fenced(completion)) is None:
             return Verdict(False, 0.0, {"partial": 0.0})
         if tests.get("functional"):
-            tally = code.run_tests(self.sandbox, dedented(program), tests["functional"], prefix)
+            count = code.run_tests(self.sandbox, dedented(program), tests["functional"], prefix)
         else:
             inputs, outputs = (list(map(_as_stream, tests[key])) for key in ("inputs", "outputs"))
-            tally = code.run_cases(self.sandbox, f"{prefix}\n{dedented(program)}", inputs, outputs)
-        return Verdict(tally.correct, float(tally.correct), {"partial": tally.share})
+            count = code.run_cases(self.sandbox, f"{prefix}\n{dedented(program)}", inputs, outputs)
+        return Verdict(count.correct, float(count.correct), {"partial": count.share})
 
     def _means_the_same(self, answer: str | None, gold: str, question: str) -> bool:
         if answer is None:

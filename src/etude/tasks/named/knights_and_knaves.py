@@ -10,7 +10,7 @@ from pydantic import Field
 
 from etude.core.records import Row, Split, Verdict
 from etude.data.cells import structured
-from etude.tasks.dataset import Hub
+from etude.data.sources import Hub
 from etude.tasks.tagged import Generator, PuzzleTask, ask_for, split_of
 from etude.verifiers import puzzles
 
@@ -33,8 +33,8 @@ class KnightsGenerator(Generator):
 
     def draw(self, rng: random.Random, split: Split) -> tuple[Hashable, Row] | None:
         names = rng.sample(_NAMES, self.people)
-        claims = [_claim(rng, names, conversation) for conversation in range(self.people)]
-        fits = [~(claim.worlds ^ _worlds(self.people, conversation, True)) for conversation, claim in enumerate(claims)]
+        claims = [_claim(rng, names, speaker) for speaker in range(self.people)]
+        fits = [~(claim.worlds ^ _worlds(self.people, speaker, True)) for speaker, claim in enumerate(claims)]
         worlds = functools.reduce(int.__and__, fits, (1 << 2**self.people) - 1)
         # Shapes survive renaming and reordering, so no held-out puzzle is a training one in disguise.
         if worlds.bit_count() != 1 or split_of(tuple(sorted(claim.shape for claim in claims)), one_in=5) != split:
@@ -88,14 +88,14 @@ class KnightsAndKnaves(PuzzleTask):
 
 @functools.cache
 def _worlds(people: int, person: int, is_knight: bool) -> int:
-    return sum(1 << ranks for ranks in range(2**people) if bool(ranks >> person & 1) == is_knight)
+    return sum(1 << world for world in range(2**people) if bool(world >> person & 1) == is_knight)
 
 
-def _claim(rng: random.Random, names: Sequence[str], conversation: int) -> _Claim:
+def _claim(rng: random.Random, names: Sequence[str], speaker: int) -> _Claim:
     def about(person: int) -> _Claim:
         is_knight = rng.random() < 0.5
         role = _ROLES[is_knight]
-        shape = f"own {role}" if person == conversation else role
+        shape = f"own {role}" if person == speaker else role
         return _Claim(f"{names[person]} is a {role}", _worlds(len(names), person, is_knight), shape)
 
     one, other = map(about, rng.sample(range(len(names)), 2))

@@ -7,15 +7,15 @@ from pydantic import Field, model_validator
 
 from etude.core.records import Row, Split, Verdict
 from etude.data.cells import is_blank, require, text_in
-from etude.tasks.dataset import Hub
+from etude.data.sources import Hub
 from etude.tasks.tagged import TaggedTask, ask_for, tagged
 from etude.verifiers import maths, numbers
 from etude.verifiers.answers import last_box
 
-# The base of tasks that the maths verifier judges.
-
 
 class MathsTask(TaggedTask):
+    """The base of tasks that the maths verifier judges."""
+
     columns: ClassVar[tuple[str, ...]] = ("problem",)
     instruction: ClassVar[str] = ask_for("the exact result, in \\boxed{},")
 
@@ -145,11 +145,11 @@ class Brumo(MathsTask):
         return Hub("MathArena/brumo_2025") if split == "test" else None
 
 
-# s1K: a thousand hard questions with a model's long reasoning, for supervised training (Muennighoff et al. 2025).
-
-
 class S1k(MathsTask):
-    """Many references are proofs, which no answer equals, and some of the reasoning ends in a wrong result."""
+    """s1K: a thousand hard questions with a model's long reasoning, for supervised training (Muennighoff et al. 2025).
+
+    Many references are proofs, which no answer equals, and some of the reasoning ends in a wrong result.
+    """
 
     name: str = "s1k"
     columns: ClassVar[tuple[str, ...]] = ("question",)

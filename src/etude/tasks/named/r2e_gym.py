@@ -13,12 +13,12 @@ from etude.core.errors import EtudeError
 from etude.core.records import Problem, Prompt, Row, Split, Verdict
 from etude.core.settings import Settings
 from etude.data.paths import LocalPath
-from etude.envs.swe import prompts, repository, rows
+from etude.data.sources import Hub
+from etude.envs.swe import repository, rows
 from etude.envs.swe.patches import read_patch
 from etude.envs.swe.repository import Repository
 from etude.sandbox.backends import Docker, Image
 from etude.sandbox.session import Session
-from etude.tasks.dataset import Hub
 from etude.tasks.problems import Problems
 from etude.tasks.repair import RepairTask
 
@@ -62,14 +62,14 @@ class R2EGym(RepairTask):
 
     def question(self, row: Row) -> Prompt:
         system, user = (
-            self.system_prompt or prompts.SHIPPED / "system.j2",
-            self.user_prompt or prompts.SHIPPED / "user.j2",
+            self.system_prompt or rows.TEMPLATES / "system.j2",
+            self.user_prompt or rows.TEMPLATES / "user.j2",
         )
-        messages = {"system": prompts.render(system, row), "user": prompts.render(user, row)}
+        messages = {"system": rows.render_prompt(system, row), "user": rows.render_prompt(user, row)}
         return [{"role": role, "content": content} for role, content in messages.items() if content]
 
     def rows(self, split: Split) -> list[Row]:
-        """In their compact form, whether or not their images are there."""
+        """The split's rows in their compact form, whether or not their images are there."""
         found = [problem.row for problem in self.split_problems(split)]
         if found and (missing := self._ids[split] - {row["instance_id"] for row in found}):
             raise EtudeError(
@@ -114,7 +114,7 @@ class R2EGym(RepairTask):
     def grade(self, completion: str, row: Row) -> Verdict:
         return super().grade(completion, {**row, **rows.compact(row)})
 
-    async def examine(self, submission: str, row: Row) -> Verdict:
+    async def grade_submission(self, submission: str, row: Row) -> Verdict:
         trial = await self.repository(row).test(submission) if submission.strip() else repository.Trial()
         metrics = {"patched": bool(submission.strip()), "dropped": bool(trial.dropped), "untested": bool(trial.fault)}
         verdict = Verdict.of(trial.passes(json.loads(row["expected_output_json"])))

@@ -41,7 +41,7 @@ class Equality:
         kind = type(value)
         if kind is int or kind is str or kind is float or kind is bool or value is None:
             return value
-        if not self._is_honest(value):
+        if not self._is_trusted(value):
             return self.operand(value) if own_operators else _Opaque(value, self)
         if _method(kind, "__eq__") is object.__eq__ or id(value) in self._tolerances:
             return value
@@ -57,7 +57,7 @@ class Equality:
     def operand(self, value: Any) -> Any:
         """`value`, fit for arithmetic: `abs(result - 0.5) < 1e-6` is a comparison too."""
         kind = type(value)
-        if kind is int or kind is float or any(kind is other for other in self.asked_for) or self._is_honest(value):
+        if kind is int or kind is float or any(kind is other for other in self.asked_for) or self._is_trusted(value):
             return value
         return _Opaque(value, self)
 
@@ -70,7 +70,7 @@ class Equality:
 
         return remembering
 
-    def _is_honest(self, value: Any) -> bool:
+    def _is_trusted(self, value: Any) -> bool:
         kind = type(value)
         if kind is list or kind is tuple or kind is dict or kind is set or kind is str or id(value) in self._tolerances:
             return True
@@ -79,9 +79,9 @@ class Equality:
             return False
         if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray) and value.dtype.hasobject:
             return False
-        return all(self._is_honest_method(kind, base, name, method) for base, name, method in _operators(kind))
+        return all(self._is_trusted_method(kind, base, name, method) for base, name, method in _operators(kind))
 
-    def _is_honest_method(self, kind: type, base: type, name: str, method: Any) -> bool:
+    def _is_trusted_method(self, kind: type, base: type, name: str, method: Any) -> bool:
         if type(method) is WrapperDescriptorType or type(method) is MethodDescriptorType:
             return method.__objclass__ is base and method.__name__ == name  # Not `__eq__ = object.__ne__`.
         if type(method) is not FunctionType:

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from . import rewriting
 from .equality import Equality
 from .proof import sign
-from .tampering import TESTS_FILE, TOOLS, forbid_prying, watch_tools
+from .tampering import TESTS_FILE, TOOLS, forbid_introspection, watch_tools
 
 globals()["__builtins__"] = dict(vars(builtins))  # A copy, which the candidate cannot patch.
 
@@ -130,7 +130,7 @@ def main() -> NoReturn:
     for name in [name for name in sys.modules if name.partition(".")[0] == __package__]:
         del sys.modules[name]
     sys.modules["__main__"] = ModuleType("__main__")
-    forbid_prying()
+    forbid_introspection()
     send(f"steps {session.steps}")
     send(f"tests {len(session.test_names)}")
     try:

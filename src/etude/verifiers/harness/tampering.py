@@ -18,8 +18,8 @@ _WATCHED = TOOLS | {"_pytest", "builtins", "pluggy"}
 _OFTEN_REPLACED = {"breakpointhook", "excepthook", "exit", "input", "open", "print", "set_trace", "unraisablehook"}
 
 _LIBRARIES = ("<frozen ", *(folder + os.sep for folder in [*sys.path, __file__.rpartition(os.sep)[0]]))
-_GO_BETWEENS = ("/inspect.py", "/ctypes/__init__.py", "/threading.py", "/bdb.py")
-_PRYING_EVENTS = (
+_INTERMEDIARIES = ("/inspect.py", "/ctypes/__init__.py", "/threading.py", "/bdb.py")
+_FORBIDDEN_EVENTS = (
     *("sys._getframe", "sys._current_", "sys.settrace", "sys.setprofile", "sys.monitoring", "sys.addaudithook"),
     *("gc.get_", "ctypes."),
 )
@@ -30,22 +30,22 @@ def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES)
 
 
-def forbid_prying() -> None:
+def forbid_introspection() -> None:
     """From now on, only libraries may reach frames, the collector's lists, tracing or raw memory."""
     frame_at, asking = sys._getframe, set()
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
-        is_prying = (
-            event.startswith(_PRYING_EVENTS)
+        is_forbidden = (
+            event.startswith(_FORBIDDEN_EVENTS)
             or (event == "object.__getattr__" and args[1] in _FRAME_ATTRIBUTES)
             or (event == "object.__setattr__" and args[1] == "__code__")
         )
-        if not is_prying or get_ident() in asking:
+        if not is_forbidden or get_ident() in asking:
             return
         asking.add(get_ident())  # Looking up the caller is itself audited.
         try:
             caller = frame_at(1)
-            while caller.f_code.co_filename.endswith(_GO_BETWEENS) and caller.f_back:
+            while caller.f_code.co_filename.endswith(_INTERMEDIARIES) and caller.f_back:
                 caller = caller.f_back
             file = caller.f_code.co_filename
         finally:

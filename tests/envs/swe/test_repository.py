@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from etude.envs.swe.outcomes import matches, read_summary
+from etude.envs.swe.repository import matches, read_summary
 
 LOG = """PASSED printed/by_a_test.py::test_early
 === short test summary info ===

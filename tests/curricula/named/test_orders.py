@@ -3,7 +3,7 @@ import random
 import pytest
 
 from etude.core.errors import EtudeError
-from etude.curricula.staged_order import StagedOrder, group_cap
+from etude.curricula.named.orders import StagedOrder, group_cap
 from tests.curricula.pools import VECTORS, by_name, start
 
 CASES, RATES = by_name("fixed_order"), VECTORS["fixed_order_pass_rates"]
