@@ -21,9 +21,9 @@ from etude.core.environment import Call, Environment, Limits, Observation, Reply
 from etude.core.protocols import Generation, Request
 from etude.core.records import Finish, Verdict
 from etude.inference.local import local_sampler
-from etude.models.diffusion.scratch import byte_tokenizer
 from etude.models.loading import load_policy
 from etude.models.renderer import TokenizerRenderer
+from etude.models.scratch import byte_tokenizer
 from etude.models.settings import InferenceSettings
 from etude.rollout.conversation import EpisodeFormat, TokenConversation
 from etude.rollout.episode import EpisodeRunner

@@ -19,13 +19,13 @@ from etude.core.decoding import Decoding
 from etude.core.needs import Needs
 from etude.core.protocols import Request
 from etude.inference.diffusion.engine import DenoisingEngine
-from etude.inference.scheduler import Job
+from etude.inference.scheduler import QueuedRequest
 from etude.models.diffusion.attention import as_rows, attend, bias_of
 from etude.models.diffusion.network import DiffusionNetwork
-from etude.models.diffusion.scratch import Size, byte_tokenizer, configuration, randomise
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.renderer import TokenizerRenderer
-from etude.models.settings import InferenceSettings
+from etude.models.scratch import byte_tokenizer, configuration, randomise
+from etude.models.settings import InferenceSettings, Size
 
 PROMPT, LENGTH, STEPS, BLOCK = 256, 256, 128, 32
 WIDTH, LAYERS, HEADS, VOCABULARY = 512, 8, 4, 4096
@@ -77,7 +77,7 @@ def engine_sample(network, prompts, length, steps, block, cache=None):
     engine = DenoisingEngine(network, renderer, len(prompts), version=0)
     decoding = Decoding(max_tokens=length, steps=steps, temperature=0, cache=cache)
     needs = Needs(whole_canvas=True)
-    waiting = deque(Job(Request(prompt, decoding, 0, BlockPlan(block), needs), None) for prompt in prompts)
+    waiting = deque(QueuedRequest(Request(prompt, decoding, 0, BlockPlan(block), needs), None) for prompt in prompts)
     finished = []
     while len(finished) < len(prompts):
         finished += engine.step(waiting)

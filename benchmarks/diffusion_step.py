@@ -20,8 +20,8 @@ from diffusion import BLOCK, LENGTH, PROMPT, STEPS, WholeCanvases, bias_for, pla
 
 import etude
 from etude.models.adapters import attach
-from etude.models.diffusion.scratch import byte_tokenizer
 from etude.models.hardware import keep_freed_memory
+from etude.models.scratch import byte_tokenizer
 from etude.models.settings import Lora
 
 GROUP, EPOCHS, PROMPT_MASKING, CLIP, BETA, RATE = 6, 12, 0.15, 0.5, 0.04, 3e-6

@@ -16,7 +16,7 @@ from etude.models.causal.attention import Kernel
 from etude.models.causal.pack import Pack as CausalPack
 from etude.models.diffusion import attention as diffusion
 from etude.models.diffusion.attention import ONE_BLOCK, Grid
-from etude.models.diffusion.pack import Pack, Run
+from etude.models.diffusion.pack import Pack, Span
 
 HEADS, KEY_HEADS, DIM = 4, 2, 32
 LONG = 65_536
@@ -61,10 +61,10 @@ def attend_causally(pack, parts, window, softcap):
 
 def two_copies(grid, prompt, length, token):
     """A shared prompt, a clean answer and a noised one."""
-    shared = Run((0,) * grid.start(prompt), 0, grid.of_prompt)
+    shared = Span((0,) * grid.start(prompt), 0, grid.of_prompt)
     answer = (token,) * (length - len(shared.tokens))
-    clean = Run(answer[: grid.start(length - 1) - len(shared.tokens)], len(shared.tokens), grid, (shared,))
-    return Run(answer, clean.start, grid, (shared, clean), is_noised=True)
+    clean = Span(answer[: grid.start(length - 1) - len(shared.tokens)], len(shared.tokens), grid, (shared,))
+    return Span(answer, clean.start, grid, (shared, clean), is_noised=True)
 
 
 @each_dtype
@@ -86,7 +86,7 @@ def test_shared_prompts_equal_each_row_under_a_dense_mask(device, dtype, rule, m
 def test_blocks_equal_each_row_under_a_dense_mask(device, dtype, kind, masks):
     torch.manual_seed(0)
     grid, lengths = GRIDS[kind], (83, 76, 40)
-    runs = [Run((1,) * length, 0, grid) for length in lengths]
+    runs = [Span((1,) * length, 0, grid) for length in lengths]
     runs += [] if grid is ONE_BLOCK else [two_copies(grid, 21, length, length) for length in lengths]
     pack = Pack(runs, device)
     parts, fast, plain = inputs(len(pack.tokens), device, dtype), [], []

@@ -11,8 +11,8 @@ from etude.core.decoding import Decoding
 from etude.core.errors import DivergedError
 from etude.core.protocols import Request
 from etude.core.records import Finish
-from etude.inference.draw import draw
 from etude.inference.local import local_sampler
+from etude.inference.sampling import sample_tokens
 from tests import tiny
 
 PREAMBLE = tuple(range(10, 20))
@@ -129,7 +129,7 @@ def test_weights_that_are_not_finite_are_an_error(model):
 def test_draws_follow_the_distribution_that_they_report(settings, expected):
     uniforms = torch.linspace(0, 1, 2000)
     logits = torch.tensor([0, 0.1, 0.6, 0.3, 0]).log().expand(len(uniforms), -1)
-    tokens, logprobs, kept = draw(logits, uniforms, Decoding(**settings))
+    tokens, logprobs, kept = sample_tokens(logits, uniforms, Decoding(**settings))
     assert kept is None or kept[0].tolist() == [share > 0 for share in expected]
     np.testing.assert_allclose(tokens.bincount(minlength=5) / len(uniforms), expected, atol=1e-3)
     np.testing.assert_allclose(logprobs.exp(), np.array(expected)[tokens], rtol=1e-5)

@@ -19,9 +19,9 @@ from etude.core.protocols import Request
 from etude.core.records import Verdict
 from etude.core.replay import Supports, compress, expand, support_of
 from etude.inference import autoregressive
-from etude.inference.draw import as_bitmaps
 from etude.inference.local import local_sampler
 from etude.inference.run_settings import model_table
+from etude.inference.sampling import as_bitmaps
 from etude.learner.learner import Learner
 from etude.learner.optimizer import OptimizerSettings
 from etude.models import readout

@@ -7,8 +7,8 @@ from tokenizers import AddedToken
 from etude.core.decoding import Decoding
 from etude.core.protocols import Generation, Request
 from etude.core.records import Finish
-from etude.models.diffusion.scratch import byte_tokenizer
 from etude.models.renderer import TokenizerRenderer
+from etude.models.scratch import byte_tokenizer
 from etude.models.settings import InferenceSettings
 from etude.rollout.conversation import EpisodeFormat, TokenConversation
 from etude.rollout.episode import EpisodeRunner

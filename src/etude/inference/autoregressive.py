@@ -13,20 +13,20 @@ from etude.core.decoding import Decoding
 from etude.core.protocols import Generation
 from etude.core.records import Finish, Tokens
 from etude.core.replay import Experts, Routes, Support, Supports, bitmap_bytes, compress
-from etude.inference.draw import as_bitmaps, check_finite, draw, send
 from etude.inference.kv_cache import KVCache, fill_gaps
 from etude.inference.model_cache import ModelCache
-from etude.inference.scheduler import Job
+from etude.inference.sampling import as_bitmaps, check_finite, sample_tokens, to_device
+from etude.inference.scheduler import QueuedRequest
 from etude.models.causal.network import CausalNetwork
 from etude.models.causal.routers import as_bytes
 from etude.models.renderer import TokenizerRenderer
 
 CPU_STRIDE, ACCELERATOR_STRIDE = 1, 16
-"""Passes between two looks at what was drawn. A look waits for the device; until it comes, a finished row runs on."""
+"""Passes between reads of the sampled tokens. A read waits for the device; until then, a finished row runs on."""
 
 
 class Cache(Protocol):
-    """What the model remembers of each row. States are [rows, width], and predict each row's next token."""
+    """The cached state of each row of the batch. Returned states are [rows, width], and predict the next token."""
 
     @property
     def admits(self) -> bool:
@@ -36,13 +36,13 @@ class Cache(Protocol):
         """Appends a row per prompt, and returns their states and their tokens' experts."""
 
     def mark(self) -> None:
-        """Notes a point that no row's end lies before, for a cache that cannot be wound back token by token."""
+        """Records a point to roll back to, for a cache that cannot drop single tokens. No row has ended before it."""
 
-    def park(self, row: int, length: int) -> tuple[object, int]:
+    def save(self, row: int, length: int) -> tuple[object, int]:
         """A copy of the row that outlives this cache, or None, and how many of its first `length` tokens it holds."""
 
-    def resume(self, parked: Sequence[Any], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
-        """Appends parked rows, feeds each its addition, and returns their states and the additions' experts."""
+    def restore(self, saved: Sequence[Any], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
+        """Appends saved rows, feeds each its added tokens, and returns their states and those tokens' experts."""
 
     def keep(self, rows: Sequence[int]) -> None:
         """Keeps these rows, in this order."""
@@ -52,30 +52,32 @@ class Cache(Protocol):
 
 
 class _Row:
-    def __init__(self, job: Job, experts: Experts, context: int) -> None:
-        self.job = job
-        self.random = np.random.default_rng(job.request.seed)
-        self.limit = min(job.request.decoding.max_tokens, context - len(job.request.prompt))
+    def __init__(self, queued: QueuedRequest, experts: Experts, context: int) -> None:
+        self.queued = queued
+        self.random = np.random.default_rng(queued.request.seed)
+        self.limit = min(queued.request.decoding.max_tokens, context - len(queued.request.prompt))
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.experts = list(experts)
-        self.records_supports = job.request.records_supports
+        self.records_supports = queued.request.records_supports
         self.supports: list[Support] = []
         self.finish: Finish | None = None
 
 
-class _Drawn(NamedTuple):
-    """One pass's results, still on the device."""
+class _Samples(NamedTuple):
+    """One pass's samples, still on the device."""
 
     tokens: Tensor
     logprobs: Tensor
     bitmaps: Tensor | None
-    """Of the tokens that truncation kept, if any row records them."""
+    """Which tokens truncation kept, if any row records that."""
     experts: Tensor | None
-    """Of the tokens before, for the rows that had one: [rows, 1, routers * chosen]."""
+    """The experts of the token that was fed, for the rows that were fed one: [rows, 1, routers * chosen]."""
 
 
 class AutoregressiveEngine:
+    """The `Engine` of causal models: continuous batching, one token for each row in a step."""
+
     def __init__(self, network: CausalNetwork, renderer: TokenizerRenderer, batch_size: int, version: int) -> None:
         self._network = network
         self._device = network.module.device
@@ -85,14 +87,16 @@ class AutoregressiveEngine:
         self._cache: Cache = KVCache(network) if network.shares_prompts else ModelCache(network)
         self._stride = CPU_STRIDE if self._device.type == "cpu" else ACCELERATOR_STRIDE
         self._rows: list[_Row] = []
-        self._unread: list[_Drawn] = []
+        self._unread: list[_Samples] = []
         """While there are any, no row joins or leaves."""
 
-    def step(self, waiting: deque[Job]) -> list[tuple[Job, Generation]]:
+    def step(self, waiting: deque[QueuedRequest]) -> list[tuple[QueuedRequest, Generation]]:
         states, experts = [], None
         if self._rows:
             last = (
-                self._unread[-1].tokens if self._unread else send([row.tokens[-1] for row in self._rows], self._device)
+                self._unread[-1].tokens
+                if self._unread
+                else to_device([row.tokens[-1] for row in self._rows], self._device)
             )
             advanced, experts = self._cache.advance(last)
             states.append(advanced)
@@ -100,52 +104,55 @@ class AutoregressiveEngine:
         states += self._admit([waiting.popleft() for _ in range(min(room, len(waiting)))])
         if not self._rows:
             return []
-        if self._stride > 1 and not self._unread and any(row.job.memory for row in self._rows):
+        if self._stride > 1 and not self._unread and any(row.queued.episode_cache for row in self._rows):
             self._cache.mark()
-        self._unread.append(_Drawn(*self._draw(self._network.logits(torch.cat(states))), experts))
+        self._unread.append(_Samples(*self._sample(self._network.logits(torch.cat(states))), experts))
         passes = len(self._unread)
         if passes < self._stride and all(len(row.tokens) + passes < row.limit for row in self._rows):
             return []
         self._read()
         return self._retire()
 
-    def _admit(self, jobs: Sequence[Job]) -> list[Tensor]:
-        new, known, parked, additions = [], [], [], []
-        for job in jobs:
-            if (memory := job.memory) and memory.serves(job.request.prompt, self._version):
-                known.append(job)
-                parked.append(memory.state)
-                additions.append(job.request.prompt[len(memory.tokens) :])
+    def _admit(self, admitted: Sequence[QueuedRequest]) -> list[Tensor]:
+        """Prefills new requests, or restores their episodes' caches. Returns the states for their first tokens."""
+        new, known, saved, additions = [], [], [], []
+        for queued in admitted:
+            if (episode_cache := queued.episode_cache) and episode_cache.covers(queued.request.prompt, self._version):
+                known.append(queued)
+                saved.append(episode_cache.state)
+                additions.append(queued.request.prompt[len(episode_cache.tokens) :])
             else:
-                new.append(job)
-            if memory:
-                memory.state = None
-        fed = [self._cache.add([job.request.prompt for job in new])] if new else []
-        fed += [self._cache.resume(parked, additions)] if known else []
+                new.append(queued)
+            if episode_cache:
+                episode_cache.state = None
+        fed = [self._cache.add([queued.request.prompt for queued in new])] if new else []
+        fed += [self._cache.restore(saved, additions)] if known else []
         experts = (each for _, rows in fed for each in rows)
-        self._rows += (_Row(job, own, self._renderer.context) for job, own in zip(new + known, experts, strict=True))
+        self._rows += (
+            _Row(queued, own, self._renderer.context) for queued, own in zip(new + known, experts, strict=True)
+        )
         return [states for states, _ in fed]
 
-    def _draw(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _sample(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         alike: dict[Decoding, list[int]] = defaultdict(list)
         for index, row in enumerate(self._rows):
-            alike[row.job.request.decoding].append(index)
-        uniforms = send([row.random.random() for row in self._rows], self._device)
+            alike[row.queued.request.decoding].append(index)
+        uniforms = to_device([row.random.random() for row in self._rows], self._device)
         records = any(row.records_supports for row in self._rows)
         if len(alike) == 1:
-            tokens, logprobs, kept = draw(logits, uniforms, *alike)
+            tokens, logprobs, kept = sample_tokens(logits, uniforms, *alike)
             return tokens, logprobs, as_bitmaps(kept) if records and kept is not None else None
         tokens, logprobs = torch.empty_like(uniforms, dtype=torch.long), torch.empty_like(uniforms)
         bitmaps = tokens.new_zeros(len(tokens), bitmap_bytes(logits.shape[-1]), dtype=torch.uint8) if records else None
         for decoding, indices in alike.items():
-            rows = send(indices, self._device)
-            tokens[rows], logprobs[rows], kept = draw(logits[rows], uniforms[rows], decoding)
+            rows = to_device(indices, self._device)
+            tokens[rows], logprobs[rows], kept = sample_tokens(logits[rows], uniforms[rows], decoding)
             if bitmaps is not None and kept is not None:
                 bitmaps[rows] = as_bitmaps(kept)
         return tokens, logprobs, bitmaps
 
     def _read(self) -> None:
-        """Hands each row what was drawn for it, up to its end."""
+        """Copies the unread samples to the host, and appends them to each row until it finishes."""
         tokens, logprobs, bitmaps, experts = zip(*self._unread, strict=True)
         self._unread = []
         routed = [each for each in experts if each is not None]
@@ -166,10 +173,11 @@ class AutoregressiveEngine:
                     row.experts.append(before)
                 row.finish = self._finish(row)
 
-    def _retire(self) -> list[tuple[Job, Generation]]:
+    def _retire(self) -> list[tuple[QueuedRequest, Generation]]:
+        """Removes finished and cancelled rows from the batch, and returns the finished ones' generations."""
         finished, stays = [], []
         for index, row in enumerate(self._rows):
-            stays.append(not row.finish and not row.job.result.cancelled())
+            stays.append(not row.finish and not row.queued.result.cancelled())
             if not row.finish:
                 continue
             length = len(row.tokens)
@@ -179,11 +187,11 @@ class AutoregressiveEngine:
             generation = Generation(
                 tuple(row.tokens), row.logprobs, [self._version] * length, row.finish, length, extras
             )
-            finished.append((row.job, generation))
-            if memory := row.job.memory:
-                fed = row.job.request.prompt + generation.tokens[:-1]  # the last was only drawn
-                memory.state, held = self._cache.park(index, len(fed))
-                memory.tokens, memory.version = fed[:held], self._version
+            finished.append((row.queued, generation))
+            if episode_cache := row.queued.episode_cache:
+                fed = row.queued.request.prompt + generation.tokens[:-1]  # the last token was sampled but never fed
+                episode_cache.state, held = self._cache.save(index, len(fed))
+                episode_cache.tokens, episode_cache.version = fed[:held], self._version
         if not all(stays):
             staying = fill_gaps(stays)
             self._cache.keep(staying)
@@ -195,4 +203,4 @@ class AutoregressiveEngine:
             return Finish.STOP
         if len(row.tokens) < row.limit:
             return None
-        return Finish.MAX_TOKENS if row.limit == row.job.request.decoding.max_tokens else Finish.CONTEXT_FULL
+        return Finish.MAX_TOKENS if row.limit == row.queued.request.decoding.max_tokens else Finish.CONTEXT_FULL

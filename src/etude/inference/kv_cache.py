@@ -10,13 +10,13 @@ from torch import Tensor
 
 from etude.core.records import Tokens
 from etude.core.replay import Experts
-from etude.inference.draw import send
+from etude.inference.sampling import to_device
 from etude.models.causal.attention import Kernel
 from etude.models.causal.network import CausalNetwork
 from etude.models.causal.pack import Pack
 
-# Growing storage for keys and values, from which rows leave without the rest being copied.
-
+PREFILL_TOKENS = 8192
+"""The most tokens in one prefill pass, unless a single prompt has more."""
 LENGTH_STEP = 32
 """Lengths grow in steps, which keeps copies rare and the shapes that kernels are compiled for few."""
 
@@ -33,7 +33,10 @@ def fill_gaps(stays: Sequence[bool]) -> list[int]:
 
 
 class KVBuffer:
-    """Tensors of [rows, heads, length, dim]. Places not yet written hold finite leftovers, for the reader to mask."""
+    """Growing tensors of [rows, heads, length, dim], from which rows leave without the rest being copied.
+
+    Places not yet written hold finite leftovers, which the reader must mask.
+    """
 
     def __init__(self) -> None:
         self._tensors: dict[Hashable, Tensor] = {}
@@ -74,23 +77,20 @@ class KVBuffer:
             tensor[new_rows] = tensor[old_rows]
 
 
-# A key-value cache that computes, stores and reads each prompt once for all the rows that continue it.
-
-PREFILL_TOKENS = 8192
-
-
 class KVCache:
+    """A `Cache` that computes, stores and reads each prompt once for all the rows that continue it."""
+
     admits = True
 
     def __init__(self, network: CausalNetwork) -> None:
         self.network = network
         self.device = network.module.device
-        self.prompt_shelf = KVBuffer()
+        self.prompt_buffer = KVBuffer()
         self.prompts: list[_Prompt] = []
-        """One per row of `prompt_shelf`."""
-        self.own_shelf = KVBuffer()
+        """One per row of `prompt_buffer`."""
+        self.own_buffer = KVBuffer()
         self.rows: list[tuple[_Prompt, int]] = []
-        """One per row of `own_shelf`: its prompt, and how many tokens of its own it holds."""
+        """One per row of `own_buffer`: its prompt, and how many tokens of its own it holds."""
         self._newest: _Prompt | None = None
 
     def add(self, prompts: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
@@ -103,38 +103,38 @@ class KVCache:
         return torch.stack([known[tokens].state for tokens in prompts]), [known[tokens].experts for tokens in prompts]
 
     def mark(self) -> None:
-        """Keys and values can be cut anywhere."""
+        """Does nothing, since keys and values can be cut at any token."""
 
-    def park(self, row: int, length: int) -> tuple["_Parked", int]:
+    def save(self, row: int, length: int) -> tuple["_SavedRow", int]:
         prompt, _ = self.rows[row]
         own = length - len(prompt.tokens)
-        if not prompt.parked:
-            prompt.parked = self.prompt_shelf.copy(self.prompts.index(prompt), len(prompt.tokens))
-        held = self.own_shelf.copy(row, own) if own else [part[:, :0] for part in prompt.parked]
-        return _Parked(prompt, held), length
+        if not prompt.saved:
+            prompt.saved = self.prompt_buffer.copy(self.prompts.index(prompt), len(prompt.tokens))
+        held = self.own_buffer.copy(row, own) if own else [part[:, :0] for part in prompt.saved]
+        return _SavedRow(prompt, held), length
 
-    def resume(self, parked: Sequence["_Parked"], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
+    def restore(self, saved: Sequence["_SavedRow"], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
         known, states, experts = {prompt.tokens: prompt for prompt in self.prompts}, [], []
         for batch in _within_budget(map(len, additions)):
-            layout = _Resumption(parked[batch], additions[batch], self.device)
+            layout = _Extension(saved[batch], additions[batch], self.device)
             output = self.network.run_body(layout.tokens, position_ids=layout.positions, layout=layout)
             states.append(output.states[0, [places.stop - 1 for places in layout.places]])
             experts += [output.experts_at(0, places) for places in layout.places]
-            for row, own in zip(parked[batch], layout.own, strict=True):
+            for row, own in zip(saved[batch], layout.own, strict=True):
                 if row.prompt.tokens not in known:
-                    self.prompt_shelf.put(len(self.prompts), row.prompt.parked)
+                    self.prompt_buffer.put(len(self.prompts), row.prompt.saved)
                     self.prompts.append(known.setdefault(row.prompt.tokens, row.prompt))
-                self.own_shelf.put(len(self.rows), own)
+                self.own_buffer.put(len(self.rows), own)
                 self.rows.append((known[row.prompt.tokens], own[0].shape[1]))
         return torch.cat(states), experts
 
     def keep(self, rows: Sequence[int]) -> None:
-        self.own_shelf.keep(rows)
+        self.own_buffer.keep(rows)
         self.rows = [self.rows[row] for row in rows]
         # The newest prompt stays, because the rest of its group may still be waiting.
         needed = {self._newest, *(prompt for prompt, _ in self.rows)}
         staying = fill_gaps([prompt in needed for prompt in self.prompts])
-        self.prompt_shelf.keep(staying)
+        self.prompt_buffer.keep(staying)
         self.prompts = [self.prompts[place] for place in staying]
 
     def advance(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -158,21 +158,21 @@ class _Prompt:
         self.experts = experts
         self.state = state
         """Predicts the first token of every completion."""
-        self.parked: list[Tensor] = []
-        """Its keys and values, copied off the shelf once for all the episodes that will return to it."""
+        self.saved: list[Tensor] = []
+        """Its keys and values, copied out of the buffer once for all the saved rows that continue it."""
 
 
 @dataclass(frozen=True, slots=True)
-class _Parked:
+class _SavedRow:
     prompt: _Prompt
     own: list[Tensor]
     """The keys and values of what follows the prompt, layer by layer: [heads, length, dim]."""
 
 
-class _Resumption:
-    """The `Layout` of what parked rows have yet to see, laid end to end."""
+class _Extension:
+    """The `Layout` of the tokens added to saved rows, laid end to end."""
 
-    def __init__(self, rows: Sequence[_Parked], additions: Sequence[Tokens], device: torch.device) -> None:
+    def __init__(self, rows: Sequence[_SavedRow], additions: Sequence[Tokens], device: torch.device) -> None:
         self._rows, self._sizes = rows, list(map(len, additions))
         starts = [len(row.prompt.tokens) + row.own[0].shape[1] for row in rows]
         positions = [start + place for start, size in zip(starts, self._sizes, strict=True) for place in range(size)]
@@ -188,18 +188,18 @@ class _Resumption:
         for row, own, queries, *added in zip(self._rows, self.own, *split, strict=True):
             seen = []
             for name, part in enumerate(added, len(own)):
-                seen.append(torch.cat([row.prompt.parked[name], row.own[name], part], dim=1)[None])
+                seen.append(torch.cat([row.prompt.saved[name], row.own[name], part], dim=1)[None])
                 own.append(torch.cat([row.own[name], part], dim=1))
             outputs.append(kernel.causal(queries[None], *seen))
         return torch.cat(outputs, dim=2).transpose(1, 2)
 
 
 class _Prefill(Pack):
-    """Puts the keys and values of new prompts on the shelf as they pass."""
+    """The `Layout` of new prompts. It stores their keys and values in the cache, layer by layer."""
 
     def __init__(self, prompts: Sequence[Tokens], cache: KVCache) -> None:
         super().__init__([(prompt, ()) for prompt in prompts], cache.device)
-        self._shelf, self._first_row = cache.prompt_shelf, len(cache.prompts)
+        self._buffer, self._first_row = cache.prompt_buffer, len(cache.prompts)
         self._names = itertools.count()
         length = rounded(max(map(len, prompts)))
         self._index = torch.tensor([row + [0] * (length - len(row)) for row in self.places()], device=cache.device)
@@ -207,16 +207,17 @@ class _Prefill(Pack):
     def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         count, length = self._index.shape
         for part in (key, value):
-            stored = self._shelf.get(next(self._names), part, self._first_row + count, length)
+            stored = self._buffer.get(next(self._names), part, self._first_row + count, length)
             stored[self._first_row :] = part[0][:, self._index].transpose(0, 1)
         return super().attend(kernel, query, key, value)
 
 
 class _Step:
-    """The `Layout` of one new token a row.
+    """The `Layout` of a decoding pass: one new token for each row.
 
-    The rows of a prompt take seats side by side and read its keys in one product. Each row then takes its scores
-    back, for one softmax with those for its own keys: most seats are empty when a new group meets stragglers.
+    The rows of a prompt are gathered into adjacent slots, and read its keys in one product. The scores are then
+    scattered back to the rows, for one softmax with the scores of their own keys. A softmax over the slots would waste
+    work, since most are empty when a new group shares the batch with the last rows of old ones.
     """
 
     def __init__(self, cache: KVCache) -> None:
@@ -228,10 +229,10 @@ class _Step:
         for row, (prompt, length) in enumerate(cache.rows):
             table.append((row, places[prompt], taken[prompt], length, len(prompt.tokens) + length))
             taken[prompt] += 1
-        self._row, self._place, self._seat, self._length, self.positions = send(table, cache.device).T
-        self._occupants = self._row.new_zeros(len(cache.prompts), max(taken.values()))  # an empty seat repeats row 0
-        self._occupants[self._place, self._seat] = self._row
-        self._prompt_lengths = send([len(prompt.tokens) for prompt in cache.prompts], cache.device)
+        self._row, self._place, self._slot, self._length, self.positions = to_device(table, cache.device).T
+        self._row_in_slot = self._row.new_zeros(len(cache.prompts), max(taken.values()))  # an empty slot repeats row 0
+        self._row_in_slot[self._place, self._slot] = self._row
+        self._prompt_lengths = to_device([len(prompt.tokens) for prompt in cache.prompts], cache.device)
         self._prompt_width = rounded(max(len(prompt.tokens) for prompt in cache.prompts))
         self._own_width = rounded(max(length for _, length in cache.rows) + 1)
         self._plans: dict[tuple[Kernel, int], tuple[Tensor, Tensor, Tensor]] = {}
@@ -241,45 +242,46 @@ class _Step:
         (shared_keys, own_keys), (shared_values, own_values) = self._store(key), self._store(value)
         if (kernel, key_heads) not in self._plans:
             self._plans[kernel, key_heads] = self._plan(kernel, key_heads, query.dtype)
-        to_seats, to_rows, bias = self._plans[kernel, key_heads]
+        to_slots, to_rows, bias = self._plans[kernel, key_heads]
 
-        def seated(by_row: Tensor) -> Tensor:
-            """[rows, key heads, heads of each, n] -> [prompts, key heads, seats * heads of each, n]"""
-            return by_row.flatten(0, 1).index_select(0, to_seats).view(prompts, key_heads, -1, by_row.shape[-1])
+        def gathered(by_row: Tensor) -> Tensor:
+            """[rows, key heads, heads of each, n] -> [prompts, key heads, slots * heads of each, n]"""
+            return by_row.flatten(0, 1).index_select(0, to_slots).view(prompts, key_heads, -1, by_row.shape[-1])
 
-        def unseated(by_seat: Tensor) -> Tensor:
-            size = by_seat.shape[-1]
-            return by_seat.view(len(to_seats), -1, size).index_select(0, to_rows).view(rows, key_heads, -1, size)
+        def scattered(by_slot: Tensor) -> Tensor:
+            size = by_slot.shape[-1]
+            return by_slot.view(len(to_slots), -1, size).index_select(0, to_rows).view(rows, key_heads, -1, size)
 
         query = query.reshape(rows, key_heads, -1, dim)
-        scores = torch.cat([unseated(kernel.scores(seated(query), shared_keys)), kernel.scores(query, own_keys)], -1)
+        scores = torch.cat([scattered(kernel.scores(gathered(query), shared_keys)), kernel.scores(query, own_keys)], -1)
         on_shared, on_own = scores.add_(bias).softmax(-1).split([self._prompt_width, self._own_width], dim=-1)
-        mixed: Tensor = unseated(seated(on_shared) @ shared_values) + on_own @ own_values
+        mixed: Tensor = scattered(gathered(on_shared) @ shared_values) + on_own @ own_values
         return mixed.view(rows, 1, heads, -1)
 
     def _store(self, part: Tensor) -> tuple[Tensor, Tensor]:
-        """Shelves the new keys or values, and returns the prompts' and the rows' own."""
+        """Stores the new keys or values, and returns the prompts' and the rows' own."""
         cache, name = self._cache, next(self._names)
-        own = cache.own_shelf.get(name, part, len(cache.rows), self._own_width)
+        own = cache.own_buffer.get(name, part, len(cache.rows), self._own_width)
         own[self._row, :, self._length] = part.squeeze(2)
-        return cache.prompt_shelf.get(name, part, len(cache.prompts), self._prompt_width), own
+        return cache.prompt_buffer.get(name, part, len(cache.prompts), self._prompt_width), own
 
     def _plan(self, kernel: Kernel, key_heads: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        """What the layers share: the indices of `seated` and `unseated`, and a bias of [rows, 1, 1, keys]."""
+        """What the layers share: the indices of `gathered` and `scattered`, and a bias of [rows, 1, 1, keys]."""
         head, shared, own = (
             torch.arange(size, device=self._cache.device) for size in (key_heads, self._prompt_width, self._own_width)
         )
-        to_seats = self._occupants[:, None] * key_heads + head[:, None]
-        to_rows = (self._place[:, None] * key_heads + head) * self._occupants.shape[1] + self._seat[:, None]
+        to_slots = self._row_in_slot[:, None] * key_heads + head[:, None]
+        to_rows = (self._place[:, None] * key_heads + head) * self._row_in_slot.shape[1] + self._slot[:, None]
         is_present = shared < self._prompt_lengths[self._place, None]
         biases = (
             kernel.bias(self.positions[:, None] - shared, dtype, is_present),
             kernel.bias(self._length[:, None] - own, dtype),
         )
-        return to_seats.flatten(), to_rows.flatten(), torch.cat(biases, dim=-1)[:, None, None]
+        return to_slots.flatten(), to_rows.flatten(), torch.cat(biases, dim=-1)[:, None, None]
 
 
 def _within_budget(lengths: Iterable[int]) -> Iterator[slice]:
+    """Splits sequences of these lengths into consecutive batches of at most `PREFILL_TOKENS`."""
     first = end = total = 0
     for length in lengths:
         if total and total + length > PREFILL_TOKENS:

@@ -13,14 +13,18 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 from etude.core.errors import EtudeError
 from etude.core.records import Tokens
 from etude.core.replay import Experts
-from etude.models.causal.network import CausalNetwork, Pass, agree
+from etude.models.causal.network import BodyOutput, CausalNetwork
+from etude.models.network import agree
 
 _Rows = tuple[Any, Tensor]
 """A transformers cache and its attention mask."""
 
 
 class ModelCache:
-    """Rows are padded on the left, as transformers' `generate` pads them. They leave at any time but join in waves."""
+    """A `Cache` over transformers' own, with rows padded on the left as its `generate` pads them.
+
+    Rows can leave at any time, but join only when the batch is empty.
+    """
 
     def __init__(self, network: CausalNetwork) -> None:
         self._network = network
@@ -37,8 +41,8 @@ class ModelCache:
         return self._cache is None
 
     @property
-    def _comes_apart(self) -> bool:
-        """Only these two kinds of layer are known to come apart by row. Other models read their history again."""
+    def _is_separable(self) -> bool:
+        """Whether one row can be copied out. That is known of two kinds of layer; other models prefill again."""
         return {type(layer) for layer in self._cache.layers} == {DynamicLayer, LinearAttentionLayer}
 
     def add(self, prompts: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
@@ -54,24 +58,24 @@ class ModelCache:
         return output.states[rows, -1], [experts[row] for row in rows]
 
     def mark(self) -> None:
-        if self._comes_apart:
+        if self._is_separable:
             self._marked = self._mask.shape[1], [part.clone() for part in _tensors(self._cache)[1]]
 
-    def park(self, row: int, length: int) -> tuple[_Rows | None, int]:
-        if not self._comes_apart:
+    def save(self, row: int, length: int) -> tuple[_Rows | None, int]:
+        if not self._is_separable:
             return None, 0
         (keys, states), end = _tensors(self._cache), self._mask.shape[1]
         start = end - int(self._mask[row].sum())
         if end - start > length:  # the row ran past its end, and a recurrent state cannot forget
             end, states = self._marked
         own = [*(part[row, :, start:end] for part in keys), *(part[row] for part in states)]
-        cache = _holding(self._cache, (part[None].clone() for part in own))
+        cache = _with_tensors(self._cache, (part[None].clone() for part in own))
         return (cache, self._mask.new_ones(1, end - start)), end - start
 
-    def resume(self, parked: Sequence[_Rows], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
+    def restore(self, saved: Sequence[_Rows], additions: Sequence[Tokens]) -> tuple[Tensor, list[Experts]]:
         """Each addition runs alone: padding between it and its row's past would enter the recurrent state."""
         batches, states, experts = [] if self._cache is None else [(self._cache, self._mask)], [], []
-        for (self._cache, self._mask), addition in zip(parked, additions, strict=True):
+        for (self._cache, self._mask), addition in zip(saved, additions, strict=True):
             output = self._feed(torch.tensor([addition], device=self._device))
             states.append(output.states[:, -1])
             experts.append(output.experts_at(0, slice(None)))
@@ -91,11 +95,11 @@ class ModelCache:
         output = self._feed(tokens[:, None])
         return output.states[:, -1], output.experts
 
-    def _feed(self, tokens: Tensor) -> Pass:
+    def _feed(self, tokens: Tensor) -> BodyOutput:
         self._mask = F.pad(self._mask, (0, tokens.shape[1]), value=1)
         return self._run(tokens)
 
-    def _run(self, tokens: Tensor) -> Pass:
+    def _run(self, tokens: Tensor) -> BodyOutput:
         positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         output = self._network.run_body(
             tokens,
@@ -127,7 +131,7 @@ def _tensors(cache: Any) -> tuple[list[Tensor], list[Tensor]]:
     return [part for part in keys if part is not None], [part for part in states if part is not None]
 
 
-def _holding(cache: Any, tensors: Iterable[Tensor]) -> Any:
+def _with_tensors(cache: Any, tensors: Iterable[Tensor]) -> Any:
     """A copy of the cache with these in place of its `_tensors`."""
     keys, states = _tensors(cache)
     return copy.deepcopy(cache, dict(zip(map(id, keys + states), tensors, strict=True)))
@@ -140,12 +144,12 @@ def _joined(batches: Sequence[_Rows]) -> _Rows:
         (keys, states), padding = _tensors(cache), width - mask.shape[1]
         tensors.append([F.pad(part, (0, 0, padding, 0)) for part in keys] + states)
         masks.append(F.pad(mask, (padding, 0)))
-    return _holding(batches[0][0], map(torch.cat, zip(*tensors, strict=True))), torch.cat(masks)
+    return _with_tensors(batches[0][0], map(torch.cat, zip(*tensors, strict=True))), torch.cat(masks)
 
 
 @torch.inference_mode()
 def check_model_cache(network: CausalNetwork) -> None:
-    """Refuses an architecture in which padding, a neighbour's leaving or a pause changes a row."""
+    """Refuses an architecture in which a row changes with padding, another row's leaving, or saving and restoring."""
     refusal = f"etude cannot sample from {type(network.module).__name__}"
     probe = network.probe
     short = [probe[start : start + 2] for start in range(6, 16, 2)]
@@ -155,8 +159,8 @@ def check_model_cache(network: CausalNetwork) -> None:
         batched.keep(range(1, len(short) + 1))
         states, _ = batched.advance(torch.tensor(probe[: len(short)], device=network.module.device))
         unpadded, _ = ModelCache(network).add([(*prompt, token) for prompt, token in zip(short, probe, strict=False)])
-        if parked := batched.park(0, len(short[0]) + 1)[0]:
-            states = torch.cat([states, ModelCache(network).resume([parked], [probe[1:4]])[0]])
+        if saved := batched.save(0, len(short[0]) + 1)[0]:
+            states = torch.cat([states, ModelCache(network).restore([saved], [probe[1:4]])[0]])
             unpadded = torch.cat([unpadded, ModelCache(network).add([short[0] + probe[:4]])[0]])
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise EtudeError(f"{refusal}: its cache does not work in a batch ({error}).") from error

@@ -14,31 +14,34 @@ from etude.models.policy import Snapshot
 
 
 @dataclass(slots=True)
-class Memory:
-    """What an engine computed of an episode, kept while its tools run."""
+class EpisodeCache:
+    """An episode's keys and values, kept between its turns so that its history is not computed again."""
 
     tokens: Tokens = ()
     state: object = None
     version: int = 0
-    """Of the weights that computed it."""
+    """The version of the weights that computed `state`."""
 
-    def serves(self, prompt: Tokens, version: int) -> bool:
+    def covers(self, prompt: Tokens, version: int) -> bool:
+        """Whether it holds a proper prefix of `prompt`, computed under this version of the weights."""
         known = len(self.tokens)
         return self.state is not None and self.version == version and prompt[:-1][:known] == self.tokens
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class QueuedRequest:
+    """A request in the scheduler, with the future that its caller awaits."""
+
     request: Request
     result: asyncio.Future[Generation]
-    memory: Memory | None = None
+    episode_cache: EpisodeCache | None = None
 
 
 class Engine(Protocol):
-    """Decodes a changing batch of jobs under one version of the weights."""
+    """Decodes a changing batch of requests under one version of the weights."""
 
-    def step(self, waiting: deque[Job]) -> Iterable[tuple[Job, Generation]]:
-        """Takes as many waiting jobs as fit, advances the batch by one pass, and returns those that finished."""
+    def step(self, waiting: deque[QueuedRequest]) -> Iterable[tuple[QueuedRequest, Generation]]:
+        """Admits as many waiting requests as fit, runs one forward pass, and returns those that finished."""
 
 
 class Scheduler:
@@ -53,31 +56,31 @@ class Scheduler:
         self._start_engine = start_engine
         self._version = 0
         self._admits = True
-        self._waiting: deque[Job] = deque()
+        self._waiting: deque[QueuedRequest] = deque()
         self._open: set[asyncio.Future[Generation]] = set()
         self._driver: asyncio.Task[None] | None = None
-        self._memories = defaultdict[int, Memory](Memory)
+        self._episode_caches = defaultdict[int, EpisodeCache](EpisodeCache)
 
     async def sample(self, request: Request) -> Generation:
-        memory = None if request.episode is None else self._memories[request.episode]
-        job = Job(request, asyncio.get_running_loop().create_future(), memory)
-        self._waiting.append(job)
-        self._open.add(job.result)
+        episode_cache = None if request.episode is None else self._episode_caches[request.episode]
+        queued = QueuedRequest(request, asyncio.get_running_loop().create_future(), episode_cache)
+        self._waiting.append(queued)
+        self._open.add(queued.result)
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         try:
-            return await job.result
+            return await queued.result
         finally:
-            self._open.discard(job.result)
+            self._open.discard(queued.result)
 
     def forget(self, episode: int) -> None:
-        self._memories.pop(episode, None)
+        self._episode_caches.pop(episode, None)
 
     async def refresh(self, version: int) -> None:
-        """Requests that have begun are finished first, so that no cache outlives its weights. The rest wait."""
+        """Loads the new weights once the running requests have finished, so that no cache outlives its weights."""
         self._admits = False
         try:
-            while begun := self._open - {job.result for job in self._waiting}:
+            while begun := self._open - {queued.result for queued in self._waiting}:
                 await asyncio.wait(begun)
                 self._open -= begun
         finally:
@@ -85,23 +88,23 @@ class Scheduler:
         if self._driver:
             self._driver.cancel()  # and with it, the old weights' cache
             self._driver = None
-        self._memories.clear()
+        self._episode_caches.clear()
         self._snapshot.refresh()
         self._version = version
         if self._open:
             self._driver = asyncio.create_task(self._drive())
 
     async def aclose(self) -> None:
-        self._memories.clear()
+        self._episode_caches.clear()
 
     async def _drive(self) -> None:
         engine = self._start_engine(self._version)
         try:
             while self._open:
                 with torch.inference_mode():
-                    for job, generation in engine.step(self._waiting if self._admits else deque()):
-                        if not job.result.done():
-                            job.result.set_result(generation)
+                    for queued, generation in engine.step(self._waiting if self._admits else deque()):
+                        if not queued.result.done():
+                            queued.result.set_result(generation)
                 await asyncio.sleep(0)
         except Exception as error:
             for result in self._open:

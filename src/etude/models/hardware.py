@@ -1,4 +1,4 @@
-"""Chooses the device and the precision for this machine."""
+"""Chooses the device and the precision, and on a CPU avoids page faults and the repacking of weights."""
 
 import ctypes
 import platform
@@ -48,8 +48,6 @@ def _has_bfloat16(device: torch.device) -> bool:
             return any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16"))
     return False
 
-
-# Two costs that only a CPU has: the system's page faults, and its matrix library's repacking of weights.
 
 LARGEST_PACKED_MODEL = 2**31
 """Bytes. A packed copy doubles what the frozen weights take, which a larger model cannot spare."""

@@ -1,4 +1,4 @@
-"""What both kinds of model attend with: torch's fused kernels, given no mask or a small one."""
+"""Calls to torch's fused attention kernels, shared by causal and diffusion models."""
 
 import functools
 from typing import Any

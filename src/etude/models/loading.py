@@ -1,4 +1,4 @@
-"""Makes a policy of a model's name: its network of either kind, its tokenizer and its adapters."""
+"""Loads a policy by a model's name: its network, causal or diffusion, its tokenizer and its adapters."""
 
 import functools
 from collections.abc import Sequence
@@ -11,23 +11,23 @@ from safetensors.torch import load_file
 from etude.core.distributed import SINGLE_PROCESS, ProcessGroup
 from etude.core.errors import EtudeError
 from etude.models import adapters
+from etude.models.adapters import merge
 from etude.models.causal import loading as causal
-from etude.models.causal.loading import causal_from_scratch
 from etude.models.causal.network import CausalNetwork
 from etude.models.causal.routers import freeze_routers
 from etude.models.diffusion import loading as diffusion
 from etude.models.diffusion.families import is_diffusion
-from etude.models.diffusion.scratch import byte_tokenizer, from_scratch
 from etude.models.hardware import choose_device, choose_dtype, keep_freed_memory
-from etude.models.merging import merge
 from etude.models.network import Network
 from etude.models.policy import Policy
 from etude.models.renderer import TokenizerRenderer
+from etude.models.scratch import byte_tokenizer, causal_from_scratch, from_scratch
 from etude.models.settings import InferenceSettings, Lora, ModelSettings
 from etude.models.sharding import Sharding
 from etude.models.source import (
     SavedAdapter,
     load_config,
+    load_tokenizer,
     pinned,
     quieten_transformers,
     read_json,
@@ -35,7 +35,6 @@ from etude.models.source import (
     split_revision,
     unstack,
 )
-from etude.models.tokenizers import load_tokenizer
 
 
 def denoises(settings: InferenceSettings) -> bool:
@@ -74,12 +73,12 @@ def load_policy(
                 causal.shard(network.module, sharding)
             else:
                 sharding.apply(network.module, network.layers())
-            sharding.settle(lambda: None)
+            sharding.finish_loading(lambda: None)
         renderer, adapter, adapted_size = TokenizerRenderer(byte_tokenizer(), settings, (), network.context), None, None
     else:
         network, renderer, adapter, adapted_size = _load_saved(settings, training, seed, device, dtype, sharding)
-    unsliced = functools.partial(_load_unsliced, training, seed, device, dtype) if training else None
-    policy = Policy(network, renderer, adapter, dtype, adapted_size, ranks, sharding, unsliced)
+    unsharded = functools.partial(_load_unsharded, training, seed, device, dtype) if training else None
+    policy = Policy(network, renderer, adapter, dtype, adapted_size, ranks, sharding, unsharded)
     if training and training.activation_checkpointing:
         policy.checkpoint_activations(float(training.activation_checkpointing))
     return policy
@@ -92,11 +91,12 @@ def _from_scratch(settings: ModelSettings, seed: int, device: torch.device) -> N
         network: Network = causal_from_scratch(settings.scratch, seed, device, settings.share_prompts)
     else:
         network = from_scratch(settings.scratch, seed, device, torch.float32)
-    steady_routers(network, settings)
+    configure_routers(network, settings)
     return network
 
 
-def steady_routers(network: Network, settings: ModelSettings) -> None:
+def configure_routers(network: Network, settings: ModelSettings) -> None:
+    """Freezes a mixture's routers or replays their choices, as the settings ask."""
     if settings.freeze_router:
         freeze_routers(network.module)
     if settings.replay_routing:
@@ -104,8 +104,8 @@ def steady_routers(network: Network, settings: ModelSettings) -> None:
         network.replay_routing()
 
 
-def _load_unsliced(settings: ModelSettings, seed: int, device: torch.device, dtype: torch.dtype) -> Network:
-    """The model once more, whole and in the precision that it is sampled in."""
+def _load_unsharded(settings: ModelSettings, seed: int, device: torch.device, dtype: torch.dtype) -> Network:
+    """A second copy of a sharded model, whole and in the precision that it is sampled in."""
     if settings.scratch:
         network = _from_scratch(settings, seed, device)
         for weight in filter(lambda weight: weight.requires_grad, network.module.parameters()):
@@ -113,7 +113,7 @@ def _load_unsliced(settings: ModelSettings, seed: int, device: torch.device, dty
     else:
         base, _ = unstack(settings.name)
         network = _load_network(base, settings, settings.adapt_block_size, device, dtype, None)
-        steady_routers(network, settings)
+        configure_routers(network, settings)
     network.module.requires_grad_(False)
     return network
 
@@ -164,7 +164,7 @@ def _load_saved(
         )
     network.module.requires_grad_(trains_base)
     if training:
-        steady_routers(network, training)
+        configure_routers(network, training)
     adapter = None
     if lora and (training or continued):
         adapter = _attach(network, lora, seed, stack[-1].name if stack else base, continued)

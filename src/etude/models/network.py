@@ -1,11 +1,13 @@
-"""What a policy needs from an architecture."""
+"""What a policy needs from an architecture, and the probe by which a fast path is checked when a model loads."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
+from etude.core.records import Tokens
 from etude.core.views import View
 
 
@@ -45,3 +47,23 @@ class Network(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Writes the weights and their configuration in the layout that they came in."""
+
+
+BFLOAT16_NOISE = 0.15
+
+
+FLOAT32_NOISE = 1e-3
+
+
+def probe_tokens(vocabulary: int) -> Tokens:
+    """Sixteen ordinary tokens. Control tokens lie at the ends of a vocabulary, and magnify rounding."""
+    return tuple(vocabulary * place // 64 for place in range(8, 24))
+
+
+def agree(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two computations of the same [tokens, width] differ only by rounding."""
+    if first.shape != second.shape:
+        return False
+    errors = (first.float() - second.float()).norm(dim=-1) / second.float().norm(dim=-1).clamp(min=1e-12)
+    # In bfloat16 a trained model turns rounding into a large error at the odd token.
+    return bool(errors.max() <= FLOAT32_NOISE if dtype is torch.float32 else errors.median() <= BFLOAT16_NOISE)

@@ -12,19 +12,17 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.models import adapters
-from etude.models.causal.loading import causal_configuration
 from etude.models.causal.network import CausalNetwork
 from etude.models.causal.routers import ROUTERS
 from etude.models.diffusion.families import ADAPTED, is_diffusion
 from etude.models.diffusion.network import DiffusionNetwork
-from etude.models.diffusion.scratch import byte_tokenizer, configuration
-from etude.models.loading import steady_routers, tokenizer_source
+from etude.models.loading import configure_routers, tokenizer_source
 from etude.models.network import Network, declared_stops
 from etude.models.policy import Policy
 from etude.models.renderer import TokenizerRenderer
+from etude.models.scratch import byte_tokenizer, causal_configuration, configuration
 from etude.models.settings import InferenceSettings, ModelSettings
-from etude.models.source import SavedAdapter, load_config, read_json, reading, split_revision, unstack
-from etude.models.tokenizers import load_tokenizer
+from etude.models.source import SavedAdapter, load_config, load_tokenizer, read_json, reading, split_revision, unstack
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ def weightless_policy(settings: InferenceSettings) -> Policy:
         stops = declared_stops(read_json(base, "generation_config.json").get("eos_token_id")) if base else []
     renderer = TokenizerRenderer(tokenizer, settings, [*stops, *network.stop_tokens], network.context)
     if isinstance(settings, ModelSettings):
-        steady_routers(network, settings)
+        configure_routers(network, settings)
         if settings.lora:
             adapters.attach(network, settings.lora, seed=0)
     return Policy(network, renderer, None, torch.float32)

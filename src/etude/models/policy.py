@@ -35,7 +35,7 @@ class Policy:
         adapted_block_size: int | None = None,
         ranks: ProcessGroup = SINGLE_PROCESS,
         sharding: Sharding | None = None,
-        load_unsliced: Callable[[], Network] | None = None,
+        load_unsharded: Callable[[], Network] | None = None,
     ) -> None:
         self.network = network
         self.renderer = renderer
@@ -44,15 +44,15 @@ class Policy:
         """Of matrix work. Trained weights are float32 whatever it is."""
         self.ranks = ranks
         self.sharding = sharding
-        self._load_unsliced = load_unsliced
+        self._load_unsharded = load_unsharded
         self._adapted_block_size = adapted_block_size
         self.device = next(network.module.parameters()).device
         self.trained = {name: weight for name, weight in network.module.named_parameters() if weight.requires_grad}
 
     @functools.cached_property
-    def unsliced(self) -> Network:
+    def unsharded(self) -> Network:
         """A network that this process can run alone. For a sharded policy it is a copy, which a `Snapshot` updates."""
-        return self._load_unsliced() if self.sharding and self._load_unsliced else self.network
+        return self._load_unsharded() if self.sharding and self._load_unsharded else self.network
 
     def score(self, views: Sequence[View]) -> list[Scores]:
         """Scores views in one pass, under the weights that the policy holds now.
@@ -84,7 +84,7 @@ class Policy:
 
     @contextmanager
     def holding(self, weights: Sequence[Tensor]) -> Iterator[None]:
-        """Puts weights from `copy_weights` in place of the trained ones for a while."""
+        """Swaps weights from `copy_weights` in for the trained ones, until the block ends."""
         self._swap(weights)
         try:
             yield
@@ -136,7 +136,7 @@ class Snapshot:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self.network = policy.unsliced if policy.sharding else _twin(policy)
+        self.network = policy.unsharded if policy.sharding else _sampling_copy(policy)
         self._copies = {name: self.network.module.get_parameter(name) for name in policy.trained}
         linear = (layer for layer in self.network.module.modules() if type(layer) is nn.Linear)
         changing = set(map(id, self._copies.values()))
@@ -148,8 +148,8 @@ class Snapshot:
             self._copies[name].copy_(weight)
 
 
-def _twin(policy: Policy) -> Network:
-    """It shares the frozen weights."""
+def _sampling_copy(policy: Policy) -> Network:
+    """A copy of the network that shares its frozen weights."""
     module = policy.network.module
     kept = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
     copied = {

@@ -62,7 +62,7 @@ class TokenizerRenderer:
         self.stop_tokens = frozenset([*declared, *(ids[token] for token in stops)])
         self._closing = tuple(ids[token] for token in closing) or tuple(declared[:1])
         self._padding = (tokenizer.eos_token_id,) if tokenizer.eos_token_id is not None else self._closing[-1:]
-        self._unspoken = {*self.stop_tokens, *self._closing, tokenizer.pad_token_id}
+        self._skipped = {*self.stop_tokens, *self._closing, tokenizer.pad_token_id}
         # Any of these does for another, as when Llama ends a call with <|eom_id|> and its template with <|eot_id|>.
         self._closers = {ids[own] for own in stops if template and template.closes_replies and own in template.source}
         # Markers such as <tool_response> and <think> are seldom declared special.
@@ -131,8 +131,8 @@ class TokenizerRenderer:
 
     def opens_reasoning(self, prompt: Tokens) -> bool:
         # Only the end counts, since a question may speak of the tag.
-        cued = reasoning.unclosed(self._template.cue).rstrip() if self._template else ""
-        return self._spelling(prompt[-64:]).rstrip().endswith((*reasoning.TAGS, *filter(None, [cued])))
+        opening = reasoning.unclosed(self._template.generation_prompt).rstrip() if self._template else ""
+        return self._decode_all(prompt[-64:]).rstrip().endswith((*reasoning.TAGS, *filter(None, [opening])))
 
     def parse_response(self, text: str, tools: Sequence[Tool]) -> Message:
         schemas: list[Any] = [tool.schema() for tool in tools]
@@ -143,12 +143,12 @@ class TokenizerRenderer:
         return tokens + self._padding * (length - len(tokens))
 
     def decode(self, tokens: Tokens) -> str:
-        return self._spelling([token for token in tokens if token not in self._unspoken])
+        return self._decode_all([token for token in tokens if token not in self._skipped])
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
 
-    def _spelling(self, tokens: Sequence[int]) -> str:
+    def _decode_all(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> Tokens:
@@ -157,7 +157,7 @@ class TokenizerRenderer:
     def _encode_inner(self, text: str) -> Tokens:
         """As part of a longer text. It is put after a control token, since some tokenizers add a space at the start."""
         anchor = self._closing[-1:]
-        return self._encode(self._spelling(anchor) + text)[len(anchor) :]
+        return self._encode(self._decode_all(anchor) + text)[len(anchor) :]
 
     def _encode_within_context(self, text: str, add_special_tokens: bool) -> Tokens:
         """Tokenising takes some 200 bytes a character, so a long text is read only until it overfills the context."""
@@ -170,12 +170,12 @@ class TokenizerRenderer:
     def _follow_reply(self, calls: Sequence[Call], observations: Sequence[Message]) -> Tokens:
         """The ids from a reply's ending to the next reply. No text of a tool or the model becomes a control token."""
         assert self._template
-        inert = [{"role": message["role"], "content": self._defused(message["content"])} for message in observations]
-        text = self._template.after_reply([self._defused(call.name) for call in calls], inert)
+        inert = [{"role": message["role"], "content": self._escaped(message["content"])} for message in observations]
+        text = self._template.after_reply([self._escaped(call.name) for call in calls], inert)
         return tuple(token for piece in text.split(_BREAK) for token in self._encode_inner(piece))
 
-    def _defused(self, text: str) -> str:
-        """With a break inside whatever spells a control token. All other text is tokenised as usual."""
+    def _escaped(self, text: str) -> str:
+        """Inserts a break into any text that spells a control token, so that it is tokenised as ordinary text."""
         text = re.sub(f"[{_BREAK}\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
         return self._control_start.sub(rf"\g<0>{_BREAK}", text)
 
@@ -192,10 +192,10 @@ class TokenizerRenderer:
     def _shows(self, calls: Sequence[Call], role: str, texts: Sequence[str], refusal: bool = False) -> bool:
         """Whether these texts reach the model's tokens. `refusal` is the answer if the template raises an error."""
         try:
-            seen = self._spelling(self._follow_reply(calls, [{"role": role, "content": text} for text in texts]))
+            seen = self._decode_all(self._follow_reply(calls, [{"role": role, "content": text} for text in texts]))
         except EtudeError:
             return refusal
-        return all(self._spelling(self._encode(text)).strip() in seen for text in texts)
+        return all(self._decode_all(self._encode(text)).strip() in seen for text in texts)
 
     def _declares_calls(self) -> bool:
         return "tool_calls" in (self._tokenizer.response_template or {}).get("fields", {})

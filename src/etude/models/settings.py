@@ -6,7 +6,38 @@ from pydantic import Field, model_validator
 
 from etude.core.settings import Settings
 from etude.data.paths import Source
-from etude.models.causal.loading import Scratch
+
+
+class Size(Settings):
+    """A model that starts from random weights."""
+
+    width: int = Field(128, ge=2)
+    """Of the hidden states. The MLP is three times as wide."""
+    layers: int = Field(3, ge=1)
+    """How many transformer layers it has."""
+    heads: int = Field(4, ge=1)
+    """How many attention heads share the width."""
+    block_size: int | None = Field(None, ge=1)
+    """Makes it block-causal, in SDAR's layout. Otherwise it is bidirectional, in LLaDA's."""
+    context: int = Field(4096, ge=2)
+    """The most tokens in a prompt and its completion together."""
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError(f"width must be a multiple of twice the number of heads, which is {2 * self.heads}.")
+        return self
+
+
+class Scratch(Size):
+    causal: Literal["qwen3", "qwen3_5_moe"] | None = None
+    """Makes it autoregressive, with this architecture. Otherwise it is a diffusion model."""
+
+    @model_validator(mode="after")
+    def _refuse_idle_settings(self) -> Self:
+        if self.causal and self.block_size:
+            raise ValueError("block_size is for diffusion models, and causal makes an autoregressive one. Keep one.")
+        return self
 
 
 class Lora(Settings):

@@ -59,8 +59,8 @@ class Sharding:
             unit.set_force_sum_reduction_for_comms(True)
 
     @torch.no_grad()
-    def settle(self, inspect: Callable[[], Result]) -> Result:
-        """Ends loading. FSDP2 moves the slices once more in its first pass, which `inspect` may use for its own."""
+    def finish_loading(self, inspect: Callable[[], Result]) -> Result:
+        """Runs a first pass, in which FSDP2 moves the shards once more. `inspect` may use the model during it."""
         result = self.run(inspect)
         self.release()
         return result

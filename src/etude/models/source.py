@@ -12,10 +12,12 @@ from typing import Any
 import transformers
 from peft import PeftConfig
 from safetensors import SafetensorError, safe_open
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, Qwen2Tokenizer
 from transformers.utils.hub import cached_file
 
 from etude.core.errors import EtudeError
 from etude.data.paths import follow_move
+from etude.models.diffusion.families import is_diffusion
 
 MOST_STACKED_ADAPTERS = 64
 ADAPTATION_FILE = "block_diffusion.json"
@@ -115,7 +117,7 @@ def quieten_transformers() -> None:
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Names the model in whatever goes wrong."""
+    """Turns errors inside it into one `UnloadableError` that names the model."""
     quieten_transformers()
     try:
         yield
@@ -126,13 +128,11 @@ def reading(name: str) -> Iterator[None]:
         raise UnloadableError(f"The model '{name}' cannot be loaded: {cause}") from error
 
 
-# Tells whether a model's name still stands for the same model.
-
 _PARTS = ("*.safetensors", "*config.json", "tokenizer*", "vocab.*", "merges.txt", "*.jinja")
 
 
 def model_fingerprint(name: str) -> str:
-    """Covers the weights and tokenizer of a model and of any adapters on it. A hub id counts by its revision."""
+    """A digest of the weights and tokenizer of a model and of any adapters on it. A hub id counts by its revision."""
     with reading(name):
         base, stack = unstack(name)
         layers = [base, *(adapter.name for adapter in stack)]
@@ -150,3 +150,22 @@ def _digest(file: Path, changed_at: int) -> str:
     """Remembered, since every checkpoint of a run may rest on one large base."""
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    """Opens a model's tokenizer without the vendor's own class."""
+    repository, revision = split_revision(name)
+    with reading(name):
+        tokenizer: Any
+        if read_json(name, "tokenizer_config.json").get("tokenizer_class") == "DreamTokenizer":
+            # Dream's class is a copy of it.
+            tokenizer = Qwen2Tokenizer.from_pretrained(repository, revision=revision or "main")
+        else:
+            # A blank configuration keeps transformers from looking for the model's own class.
+            config = PreTrainedConfig() if is_diffusion(read_json(name, "config.json")) else None
+            tokenizer = AutoTokenizer.from_pretrained(
+                repository, revision=revision, config=config, trust_remote_code=False
+            )
+        if not isinstance(tokenizer, PreTrainedTokenizerBase) or not tokenizer.encode("1 a", add_special_tokens=False):
+            raise EtudeError("it has no tokenizer files. Save its tokenizer beside it.")
+        return tokenizer

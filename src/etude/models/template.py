@@ -43,7 +43,7 @@ class ChatTemplate:
         self._takes_parts = self._takes_json_text = False
         self._takes_parts = _REPLIED not in self._probe(_QUESTION, _ANSWER)  # as those of vision models do
         self._takes_json_text = not self._probe_call(_RESULT)  # as DeepSeek-V3's does
-        self.cue = _after(self._probe(_QUESTION, cue=True), _ASKED)
+        self.generation_prompt = _after(self._probe(_QUESTION, add_generation_prompt=True), _ASKED)
         """What follows a question, up to where the model starts to write."""
         self.closing, self.stops, self.closes_replies = self._find_endings(stops)
         self._reply_end = functools.lru_cache(self._find_reply_end)
@@ -58,23 +58,23 @@ class ChatTemplate:
         if begun and not reasoning.unclosed(begun):
             text = self._render(messages, tools, continue_final_message=True)
             return text.rstrip() + str(begun)[len(begun.rstrip()) :]  # some templates trim a message
-        # Templates close or drop a message's reasoning, so one that is under way follows the cue instead.
+        # Templates close or drop a message's reasoning, so one that is under way follows the generation prompt instead.
         text = self._render(messages[:-1], tools, add_generation_prompt=True)
-        return (text.removesuffix(reasoning.unclosed(self.cue)) if begun else text) + str(begun)
+        return (text.removesuffix(reasoning.unclosed(self.generation_prompt)) if begun else text) + str(begun)
 
     def after_reply(self, called: Sequence[str], observations: Sequence[Message]) -> str:
-        """From the token that ends a reply which called these tools, through the observations, to the next cue.
+        """From the token that ends a reply which called these tools, through the observations, to the next reply.
 
         One short exchange stands for a history of any length, since nothing before the reply's end is taken.
         """
         # A model makes names up, and one must not pass for a mark.
         called = tuple(name.replace("probe0", "?") for name in called)
         content, marks, offset = self._reply_end(called, observations[0]["role"])
-        text = self._render([_QUESTION, _stand_in(called, content), *observations], add_generation_prompt=True)
+        text = self._render([_QUESTION, _probe_reply(called, content), *observations], add_generation_prompt=True)
         return text.split(_REPLIED, marks)[-1][offset:]
 
     def as_written(self, reply: Message) -> str:
-        """A worked reply as the model would write it after the cue, up to its closing."""
+        """A worked reply as the model would write it after the generation prompt, up to its closing."""
         if self._loses_calls(reply):
             names = ", ".join(call["function"]["name"] for call in reply["tool_calls"])
             raise EtudeError(
@@ -83,7 +83,7 @@ class ChatTemplate:
             )
         is_text = reply.keys().isdisjoint(("tool_calls", *_REASONING_FIELDS))
         text: str = reply["content"] if is_text else self._rendered_reply(reply)
-        if thought := reasoning.START.match(reasoning.unclosed(self.cue)):
+        if thought := reasoning.START.match(reasoning.unclosed(self.generation_prompt)):
             if reasoning.END.search(text):
                 return text.lstrip().removeprefix(thought[0]).lstrip()
             return f"{reasoning.TAGS[thought[0]]}\n\n{text}"
@@ -92,7 +92,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def lists_tools(self) -> bool:
-        return _TOOL.name in self._probe(_QUESTION, tools=[_TOOL], cue=True)
+        return _TOOL.name in self._probe(_QUESTION, tools=[_TOOL], add_generation_prompt=True)
 
     @functools.cached_property
     def writes_calls(self) -> bool:
@@ -101,7 +101,7 @@ class ChatTemplate:
     @functools.cached_property
     def _writes_one_call(self) -> bool:
         """Llama's refuses a reply with two, and gpt-oss's leaves out the second."""
-        both = self._probe(_QUESTION, _stand_in([_TOOL.name] * 2), _RESULT, _RESULT, cue=True)
+        both = self._probe(_QUESTION, _probe_reply([_TOOL.name] * 2), _RESULT, _RESULT, add_generation_prompt=True)
         return self.writes_calls and both.count(_REPLIED) < 2
 
     def _loses_calls(self, message: Message) -> bool:
@@ -125,9 +125,13 @@ class ChatTemplate:
 
     def _rendered_reply(self, reply: Message) -> str:
         text = _after(self._render([_QUESTION, reply]), _ASKED)
-        # The cue may end in reasoning that a finished reply lacks.
-        cue = self.cue if text.startswith(self.cue) else reasoning.START.split(self.cue)[0]
-        return str(_any_of(self.stops).split(text.removeprefix(cue))[0]).removesuffix("".join(self.closing[:-1]))
+        # The generation prompt may end in reasoning that a finished reply lacks.
+        opening = (
+            self.generation_prompt
+            if text.startswith(self.generation_prompt)
+            else reasoning.START.split(self.generation_prompt)[0]
+        )
+        return str(_any_of(self.stops).split(text.removeprefix(opening))[0]).removesuffix("".join(self.closing[:-1]))
 
     def _adapted(self, message: Message) -> dict[str, Any]:
         """The message in the form that this template takes."""
@@ -138,15 +142,15 @@ class ChatTemplate:
             adapted["content"] = [{"type": "text", "text": message["content"]}]
         return adapted
 
-    def _probe(self, *messages: Message, tools: Sequence[Tool] = (), cue: bool = False) -> str:
+    def _probe(self, *messages: Message, tools: Sequence[Tool] = (), add_generation_prompt: bool = False) -> str:
         """Empty if the template refuses these messages."""
         try:
-            return self._render(messages, tools, add_generation_prompt=cue)
+            return self._render(messages, tools, add_generation_prompt=add_generation_prompt)
         except EtudeError:
             return ""
 
     def _probe_call(self, *results: Message) -> str:
-        return self._probe(_QUESTION, _stand_in([_TOOL.name]), *results, cue=bool(results))
+        return self._probe(_QUESTION, _probe_reply([_TOOL.name]), *results, add_generation_prompt=bool(results))
 
     def _find_endings(self, declared: Collection[str]) -> tuple[list[str], set[str], bool]:
         """The control tokens that close a last reply, all that end any reply, and whether replies are closed at all.
@@ -175,7 +179,7 @@ class ChatTemplate:
         """The content for a stand-in reply, how many marks it renders with, and how far after the last it ends."""
         content = "" if called and self.writes_calls else _REPLIED
         told = [{"role": role, "content": _TOLD}] * (max(len(called), 1) if role == "tool" else 1)
-        text = self._render([_QUESTION, _stand_in(called, content), *told], add_generation_prompt=True)
+        text = self._render([_QUESTION, _probe_reply(called, content), *told], add_generation_prompt=True)
         before, marked, rest = text.rpartition(_REPLIED)
         stop = _any_of(self.stops).search(rest.partition(_TOLD)[0])
         if not marked or not (stop or content):
@@ -184,12 +188,12 @@ class ChatTemplate:
 
     @functools.cached_property
     def _header(self) -> str:
-        """What the model writes between the cue and a reply's text, such as gpt-oss's channel."""
+        """What the model writes between the generation prompt and a reply's text, such as gpt-oss's channel."""
         written = _between(self._probe(_QUESTION, _ANSWER, _FOLLOW_UP), _ASKED, _REPLIED)
-        return written.removeprefix(self.cue) if written.startswith(self.cue) else ""
+        return written.removeprefix(self.generation_prompt) if written.startswith(self.generation_prompt) else ""
 
 
-def _stand_in(called: Sequence[str], content: str = "") -> Message:
+def _probe_reply(called: Sequence[str], content: str = "") -> Message:
     return Reply(content, [Call(name, {"text": _REPLIED}) for name in called]).message()
 
 

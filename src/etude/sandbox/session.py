@@ -1,4 +1,9 @@
-"""A sandbox that stays open, and runs scripts on request."""
+"""A sandbox that stays open, and runs scripts on request.
+
+Its first process is a loop of bash that evaluates what it is sent, so an image needs nothing of etude's, and any engine
+that passes on three standard streams will do. The loop puts all work in the background and so is always reading. When
+its input closes, however etude ended, it exits, and the kernel ends every other process in the sandbox.
+"""
 
 import asyncio
 import os
@@ -16,8 +21,6 @@ from typing import Literal, NamedTuple, Self
 
 from etude.sandbox.bubblewrap import KilledError, SandboxError
 from etude.sandbox.programs import last_words
-
-# Output from an open sandbox, and the marks at which one script's output ends.
 
 
 class Stream:
@@ -63,12 +66,6 @@ def print_mark(mark: str, note: str = "") -> str:
     """Bash that ends some output with `mark` and the expansion of `note`. No listing of it looks like the mark."""
     return f"printf '\\0%s %s\\0' {mark} \"{note}\""
 
-
-# A sandbox that stays open, and runs scripts on request.
-#
-# Its first process is a loop of bash that evaluates what it is sent, so an image needs nothing of etude's, and any
-# engine that passes on three standard streams will do. The loop puts all work in the background and so is always
-# reading. When its input closes, however etude ended, it exits, and the kernel ends every other process in the sandbox.
 
 # Descriptor 1 carries what scripts print, and 3 what the shell prints. With `set -m`, jobs can be interrupted.
 _LOOP = (

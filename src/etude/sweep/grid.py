@@ -17,7 +17,7 @@ from etude.runs.sweep import GridCell
 from etude.runs.user_code import code_digests, references_in
 from etude.tasks.problems import digest
 
-SWEEPS = SHIPPED.with_name("sweeps")
+SWEEPS = SHIPPED / "sweeps"
 MOST_CELLS = 20_000
 _LONGEST_NAME = 160
 

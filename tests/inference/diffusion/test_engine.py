@@ -16,10 +16,10 @@ from etude.core.protocols import Request
 from etude.core.records import Finish
 from etude.core.views import MASK, View
 from etude.inference.diffusion.engine import DenoisingEngine
-from etude.inference.scheduler import Job, Scheduler
+from etude.inference.scheduler import QueuedRequest, Scheduler
 from etude.models.renderer import TokenizerRenderer
 from etude.models.settings import InferenceSettings
-from etude.models.tokenizers import load_tokenizer
+from etude.models.source import load_tokenizer
 from tests.models.diffusion.vendors import FAMILIES, FOLDER, each_kind, expected, load
 
 CASES = {
@@ -243,7 +243,7 @@ def test_a_batch_grows_while_it_runs():
     finished = {}
     with torch.inference_mode():
         for step in range(12):
-            arrivals = deque(Job(request, None) for request in requests[step : step + 1])
+            arrivals = deque(QueuedRequest(request, None) for request in requests[step : step + 1])
             finished |= {job.request: generation for job, generation in engine.step(arrivals)}
     assert [trace(finished[request]) for request in requests] == [*map(trace, sample("sdar", requests, batch_size=1))]
     assert set(finished[requests[0]].versions) == {3}

@@ -19,9 +19,8 @@ from etude.core.needs import Needs
 from etude.core.protocols import Request
 from etude.core.records import Finish
 from etude.core.replay import Supports, support_of
-from etude.inference.remote.nccl import NcclRefit, Receivers, checkpoint_weights
 from etude.inference.remote.pool import Pool
-from etude.inference.remote.refit import pause
+from etude.inference.remote.refit import NcclRefit, Receivers, checkpoint_weights, pause
 from etude.inference.remote.sampler import RemoteSampler
 from etude.inference.remote.settings import Servers
 from tests import tiny

@@ -13,12 +13,11 @@ from etude.models import adapters
 from etude.models.diffusion.families import is_diffusion
 from etude.models.diffusion.loading import from_autoregressive, load_network
 from etude.models.diffusion.network import DiffusionNetwork
-from etude.models.diffusion.scratch import Size, byte_tokenizer, from_scratch
 from etude.models.policy import Policy, Snapshot
 from etude.models.renderer import TokenizerRenderer
-from etude.models.settings import InferenceSettings, Lora
-from etude.models.source import load_config
-from etude.models.tokenizers import load_tokenizer
+from etude.models.scratch import byte_tokenizer, from_scratch
+from etude.models.settings import InferenceSettings, Lora, Size
+from etude.models.source import load_config, load_tokenizer
 from tests import tiny
 from tests.models.diffusion.vendors import CPU, FAMILIES, FOLDER, each_kind, expected, load
 

@@ -8,7 +8,7 @@ import transformers
 
 from etude.core.views import MASK, View
 from etude.models.diffusion.loading import from_autoregressive
-from etude.models.diffusion.pack import Pack, Run
+from etude.models.diffusion.pack import Pack, Span
 from tests import tiny
 from tests.models.diffusion.vendors import CPU, FAMILIES, block_numbers, each_kind, expected, load, plain_logits
 
@@ -44,7 +44,7 @@ def block_by_block(network, view):
 def test_logits_are_the_vendors(family):
     case, network = expected(family)["forward"], load(family)
     tokens = tuple(case["input_ids"])
-    pack = Pack([Run(tokens, 0, network.grid(0, case["block_length"]))], CPU)
+    pack = Pack([Span(tokens, 0, network.grid(0, case["block_length"]))], CPU)
     logits = network.logits(network.run(pack, range(len(tokens))))
     torch.testing.assert_close(logits, torch.tensor(case["logits"]), atol=case["atol"], rtol=0)
     assert network.mask_token == expected(family)["special_ids"]["mask"]

@@ -20,7 +20,7 @@ from etude.models.diffusion.network import DiffusionNetwork
 
 
 class Canvas:
-    """Positions count from the prompt's end."""
+    """The completion of one request while it is denoised. Positions count from the prompt's end."""
 
     block: range
     wanted: list[int]
@@ -69,7 +69,7 @@ class Canvas:
         self._passes = 0
         self.is_finished = False
         self._open_block(0)
-        self._aim()
+        self._prepare_pass()
 
     @property
     def settled(self) -> int:
@@ -82,12 +82,12 @@ class Canvas:
 
     @property
     def _steps(self) -> int | None:
-        """For each block. A closing token can make many blocks, each with a whole window's steps, as in b1."""
+        """The step budget of each block. A closing token can make many, each with a whole window's steps, as in b1."""
         budget, windows = self.decoding.step_budget, self.decoding.max_tokens / self._size
         return budget and max(1, budget // (math.ceil(windows) if self.plan.closer is None else max(1, int(windows))))
 
     def commit(self, proposals: Sequence[Proposal]) -> None:
-        """Takes a pass's proposals, one for each of the `wanted` positions, and moves on."""
+        """Takes a pass's proposals, one for each `wanted` position, reveals some, and prepares the next pass."""
         offered = dict(zip(self.wanted, proposals, strict=True))
         if self._needs.predictions:
             self._record(offered)
@@ -128,7 +128,7 @@ class Canvas:
         self.is_finished = self.settled == len(self.tokens) or (has_stopped and may_leave)
         if not self._open and not self.is_finished:
             self._open_block(self.block.stop)
-        self._aim()
+        self._prepare_pass()
 
     def generation(self, version: int) -> Generation:
         tokens = self.tokens[: self._limit]
@@ -169,7 +169,8 @@ class Canvas:
         ends = np.subtract(self.grid.end(offset + np.arange(length)), offset)
         return tuple(np.unique(ends.clip(max=length)).tolist())
 
-    def _aim(self) -> None:
+    def _prepare_pass(self) -> None:
+        """Sets `wanted` and `grid` for the next pass."""
         own = list(self.block) if self.measures_entropy else self._open
         if self._needs.predictions:
             self.wanted = [*own, *range(self.block.stop, len(self.tokens))]
@@ -236,18 +237,19 @@ class Canvas:
         return [places[index] for index in (-ranks).argsort(kind="stable")[:count].tolist()]
 
 
-# How many masks each step of a block reveals, unless a threshold reveals more.
-
 DREAM_LAST_TIME = 1e-3
 
 
 def quotas(decoding: Decoding, masks: int, size: int, steps: int | None, random: np.random.Generator) -> Iterator[int]:
-    """For a block of `size` with this many `masks`. A step that would reveal nothing is left out."""
+    """How many masks each step of a block reveals, unless a threshold reveals more.
+
+    The block has `size` positions, of which `masks` are masked. A step that would reveal nothing is left out.
+    """
     if steps is None:
         return itertools.repeat(decoding.least_reveals)
     if decoding.sampler == "dream":
         return filter(None, _along_time(masks, steps, random if decoding.remasking == "random" else None))
-    # SDAR and LLaDA2 keep a whole block's pace in one that the prompt partly fills.
+    # SDAR and LLaDA2 reveal at a whole block's rate in one that the prompt partly fills.
     each, extra = divmod(masks if decoding.sampler == "reference" else size, steps)
     return (each + (step < extra) for step in range(steps))
 

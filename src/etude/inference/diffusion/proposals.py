@@ -8,7 +8,7 @@ from torch import Tensor
 
 from etude.core.blocks import BlockPlan
 from etude.core.decoding import Decoding
-from etude.inference.draw import check_finite, draw, truncate
+from etude.inference.sampling import check_finite, sample_tokens, truncate
 
 
 class Proposal(NamedTuple):
@@ -16,7 +16,7 @@ class Proposal(NamedTuple):
     logprob: float
     confidence: float
     entropy: float = 0.0
-    """Of the model's own distribution, where it is measured."""
+    """The entropy of the model's own distribution, if it is measured."""
 
 
 def propose(
@@ -30,16 +30,16 @@ def propose(
     if decoding.suppress_stop == "forbid":
         for stop in stops:
             logits[:, stop] = -torch.inf
-    belief = _belief(logits, decoding)
+    probabilities = _confidence_distribution(logits, decoding)
     logits[:, mask] = -torch.inf
-    tokens, logprobs, _ = draw(logits, uniforms, decoding)
+    tokens, logprobs, _ = sample_tokens(logits, uniforms, decoding)
     if decoding.remasking == "margin":
-        best, second = belief.topk(2).values.unbind(-1)
+        best, second = probabilities.topk(2).values.unbind(-1)
         confidences = best - second
     elif decoding.remasking == "entropy":
-        confidences = torch.xlogy(belief, belief).sum(-1)
+        confidences = torch.xlogy(probabilities, probabilities).sum(-1)
     else:
-        confidences = belief.gather(-1, tokens[:, None]).squeeze(-1)
+        confidences = probabilities.gather(-1, tokens[:, None]).squeeze(-1)
     return torch.stack([tokens.float(), logprobs, confidences, *entropies], dim=-1)
 
 
@@ -53,8 +53,8 @@ def read(tables: Sequence[Tensor]) -> list[Proposal]:
 def propose_label(logits: Tensor, plan: BlockPlan, decoding: Decoding, mask: int) -> Proposal:
     """The token that opens a canvas, from the [vocabulary] logits of its first position."""
     tokens, sizes = zip(*plan.labels, strict=True)
-    rivals = logits[list(tokens)]
-    token = tokens[int(rivals.argmax()) if rivals.isfinite().all() else sizes.index(plan.size)]
+    candidates = logits[list(tokens)]
+    token = tokens[int(candidates.argmax()) if candidates.isfinite().all() else sizes.index(plan.size)]
     logits[mask] = -torch.inf
     return Proposal(token, (logits / (decoding.temperature or 1)).log_softmax(-1)[token].item(), 1.0)
 
@@ -64,8 +64,8 @@ def _entropy(logits: Tensor) -> Tensor:
     return -(chances * (chances + 1e-9).log()).sum(-1)  # with b1's own epsilon
 
 
-def _belief(logits: Tensor, decoding: Decoding) -> Tensor:
-    """The reference sampler judges by the model's own distribution, the vendors' by the one that they draw from."""
+def _confidence_distribution(logits: Tensor, decoding: Decoding) -> Tensor:
+    """What confidence is read from: the model's own distribution, or for a vendor's sampler the one it samples."""
     is_greedy = decoding.temperature == 0 or decoding.top_k == 1  # which would make every confidence 1
     if decoding.sampler == "reference" or is_greedy:
         return logits.softmax(-1)

@@ -1,4 +1,4 @@
-"""The servers of a run, as the trainer sees them."""
+"""The trainer's clients of its servers, and the choice of a server for each request."""
 
 import asyncio
 import contextlib
@@ -15,8 +15,6 @@ from etude.core.errors import DivergedError, EtudeError
 from etude.core.protocols import Request
 from etude.inference.remote.settings import TOKEN_VARIABLE, Servers, authorisation
 from etude.inference.remote.wire import Json
-
-# One server, as a trainer sees it: requests with bounded retries, until it is dropped.
 
 Result = TypeVar("Result")
 
@@ -35,11 +33,13 @@ class DroppedError(Exception):
 
 
 class Server:
+    """The client of one server. When a request has used up its retries, the server is dropped for good."""
+
     def __init__(self, address: str, settings: Servers, warn: Callable[[str], None]) -> None:
         self.address = address
         self.is_etude = False
         self.load = 0
-        """The completions that it owes this process."""
+        """How many of this process's completions are waiting or running there."""
         self.ended: list[int] = []
         """Episodes that it has yet to be told are over."""
         self.fault: str | None = None
@@ -47,7 +47,7 @@ class Server:
         self._settings = settings
         self._warn = warn
         self._open: set[asyncio.Task[httpx2.Response]] = set()
-        self._places = asyncio.Semaphore(settings.concurrency)
+        self._semaphore = asyncio.Semaphore(settings.concurrency)
         self._client = httpx2.AsyncClient(
             base_url=address,
             headers=authorisation(),
@@ -56,8 +56,8 @@ class Server:
             trust_env=False,  # a proxy meant for the internet must not see the token or the prompts
         )
 
-    async def meet(self) -> None:
-        """Waits for it to start, and learns what it is."""
+    async def connect(self) -> None:
+        """Waits for the server to start, and learns whether it is etude or vLLM."""
         deadline = time.monotonic() + self._settings.timeout
         if not await self._is_healthy():
             self._warn(f"Waiting up to {self._settings.timeout:g} seconds for the server {self.address}.")
@@ -82,7 +82,7 @@ class Server:
 
         self.load += 1
         try:
-            async with self._places:
+            async with self._semaphore:
                 return await self._call("POST", "/v1/completions", body, read_choice, self._settings.retries)
         finally:
             self.load -= 1
@@ -160,17 +160,17 @@ def _error(response: httpx2.Response) -> tuple[str | None, str]:
         return None, response.text[:300]
 
 
-# The servers of a run, and which of them gets a request.
-
-SHARING_WORTH = 16
+PROMPT_AFFINITY = 16
 """A server at work on the same prompt is preferred until it is this many requests busier than another."""
 
 
 class Pool:
+    """Balances requests over the live servers. An episode stays on the server that holds its cache."""
+
     def __init__(self, settings: Servers, ranks: ProcessGroup, warn: Callable[[str], None]) -> None:
         self._servers = [Server(address, settings, warn) for address in settings.addresses]
         self._ranks = ranks
-        self._homes: dict[int, Server] = {}
+        self._episode_servers: dict[int, Server] = {}
         self._prompts: Counter[tuple[Server, int]] = Counter()
 
     def live(self) -> list[Server]:
@@ -212,8 +212,8 @@ class Pool:
         return await self.everywhere(work if self._ranks.is_leader else None)
 
     def forget(self, episode: int) -> None:
-        if (home := self._homes.pop(episode, None)) and home.is_etude:
-            home.ended.append(episode)
+        if (server := self._episode_servers.pop(episode, None)) and server.is_etude:
+            server.ended.append(episode)
 
     async def close(self) -> None:
         for server in self._servers:
@@ -238,14 +238,14 @@ class Pool:
         return EtudeError("\n".join(["No server is left:", *faults, "Start one, or change servers.addresses."]))
 
     def _choose(self, prompt: int, episode: int | None) -> Server:
-        if episode in self._homes and self._homes[episode].fault is None:
-            return self._homes[episode]
+        if episode in self._episode_servers and self._episode_servers[episode].fault is None:
+            return self._episode_servers[episode]
         live = self.live()
         first = self._ranks.rank % len(live)  # so that the processes do not all break ties alike
         best = min(
             live[first:] + live[:first],
-            key=lambda server: server.load - SHARING_WORTH * ((server, prompt) in self._prompts),
+            key=lambda server: server.load - PROMPT_AFFINITY * ((server, prompt) in self._prompts),
         )
         if episode is not None:
-            self._homes[episode] = best
+            self._episode_servers[episode] = best
         return best

@@ -73,15 +73,15 @@ class Completion(BaseModel):
         return _REQUEST.validate_python(self.etude.request | own)
 
 
-def question(request: Request, model: str | None, stops: Collection[int], room: int | None) -> Json:
-    """`room` caps `max_tokens`: vLLM refuses a request that could outgrow the context."""
+def request_body(request: Request, model: str | None, stops: Collection[int], room: int | None) -> Json:
+    """The body of a request. `room` caps `max_tokens`, since vLLM refuses one that could outgrow the context."""
     common = request.decoding.model_dump(include=COMMON_KEYS)
     common["max_tokens"] = min(request.decoding.max_tokens, room or request.decoding.max_tokens)
     body = Completion(model=model, prompt=list(request.prompt), seed=request.seed, **common)
     return body.model_dump(exclude={"etude"}) | {"stop_token_ids": sorted(stops)}
 
 
-def support_question(decoding: Decoding, vocabulary: int) -> Json:
+def support_fields(decoding: Decoding, vocabulary: int) -> Json:
     """Has vLLM list the likeliest tokens at each draw. Those that it ruled out have `LEAST_LOGPROB`.
 
     It keeps every token that ties with the k-th, as is common in bfloat16, so twice as many are asked for. Its own
@@ -91,6 +91,7 @@ def support_question(decoding: Decoding, vocabulary: int) -> Json:
 
 
 def extension(request: Request, ended: Collection[int]) -> Json:
+    """The `etude` key of a request's body."""
     return {
         "request": _REQUEST.dump_python(request, mode="json", exclude={"prompt", "decoding", "seed", "watch"}),
         "decoding": {key: getattr(request.decoding, key) for key in request.decoding.diffusion_keys()},

@@ -51,7 +51,7 @@ class Worker:
         self._resumed = asyncio.Event()
         self._running: set[asyncio.Task[object]] = set()
         self._arrivals = 0
-        self._company: asyncio.Task[None] | None = None
+        self._batching: asyncio.Task[None] | None = None
 
     @property
     def policy(self) -> Policy | None:
@@ -68,22 +68,22 @@ class Worker:
         """Completions that have begun end under the weights that they began with."""
         async with self._loading:
             if self._held is not None and await asyncio.to_thread(self._weights.swap, folder, self._held[0]):
-                await self._take_up(*self._held, name)
+                await self._activate(*self._held, name)
             else:
                 await self.hold(lambda: self._weights.open(folder), name)
 
     async def hold(self, open_policy: Callable[[], Policy], name: str) -> None:
-        """Other routes answer meanwhile, but nothing is sampled: to load, transformers sets torch's default dtype."""
+        """Opens a whole model. Nothing is sampled meanwhile, since transformers sets torch's default dtype to load."""
         self._not_opening.clear()
         try:
             if self._running:
                 await asyncio.wait(self._running)
             policy = await asyncio.to_thread(open_policy)
-            await self._take_up(policy, await asyncio.to_thread(local_sampler, policy, self._batch_size), name)
+            await self._activate(policy, await asyncio.to_thread(local_sampler, policy, self._batch_size), name)
         finally:
             self._not_opening.set()
 
-    async def _take_up(self, policy: Policy, sampler: Sampler, name: str) -> None:
+    async def _activate(self, policy: Policy, sampler: Sampler, name: str) -> None:
         self._labels.append(self.label)  # until the trainer names them
         await sampler.refresh(len(self._labels) - 1)
         self._held, self.name = (policy, sampler), name
@@ -103,7 +103,7 @@ class Worker:
 
     async def complete(self, body: wire.Completion) -> wire.Json:
         """The answer's `choices[0]`."""
-        await self._await_company()
+        await self._await_batch()
         while self.pause_mode == "keep" or not self._not_opening.is_set():
             await (self._resumed if self._not_opening.is_set() else self._not_opening).wait()
         if self.pause_mode or not self._held:
@@ -127,8 +127,8 @@ class Worker:
             return _ABORTED
         return wire.choice(task.result(), policy.renderer.decode(task.result().tokens), self._labels.__getitem__)
 
-    async def _await_company(self) -> None:
-        """Requests sent together arrive one by one. They enter together, so that a group shares its prompt's pass."""
+    async def _await_batch(self) -> None:
+        """Waits until requests stop arriving, so that a group enters the batch together and shares its prefill."""
 
         async def until_quiet() -> None:
             for _ in range(_MOST_WAITS):
@@ -138,9 +138,9 @@ class Worker:
                     return
 
         self._arrivals += 1
-        if self._company is None or self._company.done():
-            self._company = asyncio.create_task(until_quiet())
-        await asyncio.shield(self._company)
+        if self._batching is None or self._batching.done():
+            self._batching = asyncio.create_task(until_quiet())
+        await asyncio.shield(self._batching)
 
 
 def _check(policy: Policy, request: Request, stops: list[int] | None) -> None:

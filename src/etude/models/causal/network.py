@@ -17,8 +17,8 @@ from etude.core.replay import Experts
 from etude.core.views import Parameters, View
 from etude.models.causal.attention import IMPLEMENTATION, Kernel, UnsupportedAttentionError
 from etude.models.causal.pack import Pack
-from etude.models.causal.routers import ROUTERS, Choices, RoutedTokens, as_bytes, tap_routers
-from etude.models.network import Network, declared_stops
+from etude.models.causal.routers import ROUTERS, Choices, RoutedTokens, as_bytes, hook_routers
+from etude.models.network import Network, agree, declared_stops, probe_tokens
 
 # Runs a causal LM's own head on given hidden states.
 #
@@ -26,7 +26,7 @@ from etude.models.network import Network, declared_stops
 # with the body left out gets all of them right without a table of cases.
 
 
-class _BodyOutput:
+class _Passthrough:
     def __init__(self, *args: Any, inputs_embeds: Tensor, **kwargs: Any) -> None:
         self.last_hidden_state = inputs_embeds
 
@@ -43,35 +43,12 @@ def without_body(module: nn.Module, body_name: str) -> nn.Module:
     if body_name:
         name, _, rest = body_name.partition(".")
         child = without_body(module.get_submodule(name), rest)
-        child.forward = _BodyOutput
+        child.forward = _Passthrough
         twin._modules = {**module._modules, name: child}
     return twin
 
 
-# Tiny computations that tell, when a model is loaded, whether a fast path gives that model's own results.
-
-BFLOAT16_NOISE = 0.15
-FLOAT32_NOISE = 1e-3
-
-
-def probe_tokens(vocabulary: int) -> Tokens:
-    """Sixteen ordinary tokens. Control tokens lie at the ends of a vocabulary, and magnify rounding."""
-    return tuple(vocabulary * place // 64 for place in range(8, 24))
-
-
-def agree(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two computations of the same [tokens, width] differ only by rounding."""
-    if first.shape != second.shape:
-        return False
-    errors = (first.float() - second.float()).norm(dim=-1) / second.float().norm(dim=-1).clamp(min=1e-12)
-    # In bfloat16 a trained model turns rounding into a large error at the odd token.
-    return bool(errors.max() <= FLOAT32_NOISE if dtype is torch.float32 else errors.median() <= BFLOAT16_NOISE)
-
-
-# A transformers causal LM as a `Network`.
-
-
-class Pass(NamedTuple):
+class BodyOutput(NamedTuple):
     states: Tensor
     """[rows, tokens, width]"""
     cache: Any
@@ -108,20 +85,20 @@ class CausalNetwork(Network):
 
     def replay_routing(self) -> None:
         """From now on a pass reports the experts that it chose, and a view's `experts` are chosen again."""
-        self._replayed_routers = tap_routers(self.layers())
+        self._replayed_routers = hook_routers(self.layers())
         if not self._replayed_routers:
             raise EtudeError(
                 f"model.replay_routing would do nothing: etude finds no router in {type(self.module).__name__}."
             )
 
-    def run_body(self, tokens: Tensor, routed: RoutedTokens | None = None, /, **arguments: Any) -> Pass:
-        """With `routed`, the tokens are its numbers."""
+    def run_body(self, tokens: Tensor, routed: RoutedTokens | None = None, /, **arguments: Any) -> BodyOutput:
+        """One forward pass without the head. With `routed`, `tokens` holds its numbers in place of token ids."""
         tokens, given = routed.resolve(tokens) if routed else (tokens, None)
         if self._replayed_routers:
             arguments["choices"] = Choices(self._replayed_routers, given)
         output = self._body(input_ids=tokens, **{"use_cache": False, **arguments})
         experts = arguments["choices"].made().view(*tokens.shape, -1) if self._replayed_routers else None
-        return Pass(output.last_hidden_state, getattr(output, "cache", None), experts)
+        return BodyOutput(output.last_hidden_state, getattr(output, "cache", None), experts)
 
     def read(self, views: Sequence[View]) -> Tensor:
         sequences = [(view.prompt, view.tokens[: view.positions[-1]]) for view in views]
@@ -202,7 +179,7 @@ class CausalNetwork(Network):
 
     @torch.no_grad()
     def _try_sharing(self) -> bool:
-        """Hands attention over to etude's kernels, if tokens meet nowhere else and the result stays the same."""
+        """Switches to etude's attention, if attention alone mixes tokens and the probe's results stay the same."""
         layer_types = set(getattr(self.config, "layer_types", None) or ())
         is_recurrent = layer_types - {"full_attention", "sliding_attention"}
         if is_recurrent or not self.module._supports_attention_backend:

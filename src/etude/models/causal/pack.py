@@ -84,14 +84,14 @@ class Pack:
         seen: dict[Branch, tuple[Tensor, ...]] = {}  # keys and values from the root down to a branch
         outputs = []
         for siblings, flat in zip(self._siblings, flat_parts, strict=True):
-            queries, *memory = map(siblings.pad, flat)
+            queries, *key_values = map(siblings.pad, flat)
             if siblings.parent:
                 inherited = (
                     part[:, : siblings.start].expand(len(queries), -1, -1, -1) for part in seen[siblings.parent]
                 )
-                memory = [torch.cat(parts, dim=2) for parts in zip(inherited, memory, strict=True)]
-            seen |= zip(siblings.branches, zip(*memory, strict=True), strict=True)
-            outputs.append(siblings.unpad(kernel.causal(queries, *memory)))
+                key_values = [torch.cat(parts, dim=2) for parts in zip(inherited, key_values, strict=True)]
+            seen |= zip(siblings.branches, zip(*key_values, strict=True), strict=True)
+            outputs.append(siblings.unpad(kernel.causal(queries, *key_values)))
         return torch.cat(outputs).unsqueeze(0)
 
 

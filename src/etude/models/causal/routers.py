@@ -36,19 +36,19 @@ def _in_float32(router: nn.Module, states: Tensor, *arguments: Any, **options: A
         return type(router).forward(router, states.float(), *arguments, **options)
 
 
-def tap_routers(layers: Iterable[nn.Module]) -> int:
-    """Has each layer's router answer to the layer's `choices` argument. Returns how many there are.
+def hook_routers(layers: Iterable[nn.Module]) -> int:
+    """Makes each layer take a `choices` argument that overrides its router. Returns the number of routers.
 
     As an argument, the choices are still at hand when the backward pass computes a layer again.
     """
     routed = [(layer, router) for layer in layers for router in _routers(layer)[:1] if hasattr(router, "weight")]
     for index, (layer, router) in enumerate(routed):
-        layer.forward = functools.partial(_tapped, layer.forward, router, index)
+        layer.forward = functools.partial(_hooked_forward, layer.forward, router, index)
     return len(routed)
 
 
 class Choices:
-    """The experts of one pass."""
+    """The experts chosen in one pass: those that are given, and the routers' own elsewhere."""
 
     def __init__(self, routers: int, given: Tensor | None) -> None:
         """`given` is [rows, tokens, routers * chosen], and -1 where the router is to choose."""
@@ -56,7 +56,7 @@ class Choices:
         self._given = None if given is None else given.flatten(0, 1).unflatten(1, (routers, -1))
         self._made: dict[int, Tensor] = {}
 
-    def settle(self, router: int, own: Tensor) -> Tensor:
+    def choose(self, router: int, own: Tensor) -> Tensor:
         """The experts to use, where a router would choose its `own`. Both are [tokens, chosen]."""
         if self._given is not None:
             own = torch.where(self._given[:, router] < 0, own, self._given[:, router])
@@ -71,21 +71,21 @@ class Choices:
 
 
 class _TopK(TorchFunctionMode):
-    """Stands in for a router's choice alone. The weights, and so the gradient, still come from its own formula."""
+    """Replaces the result of a router's top-k. The weights, and so the gradient, still come from its own formula."""
 
-    def __init__(self, settle: Callable[[Tensor], Tensor], experts: int) -> None:
+    def __init__(self, choose: Callable[[Tensor], Tensor], experts: int) -> None:
         super().__init__()
-        self._settle, self._experts = settle, experts
+        self._choose, self._experts = choose, experts
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if func in (torch.topk, Tensor.topk) and args[0].shape[1:] == (self._experts,):  # not a choice of groups
-            chosen = self._settle(result.indices)
+            chosen = self._choose(result.indices)
             return type(result)((args[0].gather(1, chosen), chosen))
         return result
 
 
-def _tapped(
+def _hooked_forward(
     forward: Callable[..., Any],
     router: Any,
     index: int,
@@ -98,7 +98,7 @@ def _tapped(
     own = router.forward
 
     def choose(*arguments: Any, **options: Any) -> Any:
-        with _TopK(functools.partial(choices.settle, index), len(router.weight)):
+        with _TopK(functools.partial(choices.choose, index), len(router.weight)):
             return own(*arguments, **options)
 
     router.forward = choose

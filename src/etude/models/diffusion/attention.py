@@ -1,4 +1,4 @@
-"""Who sees whom in a diffusion model, and the kernel that computes it."""
+"""The attention masks of diffusion models, and the kernel that applies them."""
 
 import functools
 import math
@@ -127,8 +127,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Te
     return output.transpose(1, 2).reshape(rows * queries, heads * dim)
 
 
-class Sight:
-    """Which keys each query of a rectangle sees, held as ranges. A long one's mask is never whole."""
+class RangeMask:
+    """An attention mask, held as the ranges of keys that each query sees. A large one is built strip by strip."""
 
     def __init__(self, ranges: Sequence[tuple[Integers | int, Integers]], keys: int, device: torch.device) -> None:
         """Each range has first and end keys of [rows, queries], in a part of the keys that no other range touches."""

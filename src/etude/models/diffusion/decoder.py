@@ -1,4 +1,8 @@
-"""The transformer that every family of diffusion models is built from."""
+"""The pre-norm transformer that every family of diffusion models is built from.
+
+States are [tokens, width], and a `Layout` knows the rows. Modules have Llama's names, so that LoRA targets mean the
+same for every model.
+"""
 
 from collections.abc import Callable
 from typing import Self
@@ -9,8 +13,6 @@ from torch import Tensor, nn
 
 from etude.models.diffusion.attention import Layout
 from etude.models.diffusion.families import Architecture, Routing
-
-# The feed-forward half of a layer: one MLP, or a mixture of them.
 
 
 class Mlp(nn.Module):
@@ -74,11 +76,6 @@ class Mixture(nn.Module):
         by_token = outputs.index_select(0, order.argsort()).unflatten(0, experts.shape)
         mixed: Tensor = (by_token * weights[..., None]).sum(1).to(outputs.dtype)
         return mixed if self.shared_experts is None else mixed + self.shared_experts(states)
-
-
-# The pre-norm transformer that every family is. States are [tokens, width]: a `Layout` knows the rows.
-#
-# Modules have Llama's names, so that LoRA targets mean the same for every model.
 
 
 def _matrix_dtype(states: Tensor) -> torch.dtype:

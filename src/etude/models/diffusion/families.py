@@ -7,8 +7,6 @@ from typing import Any, Literal
 
 from etude.core.errors import EtudeError
 
-# Everything in which the families' computations differ.
-
 
 @dataclass(frozen=True, slots=True)
 class Routing:
@@ -27,6 +25,8 @@ class Routing:
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
+    """Everything in which the families' computations differ."""
+
     vocabulary: int
     context: int
     width: int
@@ -52,8 +52,6 @@ class Architecture:
     routing: Routing | None = None
 
 
-# Each vendor's configuration and weight names, in the decoder's terms.
-
 Config = Mapping[str, Any]
 
 ADAPTED = "block_diffusion"
@@ -75,6 +73,8 @@ _HARMLESS = {
 
 @dataclass(frozen=True)
 class Family:
+    """Translates a vendor's configuration and weight names into the decoder's."""
+
     class_name: str
     read: Callable[[Config], Architecture]
     switches: Mapping[str, tuple[Any, ...]]

@@ -27,7 +27,7 @@ class ModelLexicon:
 
     @torch.no_grad()
     def embed(self, tokens: Tokens) -> Vector:
-        network = self.policy.unsliced
+        network = self.policy.unsharded
         assert isinstance(network, DiffusionNetwork)
         embeddings = network.module.model.embed_tokens(torch.tensor(tokens, device=network.device))
         mean: Vector = embeddings.float().mean(0).cpu().double().numpy()

@@ -13,8 +13,7 @@ from etude.models.diffusion.families import ADAPTED, Config, family_of
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.diffusion.weights import four_bit
 from etude.models.sharding import Sharding, sliced_like
-from etude.models.source import find_file, load_config, read_json, reading, split_revision
-from etude.models.tokenizers import load_tokenizer
+from etude.models.source import find_file, load_config, load_tokenizer, read_json, reading, split_revision
 
 
 def load_network(
@@ -82,7 +81,7 @@ def _load(
                 setattr(layer, attribute, nn.Parameter(sliced_like(empty, tensor.to(device, dtype, copy=True))))
             else:
                 setattr(layer, attribute, tensor.to(device, torch.float32, copy=True))
-    return sharding.settle(lambda: network) if sharding else network
+    return sharding.finish_loading(lambda: network) if sharding else network
 
 
 def _unused_token(tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> int | None:

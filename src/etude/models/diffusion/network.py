@@ -14,7 +14,7 @@ from etude.models.diffusion import weights
 from etude.models.diffusion.attention import ONE_BLOCK, Grid, Layout
 from etude.models.diffusion.decoder import Decoder
 from etude.models.diffusion.families import Config, family_of
-from etude.models.diffusion.pack import Pack, Run
+from etude.models.diffusion.pack import Pack, Span
 from etude.models.network import Network, declared_stops
 
 
@@ -59,17 +59,17 @@ class DiffusionNetwork(Network):
         return states
 
     def read(self, views: Sequence[View]) -> Tensor:
-        runs = [self._lay_out(view) for view in views]
-        pack = Pack(runs, self.device)
+        spans = [self._lay_out(view) for view in views]
+        pack = Pack(spans, self.device)
         shift = self.architecture.shift
         wanted = []
-        for view, run in zip(views, runs, strict=True):
-            own, past = pack.places([run]), pack.places(run.past)
+        for view, span in zip(views, spans, strict=True):
+            own, past = pack.places([span]), pack.places(span.past)
             for position in view.positions:
                 position += len(view.prompt)
                 # A shift leads from a block's first position into the block before, which is clean when decoding.
-                is_first = shift and past and run.grid.start(position) == position
-                wanted.append(past[position - 1] if is_first else own[max(position - shift - run.start, 0)])
+                is_first = shift and past and span.grid.start(position) == position
+                wanted.append(past[position - 1] if is_first else own[max(position - shift - span.start, 0)])
         return self.run(pack, wanted)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -93,18 +93,18 @@ class DiffusionNetwork(Network):
             if content:
                 (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
-    def _lay_out(self, view: View) -> Run:
+    def _lay_out(self, view: View) -> Span:
         """A view's noised blocks, after the clean ones that they see: the two copies of block-diffusion training."""
         noised = view.prompt + view.tokens
         grid = self.grid(len(view.prompt), view.block_size, view.block_ends)
         if not self.block_causal:
-            return Run(noised, 0, grid)
+            return Span(noised, 0, grid)
         positions = view.positions or (0,)
         first, last = (len(view.prompt) + position for position in (positions[0], positions[-1]))
         clean = view.prompt + (view.clean or view.tokens)
         shared = grid.start(len(view.prompt))
-        past: tuple[Run, ...] = ()
+        past: tuple[Span, ...] = ()
         for start, end, own in ((0, shared, grid.of_prompt), (shared, grid.start(last), grid)):
             if start < end:
-                past += (Run(clean[start:end], start, own, past),)
-        return Run(noised[grid.start(first) : grid.end(last)], grid.start(first), grid, past, is_noised=True)
+                past += (Span(clean[start:end], start, own, past),)
+        return Span(noised[grid.start(first) : grid.end(last)], grid.start(first), grid, past, is_noised=True)

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from etude.core.records import Tokens
-from etude.models.diffusion.attention import Grid, Sight, as_rows, bounds, by_length, padded
+from etude.models.diffusion.attention import Grid, RangeMask, as_rows, bounds, by_length, padded
 
 
-class Run(NamedTuple):
-    """Consecutive tokens. Each sees its own block in the run, and the earlier blocks of its `past`."""
+class Span(NamedTuple):
+    """Consecutive tokens. Each sees its own block in the span, and the earlier blocks of its `past`."""
 
     tokens: Tokens
     start: int
     """The first token's position, at the start of a block."""
     grid: Grid
-    past: tuple["Run", ...] = ()
-    """Runs without noise, end to end from position 0."""
+    past: tuple["Span", ...] = ()
+    """Spans without noise, end to end from position 0."""
     is_noised: bool = False
-    """Whether the run's blocks are hidden from each other."""
+    """Whether the span's blocks are hidden from each other."""
 
 
 class _Rectangle(NamedTuple):
@@ -29,22 +29,24 @@ class _Rectangle(NamedTuple):
     size: int
     past: Tensor | None
     """[rows * longest past], places in the pack."""
-    sight: Sight
+    mask: RangeMask
 
 
 class Pack:
-    """A `Layout` in which runs of similar length attend together, so that costs follow the real lengths."""
+    """A `Layout` in which spans of similar length attend together, so that costs follow the real lengths."""
 
-    def __init__(self, runs: Iterable[Run], device: torch.device) -> None:
-        distinct = dict.fromkeys(each for run in runs for each in (*run.past, run))
+    def __init__(self, spans: Iterable[Span], device: torch.device) -> None:
+        distinct = dict.fromkeys(each for span in spans for each in (*span.past, span))
         groups = [
             group
             for has_past in (False, True)
-            for group in by_length((run for run in distinct if bool(run.past) is has_past), lambda run: len(run.tokens))
+            for group in by_length(
+                (span for span in distinct if bool(span.past) is has_past), lambda span: len(span.tokens)
+            )
         ]
-        self._offsets: dict[Run, int] = {}
+        self._offsets: dict[Span, int] = {}
         self._rectangles: list[_Rectangle] = []
-        rectangles = [padded([run.tokens for run in group]) for group in groups]
+        rectangles = [padded([span.tokens for span in group]) for group in groups]
         offset = 0
         for group, (tokens, _) in zip(groups, rectangles, strict=True):
             self._offsets |= zip(group, range(offset, offset + tokens.size, tokens.shape[1]), strict=True)
@@ -52,40 +54,40 @@ class Pack:
         self.tokens = np.concatenate([tokens.ravel() for tokens, _ in rectangles])
         every_position = []
         for group, (tokens, is_real) in zip(groups, rectangles, strict=True):
-            positions = np.array([run.start for run in group])[:, None] + np.arange(tokens.shape[1])
+            positions = np.array([span.start for span in group])[:, None] + np.arange(tokens.shape[1])
             every_position.append(positions.ravel())
-            starts, ends = bounds([run.grid for run in group], positions)
-            is_noised = np.array([run.is_noised for run in group])[:, None]
-            # Among the run's own keys. Padding sees the last of them at least: not every kernel can see nothing.
+            starts, ends = bounds([span.grid for span in group], positions)
+            is_noised = np.array([span.is_noised for span in group])[:, None]
+            # Among the span's own keys. Padding sees the last of them at least: not every kernel can see nothing.
             end = np.minimum(ends - positions[:, :1], is_real.sum(1, keepdims=True))
             first = np.minimum((starts - positions[:, :1]) * is_noised, end - 1)
             past, keys = None, tokens.shape[1]
             if group[0].past:
-                places, is_past = padded([self.places(run.past) for run in group])
+                places, is_past = padded([self.places(span.past) for span in group])
                 past, width = torch.from_numpy(places.ravel()).to(device), places.shape[1]
                 earlier = np.minimum(starts, is_past.sum(1, keepdims=True))
-                sight = Sight([(0, earlier), (width + first, width + end)], width + keys, device)
+                mask = RangeMask([(0, earlier), (width + first, width + end)], width + keys, device)
             else:
-                sight = Sight([(first, end)], keys, device)
-            self._rectangles.append(_Rectangle(len(group), tokens.size, past, sight))
+                mask = RangeMask([(first, end)], keys, device)
+            self._rectangles.append(_Rectangle(len(group), tokens.size, past, mask))
         self.positions = np.concatenate(every_position)
 
-    def places(self, runs: Sequence[Run]) -> list[int]:
-        """Where in the pack the tokens of these runs lie."""
+    def places(self, spans: Sequence[Span]) -> list[int]:
+        """Where in the pack the tokens of these spans lie."""
         places: list[int] = []
-        for run in runs:
-            offset = self._offsets[run]
-            places += range(offset, offset + len(run.tokens))
+        for span in spans:
+            offset = self._offsets[span]
+            places += range(offset, offset + len(span.tokens))
         return places
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         sizes = [rectangle.size for rectangle in self._rectangles]
         parts = zip(*(part.split(sizes) if sizes[1:] else (part,) for part in (query, key, value)), strict=True)
         outputs = []
-        for (rows, _, past, sight), own in zip(self._rectangles, parts, strict=True):
+        for (rows, _, past, mask), own in zip(self._rectangles, parts, strict=True):
             queries, keys, values = (as_rows(part, rows) for part in own)
             if past is not None:
                 keys = torch.cat([as_rows(key.index_select(0, past), rows), keys], dim=2)
                 values = torch.cat([as_rows(value.index_select(0, past), rows), values], dim=2)
-            outputs.append(sight.attend(queries, keys, values))
+            outputs.append(mask.attend(queries, keys, values))
         return torch.cat(outputs) if outputs[1:] else outputs[0]

@@ -1,4 +1,4 @@
-"""Reads and writes a decoder's weights under a vendor's names."""
+"""Reads and writes a decoder's weights under a vendor's names, and quantises them to 4 bits."""
 
 import importlib
 import json
@@ -72,11 +72,8 @@ def _by_vendor_name(module: nn.Module, family: Family) -> dict[str, dict[str, Te
     return dict(stacks)
 
 
-# Frozen projections in 4 bits, through bitsandbytes.
-
-
 def four_bit(layer: nn.Linear, weight: Tensor, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    """What takes the place of `layer`: its `weight` as NF4, with matrix work in `dtype`."""
+    """A frozen bitsandbytes layer to replace `layer`: its `weight` as NF4, with matrix work in `dtype`."""
     try:
         layers = importlib.import_module("bitsandbytes.nn")
     except ImportError:

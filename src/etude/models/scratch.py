@@ -1,15 +1,21 @@
-"""A diffusion model of any size that needs no download: its configuration, weights and tokenizer."""
+"""Models of any size that need no download, diffusion or autoregressive: configuration, weights and tokenizer."""
 
-from typing import Any, Self
+from typing import Any
 
 import torch
-from pydantic import Field, model_validator
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
 
-from etude.core.settings import Settings
+from etude.models.causal.network import CausalNetwork
 from etude.models.diffusion.network import DiffusionNetwork
+from etude.models.settings import Scratch, Size
 
 _STOP, _TURN, _MASK = "<|endoftext|>", "<|turn|>", "<|mask|>"
 _MARKER, _SPARE_BYTE = "\\block", "\xff"  # b1's marker takes the place of a byte that UTF-8 never uses
@@ -20,27 +26,6 @@ _TEMPLATE = (
     f"{{{{ '{_STOP}' if message.role == 'assistant' else '{_TURN}' }}}}"
     "{% endfor %}"
 )
-
-
-class Size(Settings):
-    """A model that starts from random weights."""
-
-    width: int = Field(128, ge=2)
-    """Of the hidden states. The MLP is three times as wide."""
-    layers: int = Field(3, ge=1)
-    """How many transformer layers it has."""
-    heads: int = Field(4, ge=1)
-    """How many attention heads share the width."""
-    block_size: int | None = Field(None, ge=1)
-    """Makes it block-causal, in SDAR's layout. Otherwise it is bidirectional, in LLaDA's."""
-    context: int = Field(4096, ge=2)
-    """The most tokens in a prompt and its completion together."""
-
-    @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        if self.width % (2 * self.heads):
-            raise ValueError(f"width must be a multiple of twice the number of heads, which is {2 * self.heads}.")
-        return self
 
 
 def byte_tokenizer() -> PreTrainedTokenizerBase:
@@ -56,7 +41,7 @@ def byte_tokenizer() -> PreTrainedTokenizerBase:
 
 
 def from_scratch(size: Size, seed: int, device: torch.device, dtype: torch.dtype) -> DiffusionNetwork:
-    """A model with random weights, for `byte_tokenizer`."""
+    """A diffusion model with random weights, for `byte_tokenizer`."""
     return randomise(DiffusionNetwork(configuration(size), _TOKENS.index(_MASK)), seed, device, dtype)
 
 
@@ -115,3 +100,34 @@ def configuration(size: Size) -> dict[str, Any]:
         "weight_tying": False,
         **common,
     }
+
+
+def causal_from_scratch(size: Scratch, seed: int, device: torch.device, share_prompts: bool) -> CausalNetwork:
+    """An autoregressive model with random weights, the same on every device, for `byte_tokenizer`."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        module = AutoModelForCausalLM.from_config(causal_configuration(size), dtype=torch.float32)
+    return CausalNetwork(module.to(device), share_prompts)
+
+
+def causal_configuration(size: Scratch) -> PreTrainedConfig:
+    tokenizer, head = byte_tokenizer(), size.width // size.heads
+    settings: dict[str, Any] = {
+        "vocab_size": len(tokenizer),
+        "eos_token_id": tokenizer.eos_token_id,
+        "hidden_size": size.width,
+        "num_hidden_layers": size.layers,
+        "num_attention_heads": size.heads,
+        "num_key_value_heads": size.heads,
+        "head_dim": head,
+        "max_position_embeddings": size.context,
+        "initializer_range": (3 * size.width) ** -0.5,
+    }
+    if size.causal == "qwen3":
+        return AutoConfig.for_model("qwen3", intermediate_size=3 * size.width, **settings)
+    # Three Gated DeltaNet layers to one of attention, which comes last.
+    kinds = ["linear_attention" if left % 4 else "full_attention" for left in reversed(range(size.layers))]
+    settings |= {"linear_key_head_dim": head, "linear_value_head_dim": head, "layer_types": kinds}
+    settings |= {"linear_num_key_heads": size.heads, "linear_num_value_heads": size.heads}
+    settings |= {"moe_intermediate_size": size.width, "shared_expert_intermediate_size": size.width}
+    return AutoConfig.for_model("qwen3_5_moe_text", num_experts=4, num_experts_per_tok=2, **settings)

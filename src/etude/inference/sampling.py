@@ -1,4 +1,4 @@
-"""Draws a token from each row of logits."""
+"""Samples a token from each row of logits, with temperature, top-k, top-p and min-p."""
 
 import math
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from etude.core.errors import DivergedError
 from etude.core.replay import bitmap_bytes
 
 
-def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, Tensor, Tensor | None]:
+def sample_tokens(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, Tensor, Tensor | None]:
     """Tokens, their log-probs and, under truncation, which tokens were kept.
 
     It takes [rows, vocabulary] logits and one number in [0, 1) a row. Inverting the cumulative distribution needs no
@@ -47,6 +47,7 @@ def check_finite(logprobs: Iterable[float]) -> None:
 
 
 def truncate(weights: Tensor, decoding: Decoding) -> Tensor:
+    """Sets to zero the probabilities that min-p, top-k and top-p rule out. The rest are not normalised again."""
     if decoding.min_p:
         weights = weights * (weights >= decoding.min_p * weights.amax(-1, keepdim=True))
     if not decoding.top_k and decoding.top_p == 1:
@@ -56,10 +57,7 @@ def truncate(weights: Tensor, decoding: Decoding) -> Tensor:
     return torch.zeros_like(weights).scatter(-1, tokens, likeliest * (mass_before < decoding.top_p))
 
 
-# Takes a step's few numbers to the device, without waiting for the work that is queued there.
-
-
-def send(values: ArrayLike, device: torch.device) -> Tensor:
-    """`torch.tensor(values, device=device)` would wait."""
+def to_device(values: ArrayLike, device: torch.device) -> Tensor:
+    """Copies a few numbers to the device. Unlike `torch.tensor(values, device=device)`, it does not synchronise."""
     on_host = torch.tensor(values)
     return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host.to(device)
