@@ -54,7 +54,7 @@ def test_an_episodes_cache_is_kept_until_a_later_request_says_that_it_ended(mode
     async def work(worker):
         async def turn(prompt, episode, ended=()):
             request = Request(prompt, Decoding(max_tokens=2), 0, episode=episode)
-            body = wire.question(request, None, (1, 2), None) | {"etude": wire.extension(request, ended)}
+            body = wire.request_body(request, None, (1, 2), None) | {"etude": wire.extension(request, ended)}
             await worker.complete(wire.Completion(**body))
             return {key for key, memory in worker._held[1]._episode_caches.items() if memory.state is not None}
 
