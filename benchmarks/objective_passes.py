@@ -22,7 +22,7 @@ from etude.inference.local import local_sampler
 from etude.learner.learner import Learner
 from etude.models.loading import load_policy
 from etude.models.settings import ModelSettings
-from etude.rollout.assembly import episodes_by
+from etude.rollout.loading import make_builder
 from etude.tasks.task import Task
 from etude.train.recipe import Recipe
 
@@ -65,8 +65,8 @@ def passes(policy, name, changes):
     task = Task.parse({"name": "custom", "train": [{"prompt": PROMPT}], "verifier": reward, "holdout": 0})
     [problem] = task.problems("train")
     sampler = local_sampler(policy, recipe.sampler_batch)
-    episodes = episodes_by(sampler, task, policy, recipe.sampling, recipe.blocks, seed=0)
-    rollouts = asyncio.run(episodes.attempt(problem, recipe.sampling, (0, 1), 0, recipe.objective.needs))
+    builder = make_builder(policy, sampler, recipe.sampling, recipe.blocks, seed=0)
+    rollouts = asyncio.run(builder.attempt(task, problem, recipe.sampling, (0, 1), 0, recipe.objective.needs))
     groups = {"mixed": rollouts, "flat": list(map(flattened, rollouts))}
     counts = {kind: counted(policy, recipe, Group(Draw(0, 0), problem, own)) for kind, own in groups.items()}
     return {"sampling": max(rollout.passes for rollout in rollouts), **counts}

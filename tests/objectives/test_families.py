@@ -21,7 +21,7 @@ from etude.learner.learner import Learner
 from etude.learner.optimizer import OptimizerSettings, Reference
 from etude.objectives.canvas import Canvas
 from etude.objectives.objective import Objective
-from etude.rollout.assembly import episodes_by
+from etude.rollout.loading import make_builder
 from etude.tasks.task import Task
 from tests import tiny
 from tests.objectives import toy
@@ -58,11 +58,11 @@ def policy_of(family):
 def sampled(family, needs, decoding=DECODING):
     task = Task.parse({"name": "custom", "train": ROWS, "verifier": scattered, "holdout": 0})
     policy = policy_of(family)
-    episodes = episodes_by(local_sampler(policy, 16), task, policy, decoding, Fixed(size=4), seed=0)
+    builder = make_builder(policy, local_sampler(policy, 16), decoding, Fixed(size=4), seed=0)
 
     async def group(draw, problem):
         seeds = range(3 * draw, 3 * draw + 3)
-        return Group(Draw(draw, draw), problem, await episodes.attempt(problem, decoding, seeds, draw, needs))
+        return Group(Draw(draw, draw), problem, await builder.attempt(task, problem, decoding, seeds, draw, needs))
 
     async def together():
         return await asyncio.gather(*map(group, (0, 1), task.problems("train")))

@@ -17,7 +17,7 @@ from etude.models.readout import Scores
 from etude.objectives.objective import Objective
 from etude.objectives.surrogates import Divergence, Row
 from etude.report.measures import step_measures
-from etude.rollout.assembly import episodes_by
+from etude.rollout.loading import make_builder
 from etude.tasks.task import Task
 from tests import tiny
 from tests.objectives import toy
@@ -100,8 +100,8 @@ def test_an_episode_is_measured_against_what_its_turns_and_context_allow(model, 
     (tmp_path / "rows.jsonl").write_text('{"prompt": "say"}')
     table = {"train": tmp_path / "rows.jsonl", "world": Chatter, "limits": {"turns": turns, "stop_loops": False}}
     task, policy = Task.parse({"name": "agent", **table}), tiny.policy(model(), context=context)
-    episodes = episodes_by(local_sampler(policy, 2), task, policy, DECODING, Fixed(), 0)
-    rollouts = asyncio.run(episodes.attempt(task.problems("train")[0], DECODING, [0, 1], 0))
+    builder = make_builder(policy, local_sampler(policy, 2), DECODING, Fixed(), 0)
+    rollouts = asyncio.run(builder.attempt(task, task.problems("train")[0], DECODING, [0, 1], 0))
     lengths = [sum(rollout.sampled) for rollout in rollouts]
     assert (len(rollouts[0].prompt), min(lengths) > DECODING.max_tokens) == (22, True)
 

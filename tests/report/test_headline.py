@@ -161,7 +161,7 @@ def test_the_best_checkpoint_is_compared_by_the_figure_that_now_holds(evaluation
     progress = Progress()
     for progress.step, scores in enumerate(evaluations):
         verdicts = [Verdict.broken("down") if score is None else bare(score) for score in scores]
-        progress.take_evaluation(Evaluation(target=1), accuracy_by_domain(attempts(verdicts), progress.outcomes))
+        progress.record_evaluation(Evaluation(target=1), accuracy_by_domain(attempts(verdicts), progress.outcomes))
         progress.load_state_dict(json.loads(json.dumps(progress.state_dict())))
     assert (progress.best_step, progress.met_target) == (best, False)
 

@@ -51,20 +51,20 @@ AS_TRANSFORMERS = [
 CHAT = [said("user", "Hi."), said("assistant", "Hello."), said("user", "2 + 2?"), said("assistant", "Four.")]
 
 
-def episodes(renderer, rows, replies=(), **settings):
+def prepare(renderer, rows, replies=(), **settings):
     task = Task.parse({"name": "custom", "train": rows, **settings})
     script = scripted.Script(EpisodeFormat(renderer), replies)
-    return RolloutBuilder(task, renderer, script, Fixed().build(renderer, 0), None), task.problems("train")[0]
+    return RolloutBuilder(renderer, script, Fixed().build(renderer, 0), None), task, task.problems("train")[0]
 
 
 def attempt(renderer, rows, reply="?", **settings):
-    played, problem = episodes(renderer, rows, [reply], **settings)
-    return asyncio.run(played.attempt(problem, Decoding(), [0]))[0]
+    builder, task, problem = prepare(renderer, rows, [reply], **settings)
+    return asyncio.run(builder.attempt(task, problem, Decoding(), [0]))[0]
 
 
 def demonstrate(renderer, rows, **settings):
-    played, problem = episodes(renderer, rows, **settings)
-    return played.demonstrate(problem, Decoding())
+    builder, task, problem = prepare(renderer, rows, **settings)
+    return builder.demonstrate(task, problem, Decoding())
 
 
 def taught(tokenizer, rollout):
@@ -270,8 +270,8 @@ def test_a_huge_prompt_is_neither_tokenised_whole_nor_stored(prompt, monkeypatch
     tokenizer, lengths = scripted.tokenizer(), []
     renderer, encode = templates.renderer(tokenizer, context=512), tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, **more: lengths.append(len(text)) or encode(text, **more))
-    played, problem = episodes(renderer, [{"prompt": prompt, "answer": "1"}])
-    [rollout] = asyncio.run(played.attempt(problem, Decoding(), [0]))
+    builder, task, problem = prepare(renderer, [{"prompt": prompt, "answer": "1"}])
+    [rollout] = asyncio.run(builder.attempt(task, problem, Decoding(), [0]))
     assert (rollout.finish, rollout.prompt) == (Finish.PROMPT_TOO_LONG, ())
     assert sum(lengths) < 10_000
     assert len(json.dumps(attempt_record(problem, 0, rollout, renderer))) < 3000

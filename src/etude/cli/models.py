@@ -45,11 +45,11 @@ def serve(
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings, such as model.device=cuda:1.")
     ] = None,
-    run: Annotated[Path | None, typer.Option(help="The trainer's --out: the only source of new weights.")] = None,
+    run: Annotated[Path | None, typer.Option(help="The --out of train or eval: the only source of weights.")] = None,
     host: Annotated[str, typer.Option(help="Any but loopback needs ETUDE_SERVER_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
 ) -> None:
-    """Sample rollouts for a trainer, by vLLM's routes. Prints its address when it is ready."""
+    """Sample for `etude train` or `etude eval`, by vLLM's routes. Prints its address when it is ready."""
     from etude.config.recipes import parse_overrides
     from etude.inference.remote.settings import read_token
 

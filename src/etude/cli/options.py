@@ -8,8 +8,6 @@ import typer
 
 from etude.core.errors import EtudeError
 
-# Arguments that several commands take.
-
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a model's folder or a run.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
@@ -20,8 +18,6 @@ AcceptChanges = Annotated[
 ]
 Checkpoint = Annotated[str | None, typer.Option(help="Of a run: latest, best or a step.", show_default="latest")]
 
-
-# Where a command runs: here, in several processes, or under Slurm.
 
 _PANEL = "Where it runs"
 Processes = Annotated[int, typer.Option(min=1, help="On each machine, one for each GPU.", rich_help_panel=_PANEL)]

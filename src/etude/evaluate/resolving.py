@@ -10,16 +10,20 @@ from etude.config.recipes import override, read_recipe
 from etude.core.errors import EtudeError
 from etude.core.records import Problem
 from etude.core.settings import flatten, several
+from etude.core.threads import run_blocking
 from etude.data.paths import anchor_path, anchor_reference, anchor_source
 from etude.evaluate import suite
-from etude.evaluate.endpoint import address_table, met
 from etude.evaluate.settings import EvaluationSettings
-from etude.inference.endpoint import is_address
+from etude.inference.endpoint import base_address, is_address
 from etude.inference.run_settings import model_table, run_of
+from etude.rollout.compatibility import refuse_unless_diffusion
 from etude.runs.checkpoints import is_checkpoint
 from etude.runs.run import TRAINING_ROWS, RunFolder, locate_model
 from etude.tasks.problems import domain_of, fingerprint
 from etude.tasks.task import Task
+
+_ENDPOINT_MODEL_KEYS = ("name", "tool_format", "describe_tools")
+"""The `model` settings that apply to a model behind an address."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,11 @@ def resolve(
             "endpoint is a table of settings for a model given as an address, such as http://host:8000/v1."
         )
 
-    defaults = address_table(str(model)) if is_address(model) else model_table(model)
-    name = defaults["model"]["name"] if is_address(model) else str(anchor_source(model))
+    defaults: dict[str, Any]
+    if is_address(model):
+        name, defaults = base_address(str(model)), {"model": {}, "sampling": {}, "blocks": {}, "endpoint": {}}
+    else:
+        defaults, name = model_table(model), str(anchor_source(model))
     run = RunFolder(name) if RunFolder(name).exists else run_of(name)
     defaults["model"]["name"] = str(run.path) if run else name
     if given.get("samples", 1) != 1:
@@ -61,7 +68,7 @@ def resolve(
     if "task" not in table and isinstance(table.get("data"), str | Path) and all(t is False for t in tasks.values()):
         table["tasks"] = _tasks_in(anchor_path(table["data"])) | tasks
     elif run and not tasks and isinstance(task, Mapping):
-        table["task"] = own_task(run, task)
+        table["task"] = stored_task(run, task)
     elif not tasks and "task" not in table:
         raise EtudeError(
             f"{model} is not a run, so it has no task of its own. If you meant one, check the path. "
@@ -70,7 +77,22 @@ def resolve(
     # Task tables stay whole, since `override` would split a key with a dot in it.
     whole = {key: table.pop(key) for key in ("task", "tasks") if key in table}
     settings = EvaluationSettings.parse(override(defaults, table) | whole)
-    return met(settings) if settings.endpoint else settings, Subject(run, _models(name, run, settings.checkpoint))
+    if settings.endpoint:
+        settings = _with_served_model(settings)
+    return settings, Subject(run, _models(name, run, settings.checkpoint))
+
+
+def _with_served_model(settings: EvaluationSettings) -> EvaluationSettings:
+    """The settings with the served model's name, which stands in for its weights when an evaluation resumes."""
+    assert settings.endpoint
+    model = settings.model
+    if idle := [key for key in model.model_fields_set if key not in _ENDPOINT_MODEL_KEYS]:
+        raise EtudeError(f"model.{idle[0]} would do nothing, since the server holds the model. Remove it.")
+    if model.tool_format not in ("auto", "plain") or (model.tool_format == "auto" and not model.describe_tools):
+        raise EtudeError("The server writes and reads tool calls in its own way, unless model.tool_format is plain.")
+    for schedule in settings.schedules().values():
+        refuse_unless_diffusion(False, settings.sampling, schedule)
+    return settings.model_copy(update={"endpoint": run_blocking(settings.endpoint.with_model(model.name))})
 
 
 def _merged(table: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,21 +146,23 @@ def _models(name: str, run: RunFolder | None, choices: tuple[str, ...]) -> dict[
 
 _TEXT = ("train", "test", "template", "system", "examples", "prompt_column", "answer_column", "solution_column")
 """In any other setting, present or future, a colon is taken to name code or an address."""
-_POWERS = ("unconfined", "key_variable")
+_PRIVILEGES = ("unconfined", "key_variable")
 
 
-def own_task(run: RunFolder, given: Mapping[str, Any]) -> Any:
+def stored_task(run: RunFolder, given: Mapping[str, Any]) -> Any:
     """The run's task with the user's `task.*` settings laid over it, or else the other task that they name."""
     stored = _as_table(run.config().get("task", {}))
     changes = flatten(given, "task.") if given else {}
     changes |= {key: anchor_reference(value) for key, value in changes.items() if key.endswith(".name")}
-    guarded = dict(_guarded(stored))
-    if "task.name" in changes and changes["task.name"] != guarded.get("task.name"):
+    unsafe = dict(_unsafe_settings(stored))
+    if "task.name" in changes and changes["task.name"] != unsafe.get("task.name"):
         return given
     task = override({"task": stored}, changes)["task"]
-    unasked = [(key, value) for key, value in _guarded(task) if key in guarded and changes.get(key) is not value]
-    if unasked:
-        listed = "".join(f"  {key}={value}\n" for key, value in unasked)
+    unconfirmed = [
+        (key, value) for key, value in _unsafe_settings(task) if key in unsafe and changes.get(key) is not value
+    ]
+    if unconfirmed:
+        listed = "".join(f"  {key}={value}\n" for key, value in unconfirmed)
         raise EtudeError(
             f"The task of {run.path} has settings that are never taken from a run, since they name code, an address or "
             f"Python objects, or lift the sandbox:\n{listed}"
@@ -152,7 +176,7 @@ def training_rows(run: RunFolder, evaluated: Iterable[Task]) -> Sequence[Problem
     stored = _as_table(run.config().get("task", {}))
     candidates = [task for task in evaluated if task.name == stored.get("name")]
     # Parsing a task imports the classes that it names. Its verifier, sandbox and judge act only when it judges.
-    if not any(key.endswith(".name") for key, _ in _guarded(stored)):
+    if not any(key.endswith(".name") for key, _ in _unsafe_settings(stored)):
         with suppress(EtudeError):
             candidates.insert(0, Task.parse(stored))
     for task in candidates:
@@ -163,16 +187,17 @@ def training_rows(run: RunFolder, evaluated: Iterable[Task]) -> Sequence[Problem
     return None
 
 
-def _guarded(task: Mapping[str, Any], prefix: str = "task.") -> Iterator[tuple[str, Any]]:
+def _unsafe_settings(task: Mapping[str, Any], prefix: str = "task.") -> Iterator[tuple[str, Any]]:
+    """The settings that name code, an address or a Python object, lift the sandbox or read a key."""
     for key, value in task.items():
         if key == "tasks" and isinstance(value, Mapping | list):  # a mix, in which a part's label may be its name
             for label, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from _guarded({"name": label, **_as_table(part)}, f"{prefix}tasks.{label}.")
+                yield from _unsafe_settings({"name": label, **_as_table(part)}, f"{prefix}tasks.{label}.")
             continue
         for setting, leaf in flatten({key: value}, prefix).items():
             is_reference = key not in _TEXT and ":" in str(leaf)
-            is_power = setting.endswith(_POWERS) and leaf is not False
-            if is_reference or is_power or str(leaf).startswith("<Python object"):
+            is_privilege = setting.endswith(_PRIVILEGES) and leaf is not False
+            if is_reference or is_privilege or str(leaf).startswith("<Python object"):
                 yield setting, leaf
 
 

@@ -5,8 +5,8 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from etude.core.errors import EtudeError
@@ -55,35 +55,42 @@ class Results:
 def run_evaluation(
     settings: EvaluationSettings, subject: Subject, out: str | Path | None, *, retry: bool, quiet: bool = False
 ) -> Results:
-    """Without `out`, the folder is named after all that shapes the attempts, so only the same evaluation finds it."""
+    """Without `out`, it resumes the folder under `evals/` that has the same settings, rows, code and weights."""
     ranks = join_process_group(settings.model.device)
     display, are_several = Display(quiet or not ranks.is_leader), bool(settings.tasks)
     settings = _spelt_out(settings)
+    if settings.servers:
+        settings.servers.check()
     if out:
         ranks.on_leader(lambda: EvaluationFolder(out).check(settings))
-        settings = EvaluationFolder(out).as_begun(settings)
-    tasks, fixed = settings.tasks, _fixed(settings.to_table())
-    eval_sets = suite.load(tasks, settings.split, settings.problems, are_several, display)
+    eval_sets = suite.load(settings.tasks, settings.split, settings.problems, are_several, display)
     leaks = _leaks(subject, eval_sets, display) if settings.split == "test" else None
     fingerprints = {f"the rows of {label}": fingerprint(eval_set.split) for label, eval_set in eval_sets.items()}
-    fingerprints |= ranks.on_leader(lambda: code_digests([tasks, settings.blocks]))
+    fingerprints |= ranks.on_leader(lambda: code_digests([settings.tasks, settings.blocks]))
     weights = {step: model_fingerprint(name) for step, name in subject.models.items() if not settings.endpoint}
     # A run's checkpoints share a folder, so that later ones can join those already evaluated.
-    folder = EvaluationFolder(out or _default_folder(fixed, fingerprints, weights.get(None)))
-    fingerprints |= {"the weights" + ("" if step is None else f" of step {step}"): own for step, own in weights.items()}
+    if None in weights:
+        fingerprints["the weights"] = weights.pop(None)
+    folder = EvaluationFolder(out or ranks.on_leader(lambda: _default_folder(settings, fingerprints)))
+    fingerprints |= {f"the weights of step {step}": own for step, own in weights.items()}
+    settings = folder.as_begun(settings)
+    eval_sets = {label: replace(eval_set, task=settings.tasks[label]) for label, eval_set in eval_sets.items()}
+    stored = _shared_settings(settings.to_table())
 
     with ExitStack() as stack:
         ranks.on_leader(lambda: stack.enter_context(folder.claim(settings)))
         stack.enter_context(display)
         ranks.on_leader(lambda: folder.check_data(fingerprints))
         display.note(f"Attempts are kept in {folder.path}")
-        evaluator = Evaluator(settings, eval_sets, folder, fixed, fingerprints, retry, display, Interruption(ranks))
+        interruption = Interruption(quiet=not ranks.is_leader)
+        evaluator = Evaluator(settings, eval_sets, folder, stored, fingerprints, retry, display, ranks, interruption)
         for step, name in subject.models.items():
-            evaluator.attempt_with(step, name)
+            evaluator.evaluate(step, name)
             gc.collect()  # frees this model before the next loads
         cells = [cell for step in subject.models for cell in evaluator.cells(step)]
         rows = ranks.on_leader(lambda: list(_rows(cells, eval_sets, folder, subject, leaks)))
-        results = Results(folder.path, fixed, rows, [label for label in tasks if label not in eval_sets], cells)
+        skipped = [label for label in settings.tasks if label not in eval_sets]
+        results = Results(folder.path, stored, rows, skipped, cells)
         ranks.on_leader(lambda: folder.write_results(results.to_dict()))
     if all(row["score"] is None for row in rows):
         first = next(results.attempts())
@@ -101,20 +108,30 @@ def _spelt_out(settings: EvaluationSettings) -> EvaluationSettings:
     return settings.model_copy(update={"model": model, "task": None, "tasks": settings.labelled_tasks(), "data": None})
 
 
-def _fixed(table: Record, prefix: str = "") -> Record:
+def _shared_settings(table: Record, prefix: str = "") -> Record:
     """What all of a folder's attempts share. It leaves out what varies by cell, and what only changes the speed."""
     return {
-        key: _fixed(value, f"{prefix}{key}.") if isinstance(value, dict) else value
+        key: _shared_settings(value, f"{prefix}{key}.") if isinstance(value, dict) else value
         for key, value in table.items()
         if not EvaluationFolder.is_free(prefix + key)
     }
 
 
-def _default_folder(fixed: Record, *fingerprints: object) -> Path:
-    labels = list(fixed["tasks"])
-    words = f"{Path(fixed['model']['name']).name[:60]}-{labels[0] if len(labels) == 1 else f'{len(labels)}-tasks'}"
+def _default_folder(settings: EvaluationSettings, fingerprints: Mapping[str, str]) -> Path:
+    """The folder under `evals/` that this evaluation was begun in, or else a new one.
+
+    Folders are compared, and not only named by digest, since a release that adds a setting changes every digest.
+    """
+    labels = list(settings.tasks)
+    words = f"{Path(settings.model.name).name[:60]}-{labels[0] if len(labels) == 1 else f'{len(labels)}-tasks'}"
     name = re.sub(r"[^\w.-]", "_", words)
-    return EVALS / f"{name}-{digest((fixed, fingerprints)) >> 32:08x}"
+    for folder in map(EvaluationFolder, sorted(EVALS.glob(f"{name}-{'[0-9a-f]' * 8}"))):
+        with suppress(EtudeError):
+            folder.check(settings)
+            folder.check_data(fingerprints)
+            if folder.has_begun:
+                return folder.path
+    return EVALS / f"{name}-{digest((_shared_settings(settings.to_table()), fingerprints)) >> 32:08x}"
 
 
 def _leaks(

@@ -14,6 +14,7 @@ from etude.core.settings import Settings, several
 from etude.data.paths import LocalPath
 from etude.evaluate import suite
 from etude.inference.endpoint import Endpoint
+from etude.inference.remote.settings import Servers
 from etude.models.settings import InferenceSettings
 from etude.tasks.problems import domain_of
 from etude.tasks.task import Task
@@ -45,6 +46,7 @@ class EvaluationSettings(Settings):
     seed: int = 0
     sampler_batch: int = Field(128, ge=1)
     """The most completions decoded at once."""
+    servers: Servers | None = None
     endpoint: Endpoint | None = None
     """For a model that is given as an OpenAI-compatible address."""
 
@@ -78,6 +80,10 @@ class EvaluationSettings(Settings):
     def _refuse_clashes(self) -> Self:
         if bool(self.task) == bool(self.tasks):
             raise ValueError("Give either one task (task.name=gsm8k) or several (tasks=gsm8k,math or tasks=suite).")
+        if self.servers and self.endpoint:
+            raise ValueError("servers are sent a model's weights, and an address has none. Remove servers.")
+        if self.servers and self.servers.refit != "folder":
+            raise ValueError("an evaluation sends weights through its folder. Remove servers.refit.")
         sampling = self.sampling
         if sampling.temperature == 0 and (self.samples > 1 or sampling.truncates):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""`etude serve`: a rollout worker that samples with whatever weights its run's trainer last gave it."""
+"""`etude serve`: a rollout worker that samples with whatever weights a trainer or an evaluation last gave it."""
 
 import ipaddress
 import socket
@@ -23,6 +23,7 @@ from etude.models.policy import Policy
 from etude.models.settings import InferenceSettings
 from etude.models.source import MOST_STACKED_ADAPTERS, SavedAdapter, read_json, reading, split_revision, unstack
 from etude.runs import checkpoints
+from etude.runs.evaluation import EvaluationFolder
 from etude.runs.run import RunFolder
 
 
@@ -75,12 +76,12 @@ class _RunWeights:
             base, stack = unstack(model)
             names = (base, *(adapter.name for adapter in stack))
             self._given = {Path(split_revision(name)[0]).resolve() for name in names}
-        self._form: object = None
-        """Of what was last opened. An adapter of the same form takes its place, and the base is not read again."""
+        self._configs: object = None
+        """Of what was last opened. An adapter with the same ones takes its place, and the base is not read again."""
 
     def swap(self, folder: Path, present: Policy) -> bool:
         folder = self._confined(folder)
-        if not present.adapter or _form_of(folder) != self._form:
+        if not present.adapter or _configs_of(folder) != self._configs:
             return False
         weights = str(folder / "adapter_model.safetensors")
         load_adapter(present.adapter, SavedAdapter(str(folder), present.adapter.active_peft_config, weights, None))
@@ -88,9 +89,9 @@ class _RunWeights:
 
     def open(self, folder: Path) -> Policy:
         folder = self._confined(folder)
-        table, _ = form = _form_of(folder)
+        table, _ = configs = _configs_of(folder)
         policy = load_policy(ServeSettings.parse(override({"model": table | {"name": folder}}, self._overrides)).model)
-        self._form = form
+        self._configs = configs
         return policy
 
     def _confined(self, folder: Path) -> Path:
@@ -99,7 +100,9 @@ class _RunWeights:
         with reading(str(folder)):
             folder = layer = folder.resolve()
         if not folder.is_relative_to(self._run):
-            raise RefusedError(403, f"It loads weights only from {self._run}. Start it with the trainer's --run.")
+            raise RefusedError(
+                403, f"It loads weights only from {self._run}. Start it with --run set to this job's --out."
+            )
         for _ in range(MOST_STACKED_ADAPTERS):
             with reading(str(layer)):
                 base = checkpoints.base_of(layer)
@@ -113,11 +116,11 @@ class _RunWeights:
         return folder
 
 
-def _form_of(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The model's settings in the run that wrote these weights, and their adapter's, if they are one."""
-    owner = RunFolder(folder.parent.parent)
-    trained = owner.config()["model"] if owner.exists and owner.has_begun else {}
-    table = {key: trained[key] for key in trained.keys() & InferenceSettings.model_fields.keys() - {"device"}}
+def _configs_of(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `model` table of the run or evaluation that wrote these weights, and their adapter's config, if any."""
+    owners = (kind(folder.parent.parent) for kind in (RunFolder, EvaluationFolder))
+    stored: dict[str, Any] = next((owner.config()["model"] for owner in owners if owner.exists and owner.has_begun), {})
+    table = {key: stored[key] for key in stored.keys() & InferenceSettings.model_fields.keys() - {"device"}}
     with reading(str(folder)):
         return table, read_json(str(folder), checkpoints.ADAPTER_CONFIG)
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from etude.core.distributed import SINGLE_PROCESS, AbandonedError, ProcessGroup
+from etude.core.distributed import AbandonedError
 from etude.core.threads import main_thread, run_blocking
 
 Result = TypeVar("Result")
@@ -57,8 +57,8 @@ class Interrupted(KeyboardInterrupt):
 class Interruption:
     """The first signal abandons any rollouts under way but lets an update finish. A second one stops at once."""
 
-    def __init__(self, ranks: ProcessGroup = SINGLE_PROCESS) -> None:
-        self.ranks = ranks
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
         self._signal: int | None = None
         self._work: asyncio.Future[Any] | None = None
 
@@ -94,7 +94,7 @@ class Interruption:
     def _notice(self, number: int) -> None:
         if self._signal and number == signal.SIGINT:
             raise KeyboardInterrupt
-        if self.ranks.is_leader and not self._signal:  # os.write is unbuffered, and so reentrant
+        if not self._quiet and not self._signal:  # os.write is unbuffered, and so reentrant
             os.write(2, b"\nStopping at the next safe point. Ctrl-C again stops at once.\n")
         self._signal = number
         if work := self._work:

@@ -27,12 +27,12 @@ from etude.runs import atomic
 
 STORE = "ETUDE_STORE"
 """The variable that names the file by which one machine's processes find each other, with no port to open."""
-PATIENCE = timedelta(hours=24)
+GATHER_TIMEOUT = timedelta(hours=24)
 """For the slowest process's rollouts. A dead process is noticed at once, by its connections closing."""
 
 
 @dataclass(frozen=True)
-class _Processes(ProcessGroup):
+class _TorchProcessGroup(ProcessGroup):
     group: Any = field(default=None, repr=False)
     """On gloo, so that waiting for records holds up no accelerator."""
 
@@ -44,7 +44,7 @@ class _Processes(ProcessGroup):
 
 @functools.cache
 def join_process_group(device_name: str) -> ProcessGroup:
-    """The world that torchrun's variables describe, with this process on its own accelerator."""
+    """The group that torchrun's variables describe, with this process on its own accelerator."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if size == 1 or "LOCAL_RANK" not in os.environ:
         return SINGLE_PROCESS
@@ -55,17 +55,17 @@ def join_process_group(device_name: str) -> ProcessGroup:
     if not dist.is_initialized():
         store = Path(os.environ[STORE]).as_uri() if STORE in os.environ else "env://"
         dist.init_process_group(backends, store, timedelta(hours=2), size, rank)
-    return _Processes(rank, size, dist.new_group(backend="gloo", timeout=PATIENCE))
+    return _TorchProcessGroup(rank, size, dist.new_group(backend="gloo", timeout=GATHER_TIMEOUT))
 
 
-def _claim_device(name: str, place: int) -> torch.device:
+def _claim_device(name: str, local_rank: int) -> torch.device:
     device = choose_device(name)
     if device.type == "mps" or device.index is not None:
         raise EtudeError(f"Several processes cannot share the device '{device}'. Set model.device to auto or cpu.")
     if device.type != "cpu":
-        if place >= (count := torch.accelerator.device_count()):
+        if local_rank >= (count := torch.accelerator.device_count()):
             raise EtudeError(f"This machine has {count} {device.type} device(s), and more processes than that.")
-        torch.accelerator.set_device_index(place)
+        torch.accelerator.set_device_index(local_rank)
     return device
 
 
@@ -73,14 +73,14 @@ def launch(job: Callable[[], None], count: int) -> None:
     """Runs `job` in `count` new processes. If one fails the rest are stopped, and its error is raised here."""
     with tempfile.TemporaryDirectory(prefix="etude-") as name:
         folder = Path(name)
-        context: Any = start_processes(_work, (job, count, folder), count, join=False)
+        context: Any = start_processes(_run_process, (job, count, folder), count, join=False)
 
-        def pass_on(number: int) -> None:
+        def forward_signal(number: int) -> None:
             for process in context.processes:
                 process.terminate()
 
         try:
-            with handling_stop_signals(pass_on):
+            with handling_stop_signals(forward_signal):
                 while not context.join(grace_period=10):
                     pass
         except ProcessException as first:
@@ -88,7 +88,7 @@ def launch(job: Callable[[], None], count: int) -> None:
 
 
 def _cause(rank: int, status: int, folder: Path) -> BaseException:
-    """Given the first process to fail. The others then fail for want of an answer, or are killed as they wait."""
+    """The error to show, given the first process to fail. The others fail only because it no longer answers."""
     reports = sorted(folder.glob("*.error"), key=lambda report: int(report.stem))
     if reports:
         error: BaseException = pickle.loads(reports[0].read_bytes())
@@ -101,7 +101,7 @@ def _cause(rank: int, status: int, folder: Path) -> BaseException:
     return EtudeError(f"Process {rank} was ended by {cause.name}{hint}. The same command resumes.")
 
 
-def _work(rank: int, job: Callable[[], None], count: int, folder: Path) -> None:
+def _run_process(rank: int, job: Callable[[], None], count: int, folder: Path) -> None:
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count), STORE: str(folder / "store")}
     with suppress(OSError):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback

@@ -9,16 +9,16 @@ from typing import Any
 from etude.blocks.planner import Choice, Occasion, Planner
 from etude.core.blocks import BlockPlan, Denoising
 from etude.core.decoding import Decoding
-from etude.core.environment import UNTRAINED, EpisodeResult, TrainerState
+from etude.core.environment import UNTRAINED, Environment, EpisodeResult, TrainerState
 from etude.core.errors import EtudeError
 from etude.core.needs import NO_NEEDS, Needs, Predictions, StepRewards, TeacherPrompt
-from etude.core.protocols import ChatRenderer, Request, Sampler
+from etude.core.protocols import ChatRenderer, Generation, Request, Sampler
 from etude.core.randomness import derive_seed, stream
-from etude.core.records import Completion, Finish, Problem, Rollout, Segment, Tokens, Verdict
+from etude.core.records import Completion, Finish, Problem, Prompt, Rollout, Segment, Tokens, Verdict
 from etude.core.threads import to_thread
 from etude.data.messages import messages_of
 from etude.rollout.conversation import EpisodeFormat, TokenConversation
-from etude.rollout.episode import EpisodeRunner, judge_group
+from etude.rollout.episode import EpisodeRunner
 from etude.tasks import prompts
 from etude.tasks.prompts import begun_reply
 from etude.tasks.task import Task
@@ -26,16 +26,18 @@ from etude.tasks.task import Task
 
 @dataclass(frozen=True)
 class RolloutBuilder:
-    task: Task
+    """Makes one model's rollouts, for any task. `loading.make_builder` makes one."""
+
     renderer: ChatRenderer
     sampler: Sampler
     planner: Planner
-    own_blocks: BlockPlan | None
-    """A diffusion model's own, for where the schedule gives none. None for an autoregressive model."""
+    default_plan: BlockPlan | None
+    """A diffusion model's own blocks, used when the schedule gives none. None for an autoregressive model."""
     runner: EpisodeRunner = field(default_factory=EpisodeRunner)
 
     async def attempt(
         self,
+        task: Task,
         problem: Problem,
         decoding: Decoding,
         seeds: Sequence[int],
@@ -44,16 +46,14 @@ class RolloutBuilder:
         state: TrainerState = UNTRAINED,
     ) -> list[Rollout]:
         """A sampled and judged rollout for each seed. `draw` is the draw's id in training, and None in evaluation."""
-        episode_format, asked = (
-            self._episode_format(problem),
-            replace(problem, prompt=self.planner.instruct(problem.prompt)),
-        )
+        episode_format = self._episode_format(task, problem)
+        asked = replace(problem, prompt=self.planner.instruct(problem.prompt))
         prompt = episode_format.opening(asked.prompt)
         if len(prompt) >= self.renderer.context:
             return [_too_long() for _ in seeds]
         choices = self.planner.plan(Occasion(problem, prompt, decoding.max_tokens, len(seeds), draw))
-        if needs.until_correct:  # a try is followed only if it failed, so no plan may always come first
-            choices = [choices[place] for place in stream(seeds[0], "tries").permutation(len(choices))]
+        if needs.until_correct:  # later tries are made only after a failure, so no plan may always come first
+            choices = [choices[index] for index in stream(seeds[0], "tries").permutation(len(choices))]
         requests = [
             Request(prompt, decoding, derive_seed(seed, "turn", 0), choice.plan, needs)
             for seed, choice in zip(seeds, choices, strict=True)
@@ -62,12 +62,21 @@ class RolloutBuilder:
         teacher = needs.teacher_prompt and teacher_prompt(
             asked, needs.teacher_prompt, self.renderer, decoding.max_tokens
         )
-        play = functools.partial(self._play_group, problem, episode_format, state)
-        rollouts = await (until_correct(play([one]) for one in requests) if needs.until_correct else play(requests))
-        if needs.step_rewards:
-            await reward_steps(
-                rollouts, functools.partial(self._judge, problem, prompt, state), self.renderer, decoding.max_tokens
+
+        async def play(requests: Sequence[Request]) -> list[Rollout]:
+            conversations = (
+                TokenConversation(episode_format, self.sampler, request, self.planner.answer, problem.prompt)
+                for request in requests
             )
+            return await self.runner.play_group(task, problem, conversations, state)
+
+        rollouts = await (until_correct(play([one]) for one in requests) if needs.until_correct else play(requests))
+        if limits := episode_format.limits:
+            for rollout in rollouts:
+                rollout.budget = min(limits.turns * decoding.max_tokens, self.renderer.context - len(rollout.prompt))
+        if needs.step_rewards:
+            judge = functools.partial(self._judge_prediction, task, problem, prompt, state)
+            await reward_steps(rollouts, judge, self.renderer, decoding.max_tokens)
         if teacher:
             for rollout in rollouts:
                 rollout.extras[TeacherPrompt] = teacher
@@ -77,15 +86,15 @@ class RolloutBuilder:
                 self.planner.shape(rollout)
         return rollouts
 
-    def demonstrate(self, problem: Problem, decoding: Decoding, draw: int = 0) -> Rollout:
+    def demonstrate(self, task: Task, problem: Problem, decoding: Decoding, draw: int = 0) -> Rollout:
         """The problem's worked solution as a rollout: trained on, though not sampled."""
         taught = (
             problem if problem.solution is None else replace(problem, solution=self.planner.teach(problem.solution))
         )
-        if not (transcript := self.task.transcript(taught)):
+        if not (transcript := task.transcript(taught)):
             raise EtudeError(f"Problem {problem.id} of {problem.domain} has no worked solution to train on.")
-        episode_format, asked = self._episode_format(problem), messages_of(self.planner.instruct(problem.prompt))
-        if not self.own_blocks and (count := self.task.worked_messages(problem)):  # a canvas holds one reply
+        episode_format, asked = self._episode_format(task, problem), messages_of(self.planner.instruct(problem.prompt))
+        if not self.default_plan and (count := task.worked_messages(problem)):  # a canvas holds one reply
             asked, transcript = asked[:-count], [*asked[-count:], *transcript]
         prompt = episode_format.opening(asked)
         if len(prompt) >= self.renderer.context:
@@ -93,8 +102,10 @@ class RolloutBuilder:
         answer, is_own, text = episode_format.worked(transcript, begun_reply(asked))
         room, limit = self.renderer.context - len(prompt), Finish.CONTEXT_FULL
         extras: dict[type, Any] = {}
-        if self.own_blocks:
-            plan = self.planner.plan(Occasion(problem, prompt, decoding.max_tokens, 1, draw))[0].plan or self.own_blocks
+        if self.default_plan:
+            plan = (
+                self.planner.plan(Occasion(problem, prompt, decoding.max_tokens, 1, draw))[0].plan or self.default_plan
+            )
             answer, length = plan.opening + answer, len(plan.opening) + decoding.max_tokens
             is_own = [True] * len(answer)
             if length <= room:
@@ -113,34 +124,39 @@ class RolloutBuilder:
         )
         return Rollout([segment], segment.finish, text, Verdict.of(True))
 
-    async def _play_group(
-        self, problem: Problem, episode_format: EpisodeFormat, state: TrainerState, requests: Sequence[Request]
-    ) -> list[Rollout]:
-        rollouts = await asyncio.gather(*(self._play(problem, episode_format, request) for request in requests))
-        await judge_group(self.task, problem, rollouts, state)
-        return rollouts
+    async def complete(
+        self, prompt: Prompt, decoding: Decoding, seed: int, raw: bool, watch: Callable[[Tokens], None] | None
+    ) -> tuple[str, Generation]:
+        """One reply with no task and no verdict, and its text. `raw` uses no chat template."""
+        episode_format, asked = EpisodeFormat(self.renderer), self.planner.instruct(prompt)
+        tokens = self.renderer.encode_prompt(asked, raw=True) if raw else episode_format.opening(asked)
+        if len(tokens) >= self.renderer.context:
+            raise EtudeError(f"The prompt fills the model's context of {self.renderer.context} tokens.")
+        [choice] = self.planner.plan(Occasion(Problem("prompt", "generate", prompt, {}), tokens, decoding.max_tokens))
+        generation = await self.sampler.sample(Request(tokens, decoding, seed, choice.plan, watch=watch))
+        prefix = episode_format.before(generation.tokens, tokens, begun_reply(prompt))
+        return prefix + self.planner.answer(generation.tokens)[0], generation
 
-    async def _play(self, problem: Problem, episode_format: EpisodeFormat, request: Request) -> Rollout:
-        dialogue = TokenConversation(episode_format, self.sampler, request, self.planner.answer, problem.prompt)
-        rollout = await self.runner.play(self.task.environment(problem), dialogue)
-        if limits := episode_format.limits:
-            rollout.budget = min(
-                limits.turns * request.decoding.max_tokens, self.renderer.context - len(rollout.prompt)
-            )
-        return rollout
-
-    async def _judge(self, problem: Problem, prompt: Tokens, state: TrainerState, tokens: Tokens) -> Verdict:
+    async def _judge_prediction(
+        self, task: Task, problem: Problem, prompt: Tokens, state: TrainerState, tokens: Tokens
+    ) -> Verdict:
         text, shown = self.planner.answer(tokens)
         ended, in_reasoning = tokens[-1] in self.renderer.stop_tokens, self.renderer.opens_reasoning(prompt)
         text = Completion(begun_reply(problem.prompt) + text, ended=ended, starts_in_reasoning=in_reasoning)
-        verdict = await to_thread(self.task.judge_reply, problem, text, shown)
-        return (await self.task.judge_group(problem, [EpisodeResult(text, shown, verdict)], state))[0]
+        verdict = await to_thread(task.judge_reply, problem, text, shown)
+        return (await task.judge_group(problem, [EpisodeResult(text, shown, verdict)], state))[0]
 
-    def _episode_format(self, problem: Problem) -> EpisodeFormat:
-        environment = self.task.environment(problem)
-        if self.own_blocks and environment.limits:
-            raise EtudeError(f"The task {self.task.name} takes several turns, which a diffusion model cannot play.")
+    def _episode_format(self, task: Task, problem: Problem) -> EpisodeFormat:
+        environment = task.environment(problem)
+        if self.default_plan:
+            refuse_several_turns(task, environment)
         return EpisodeFormat(self.renderer, environment)
+
+
+def refuse_several_turns(task: Task, environment: Environment) -> None:
+    """For a diffusion model, whose canvas holds one reply."""
+    if environment.limits:
+        raise EtudeError(f"The task {task.name} takes several turns, which a diffusion model cannot play.")
 
 
 def _too_long() -> Rollout:
@@ -151,7 +167,7 @@ def _too_long() -> Rollout:
 
 
 async def until_correct(tries: Iterable[Awaitable[list[Rollout]]]) -> list[Rollout]:
-    """The sampler batches each try with those of the step's other problems."""
+    """Makes one try at a time, until one is right. The sampler batches each with the step's other problems."""
     rollouts: list[Rollout] = []
     for attempt in tries:
         rollouts += await attempt
@@ -163,7 +179,7 @@ async def until_correct(tries: Iterable[Awaitable[list[Rollout]]]) -> list[Rollo
 async def reward_steps(
     group: Sequence[Rollout], judge: Callable[[Tokens], Awaitable[Verdict]], renderer: ChatRenderer, max_tokens: int
 ) -> None:
-    """Verifies each distinct prediction of the group once, and no final answer again."""
+    """Scores the answer predicted at each denoising step. Each distinct answer of the group is verified once."""
     rollouts = [rollout for rollout in group if rollout.judged]
     predicted = [_predicted_answers(rollout, renderer, max_tokens) for rollout in rollouts]
     verdicts = {rollout.tokens: rollout.verdict for rollout in rollouts}
@@ -176,6 +192,7 @@ async def reward_steps(
 
 
 def teacher_prompt(problem: Problem, template: str, renderer: ChatRenderer, max_tokens: int) -> TeacherPrompt:
+    """The problem in the template that a self-distilling objective shows its teacher."""
     where = f"objective.estimator.teacher_prompt, on problem {problem.id} of {problem.domain}"
     row = {**problem.row, "solution": problem.solution}
     if missing := [field for field in sorted(prompts.fields_in(template) - {"question"}) if row.get(field) is None]:
@@ -187,9 +204,9 @@ def teacher_prompt(problem: Problem, template: str, renderer: ChatRenderer, max_
 
 
 def _predicted_answers(rollout: Rollout, renderer: ChatRenderer, max_tokens: int) -> list[Tokens]:
-    """Each cut as a final answer is: at the length limit, and after its first stop token."""
+    """Each step's prediction, cut like a final answer: at the length limit, or after its first stop token."""
     limit, stops = rollout.extra(Denoising).body_start + max_tokens, renderer.stop_tokens
     return [
-        filled[: next((place + 1 for place, token in enumerate(filled[:limit]) if token in stops), limit)]
+        filled[: next((index + 1 for index, token in enumerate(filled[:limit]) if token in stops), limit)]
         for filled in rollout.extra(Predictions).filled
     ]

@@ -1,4 +1,4 @@
-"""Episodes played by a model behind an OpenAI-compatible address, in the same loop as any other."""
+"""Rollouts of a model behind an OpenAI-compatible address. They are played by the same episode loop as any other."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ from etude.data.messages import messages_of, paired, with_json_arguments
 from etude.envs.tools import Tools
 from etude.inference.endpoint import ContextFullError, Endpoint
 from etude.rollout.conversation import as_one_message, in_plain_format
-from etude.rollout.episode import EpisodeRunner, Turn, judge_group
+from etude.rollout.episode import EpisodeRunner, Turn
 from etude.rollout.tool_formats import Hermes, Plain, reply_of
 from etude.tasks.task import Task
 
@@ -25,53 +25,48 @@ Ask = Callable[[Mapping[str, Any]], Awaitable[Any]]
 
 @dataclass(frozen=True)
 class EndpointRolloutBuilder:
-    task: Task
+    """A `RolloutBuilder` for evaluation, whose model takes messages and returns text."""
+
     address: str
     endpoint: Endpoint
     is_plain: bool
     """Whether etude reads calls in the plain format. Otherwise the server is sent the tools and reads the calls."""
     describes_tools: bool
-    places: asyncio.Semaphore
-    """For open requests."""
+    open_requests: asyncio.Semaphore
     runner: EpisodeRunner = field(default_factory=EpisodeRunner)
     renderer: None = None
 
     async def attempt(
-        self, problem: Problem, decoding: Decoding, seeds: Sequence[int], *, state: TrainerState = UNTRAINED
+        self, task: Task, problem: Problem, decoding: Decoding, seeds: Sequence[int], *, state: TrainerState = UNTRAINED
     ) -> list[Rollout]:
         settings = {"model": self.endpoint.model, **decoding.model_dump(include={"max_tokens", "temperature", "top_p"})}
         settings |= decoding.model_dump(include={"top_k", "min_p"}, exclude_defaults=True)  # not in OpenAI's own API
         async with self.endpoint.client(self.address) as client:
 
             async def ask(turn: Mapping[str, Any]) -> Any:
-                async with self.places:
-                    return await self.endpoint.ask(
-                        client, "chat/completions", {**settings, **self.endpoint.body, **turn}
-                    )
+                body = {**settings, **self.endpoint.body, **turn}
+                async with self.open_requests:
+                    return await self.endpoint.ask(client, "chat/completions", body)
 
-            async def play(seed: int) -> Rollout:
-                environment = self.task.environment(problem)
-                return await self.runner.play(environment, _Chat(self, environment, problem.prompt, ask, seed))
-
-            rollouts = await asyncio.gather(*map(play, seeds))
-        await judge_group(self.task, problem, rollouts, state)
-        return rollouts
+            environment = task.environment(problem)
+            conversations = [_ChatConversation(self, environment, problem.prompt, ask, seed) for seed in seeds]
+            return await self.runner.play_group(task, problem, conversations, state)
 
 
-class _Chat:
+class _ChatConversation:
     """A `Conversation` whose rollout has no ids. Its passes are the tokens that the server says it wrote."""
 
     def __init__(
-        self, episodes: EndpointRolloutBuilder, environment: Environment, prompt: Prompt, ask: Ask, seed: int
+        self, builder: EndpointRolloutBuilder, environment: Environment, prompt: Prompt, ask: Ask, seed: int
     ) -> None:
         tools = Tools(environment).offered()
-        self._ask, self._plain = ask, Plain(tools) if episodes.is_plain else None
+        self._ask, self._plain = ask, Plain(tools) if builder.is_plain else None
         self._seeds = (derive_seed(seed, "turn", turn) % 2**31 for turn in itertools.count())
         self._runs_calls = bool(environment.limits)
         self._tools = [] if self._plain else [tool.schema() for tool in tools]
         messages = messages_of(prompt)
         if self._plain:
-            messages = in_plain_format(messages, self._plain, bool(tools) and episodes.describes_tools)
+            messages = in_plain_format(messages, self._plain, bool(tools) and builder.describes_tools)
         self._messages = list(map(with_json_arguments, paired(messages)))
         self._call_ids: list[str] = []
         self._texts: list[str] = []

@@ -1,13 +1,15 @@
-"""The episode loop: a reply, its calls, what they give back, and at the end a verdict."""
+"""The episode loop: the model replies, the environment answers its tool calls, and at the end grades it.
+
+A single turn is an episode whose environment has no tools and ends at the first reply.
+"""
 
 import asyncio
-import contextlib
 import functools
 import itertools
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from etude.core.environment import (
@@ -30,63 +32,20 @@ from etude.rollout.tool_formats import UNREADABLE
 from etude.rollout.tool_watch import BrokenToolError, ToolWatch
 from etude.tasks.task import Task
 
-# Decides which episodes are open, and when each may speak.
-
-
-class EpisodeSlots:
-    """Shared by the episodes that have the same limits."""
-
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._tickets = itertools.count()
-        self._unfinished = 0
-        self._ready: dict[int, asyncio.Event] = {}
-
-    @asynccontextmanager
-    async def place(self) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-        """Holds one of the `at_once` places. It gives what to await before each reply."""
-        if not self._unfinished:
-            self._places = asyncio.Semaphore(self._limits.at_once)  # anew, since the event loop may be another
-        ticket = next(self._tickets)
-        self._unfinished += 1
-        try:
-            async with self._places:
-                yield functools.partial(self._await_round, ticket)
-        finally:
-            self._unfinished -= 1
-            self._ready.pop(ticket, None)
-            self._start_round_if_full()
-
-    async def _await_round(self, ticket: int) -> None:
-        if self._limits.lockstep:
-            started = self._ready[ticket] = asyncio.Event()
-            asyncio.get_running_loop().call_soon(self._start_round_if_full)  # by then, the others have been counted
-            await started.wait()
-
-    def _start_round_if_full(self) -> None:
-        if len(self._ready) >= min(self._unfinished, self._limits.at_once):
-            for ticket in sorted(self._ready):
-                self._ready.pop(ticket).set()
-
-
-# The episode loop: a reply, its calls, what they give back, and at the end a verdict.
-#
-# A single turn is an episode whose environment has no tools and ends at the first reply.
-
 _ONE_TURN = Limits(turns=1, seconds=None)
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
     text: str
-    """As written, calls and all."""
+    """As the model wrote it, tool calls included."""
     reply: Reply
     finish: Finish
     tokens: Tokens = ()
 
 
 class Conversation(Protocol):
-    """The policy's side of one episode. It remembers the conversation."""
+    """The model's side of one episode, which keeps its history: as token ids, or as messages for an endpoint."""
 
     def extend_prompt(self, suffix: str) -> None:
         """Adds to the prompt's last message, before the first reply."""
@@ -95,46 +54,32 @@ class Conversation(Protocol):
         """The reply to these, or None if they leave no room for one."""
 
     def close(self, finish: Finish, verdict: Verdict) -> Rollout:
-        """Lets go of what was kept for the next turn, and gives the record of all of them."""
+        """Frees what was cached for the next turn, and returns the rollout of all the turns."""
 
 
-@dataclass
 class EpisodeRunner:
-    """Plays episodes, as many at once as their limits allow."""
+    """Plays episodes on one event loop, as many at once as their limits allow."""
 
-    _slots: dict[Limits, EpisodeSlots] = field(default_factory=dict)
-    _watch: ToolWatch = field(default_factory=ToolWatch)
+    def __init__(self) -> None:
+        self._slots: dict[Limits, EpisodeSlots] = {}
+        self._watch = ToolWatch()
+
+    async def play_group(
+        self, task: Task, problem: Problem, conversations: Iterable[Conversation], state: TrainerState
+    ) -> list[Rollout]:
+        """Plays each conversation in an environment of its own, and then judges them as a group."""
+
+        async def play(conversation: Conversation) -> Rollout:
+            return await self.play(task.environment(problem), conversation)
+
+        rollouts = await asyncio.gather(*map(play, conversations))
+        await judge_group(task, problem, rollouts, state)
+        return rollouts
 
     async def play(self, environment: Environment, conversation: Conversation) -> Rollout:
         limits = environment.limits
-        episode = _Episode(environment, conversation, limits or _ONE_TURN, self._watch)
-        place = self._slots.setdefault(limits, EpisodeSlots(limits)).place() if limits else contextlib.nullcontext()
-        finish, verdict = Finish.CRASHED, Verdict.broken("The episode was abandoned.")
-        try:
-            async with place as await_round:
-                finish, verdict = await episode.run(await_round)
-        finally:
-            rollout = conversation.close(finish, verdict)
-        if episode.reward:
-            rollout.shaping["turns"] = episode.reward
-        if limits:
-            if verdict.error is not None and limits.crash_is_failure:
-                episode.artefacts["crash"] = verdict.error
-                rollout.finish, verdict = Finish.CRASHED, Verdict.of(False)
-            rollout.verdict = replace(verdict, metrics=with_metrics({"turns": len(episode.steps)}, verdict.metrics))
-            rollout.extras[Transcript] = Transcript(episode.messages, episode.artefacts, episode.uses, episode.suffix)
-        if rollout.judged and rollout.finish not in (Finish.TIMEOUT, Finish.CRASHED):
-            tokens, messages = (rollout.tokens, episode.messages) if limits else (episode.last.tokens, ())
-            rollout.extras[EpisodeResult] = EpisodeResult(
-                episode.last.text,
-                tokens,
-                rollout.verdict,
-                messages,
-                environment.has_answer,
-                environment.for_rewards(),
-                episode.suffix,
-            )
-        return rollout
+        slot = self._slots.setdefault(limits, EpisodeSlots(limits)).slot() if limits else nullcontext()
+        return await _Episode(environment, conversation, self._watch).play(slot)
 
 
 async def judge_group(task: Task, problem: Problem, rollouts: Sequence[Rollout], state: TrainerState) -> None:
@@ -145,30 +90,80 @@ async def judge_group(task: Task, problem: Problem, rollouts: Sequence[Rollout],
         rollout.verdict = verdict
 
 
+Barrier = Callable[[], Awaitable[None]]
+"""Awaited before each reply. It returns when every open episode is ready for one."""
+
+
+class EpisodeSlots:
+    """A semaphore for the episodes that have the same limits and, under `lockstep`, a barrier between their turns."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._semaphore = asyncio.Semaphore(limits.at_once)
+        self._arrivals = itertools.count()
+        self._unfinished = 0
+        """The episodes that are open or queued."""
+        self._waiting: dict[int, asyncio.Event] = {}
+        """Those at the barrier, by order of arrival. They are released in that order, so that batches repeat."""
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[Barrier | None]:
+        arrival = next(self._arrivals)
+        self._unfinished += 1
+        try:
+            async with self._semaphore:
+                yield functools.partial(self._wait, arrival) if self._limits.lockstep else None
+        finally:
+            self._unfinished -= 1
+            self._waiting.pop(arrival, None)
+            self._release_if_all_wait()
+
+    async def _wait(self, arrival: int) -> None:
+        released = self._waiting[arrival] = asyncio.Event()
+        asyncio.get_running_loop().call_soon(self._release_if_all_wait)  # by then, the others have been counted
+        await released.wait()
+
+    def _release_if_all_wait(self) -> None:
+        if len(self._waiting) >= min(self._unfinished, self._limits.at_once):
+            for arrival in sorted(self._waiting):
+                self._waiting.pop(arrival).set()
+
+
 class _ConversationError(Exception):
-    """Carries a fault of the model or its sampler past the handling of the environment's."""
+    """Wraps an error of the model or its sampler, so that it is not taken for a crash of the environment."""
 
 
 class _Episode:
-    def __init__(self, environment: Environment, conversation: Conversation, limits: Limits, watch: ToolWatch) -> None:
-        self._environment, self._conversation, self._limits = environment, conversation, limits
-        self._tools, self._watch = Tools(environment), watch
-        self.uses: dict[str, ToolUse] = {}
-        self.suffix = ""
-        self.last = Turn("", Reply(""), Finish.STOP)
-        self.steps: list[tuple[Call | str, Observation]] = []
-        self.messages: list[Message] = []
-        self.artefacts: dict[str, str] = {}
+    """One conversation in one environment, from its opening to its rollout."""
 
-    @property
-    def reward(self) -> float:
-        return sum(observation.reward for _, observation in self.steps)
+    def __init__(self, environment: Environment, conversation: Conversation, watch: ToolWatch) -> None:
+        self._environment, self._conversation, self._watch = environment, conversation, watch
+        self._is_agent = environment.limits is not None
+        self._limits = environment.limits or _ONE_TURN
+        self._tools = Tools(environment)
+        self._suffix = ""
+        self._last = Turn("", Reply(""), Finish.STOP)
+        self._steps: list[tuple[Call | str, Observation]] = []
+        self._messages: list[Message] = []
+        self._uses: dict[str, ToolUse] = {}
+        self._artefacts: dict[str, str] = {}
 
-    async def run(self, await_round: Callable[[], Awaitable[None]] | None) -> tuple[Finish, Verdict]:
+    async def play(self, slot: AbstractAsyncContextManager[Barrier | None]) -> Rollout:
+        finish, verdict = Finish.CRASHED, Verdict.broken("The episode was abandoned.")
+        try:
+            async with slot as barrier:
+                finish, verdict = await self._run(barrier)
+        finally:
+            rollout = self._conversation.close(finish, verdict)
+        self._annotate(rollout)
+        return rollout
+
+    async def _run(self, barrier: Barrier | None) -> tuple[Finish, Verdict]:
+        """Opens and closes the environment. An exception in it ends the episode as crashed."""
         try:
             async with self._environment:
-                finish, verdict = await self._play_and_grade(await_round)
-            self.artefacts |= self._environment.artefacts()
+                finish, verdict = await self._converse_and_grade(barrier)
+            self._artefacts |= self._environment.artefacts()
         except _ConversationError as error:
             raise error.args[0] from None
         except BrokenToolError:
@@ -178,49 +173,49 @@ class _Episode:
             return Finish.CRASHED, Verdict.broken(cause)
         return finish, verdict
 
-    async def _play_and_grade(self, await_round: Callable[[], Awaitable[None]] | None) -> tuple[Finish, Verdict]:
+    async def _converse_and_grade(self, barrier: Barrier | None) -> tuple[Finish, Verdict]:
         try:
             async with asyncio.timeout(self._limits.seconds) as deadline:
-                finish = await self._converse(await_round)
+                finish = await self._converse(barrier)
         except TimeoutError:
             if not deadline.expired():
                 raise
             return Finish.TIMEOUT, Verdict.of(False)
         if finish is Finish.PROMPT_TOO_LONG:
             return finish, Verdict.of(False)
-        verdict = await self._environment.grade(self.last.text, self.last.tokens)
+        verdict = await self._environment.grade(self._last.text, self._last.tokens)
         if not isinstance(verdict, Verdict) or not math.isfinite(verdict.score):
             raise EtudeError(f"The environment's `grade` must give a Verdict with a finite score, not {verdict!r:.80}.")
         return finish, verdict
 
-    async def _converse(self, await_round: Callable[[], Awaitable[None]] | None) -> Finish:
-        told: list[Message] = []
-        self.suffix = self._environment.prompt_suffix()
-        if self.suffix:
-            self._conversation.extend_prompt(self.suffix)
+    async def _converse(self, barrier: Barrier | None) -> Finish:
+        observations: list[Message] = []
+        self._suffix = self._environment.prompt_suffix()
+        if self._suffix:
+            self._conversation.extend_prompt(self._suffix)
         while True:
-            if await_round:
-                await await_round()
+            if barrier:
+                await barrier()
             try:
-                turn = await self._conversation.reply_to(told)
+                turn = await self._conversation.reply_to(observations)
             except Exception as error:
                 raise _ConversationError(error) from error
             if turn is None:
-                return Finish.CONTEXT_FULL if told else Finish.PROMPT_TOO_LONG
-            self.last, told = turn, []
-            self.messages.append(turn.reply.message())
+                return Finish.CONTEXT_FULL if observations else Finish.PROMPT_TOO_LONG
+            self._last, observations = turn, []
+            self._messages.append(turn.reply.message())
             actions: Sequence[Call | str] = turn.reply.calls or [turn.text]
             for action in actions:
                 observation = await self._act(action)
-                self.steps.append((action, observation))
+                self._steps.append((action, observation))
                 if observation.ends:
                     return turn.finish
                 role = {"role": "tool", "name": action.name} if isinstance(action, Call) else {"role": "user"}
-                told.append({**role, "content": observation.text})
-                self.messages.append(told[-1])
-                if len(self.steps) >= self._limits.turns:
+                observations.append({**role, "content": observation.text})
+                self._messages.append(observations[-1])
+                if len(self._steps) >= self._limits.turns:
                     return turn.finish if turn.finish is Finish.CONTEXT_FULL else Finish.MAX_TURNS
-                if self._limits.stop_loops and is_stuck(self.steps):
+                if self._limits.stop_loops and is_stuck(self._steps):
                     return Finish.LOOP
 
     async def _act(self, action: Call | str) -> Observation:
@@ -237,7 +232,7 @@ class _Episode:
         return self._checked(observation)
 
     async def _call(self, tool: Tool, call: Call) -> Observation:
-        use = self.uses.setdefault(tool.name, ToolUse())
+        use = self._uses.setdefault(tool.name, ToolUse())
         use.calls += 1
         use.failures += 1  # until it has worked, so that a call that hangs or crashes counts too
         observation = self._checked(await self._tools.call(call, self._limits.seconds))
@@ -251,6 +246,29 @@ class _Episode:
         if not isinstance(observation, Observation) or not math.isfinite(observation.reward):
             raise EtudeError(f"The environment must give an Observation with a finite reward, not {observation!r:.80}.")
         return replace(observation, text=clipped(observation.text, self._limits.observation))
+
+    def _annotate(self, rollout: Rollout) -> None:
+        """Adds the environment's side: rewards for turns, an agent's transcript, and what `judge_group` reads."""
+        if reward := sum(observation.reward for _, observation in self._steps):
+            rollout.shaping["turns"] = reward
+        if self._is_agent:
+            verdict = rollout.verdict
+            if verdict.error is not None and self._limits.crash_is_failure:
+                self._artefacts["crash"] = verdict.error
+                rollout.finish, verdict = Finish.CRASHED, Verdict.of(False)
+            rollout.verdict = replace(verdict, metrics=with_metrics({"turns": len(self._steps)}, verdict.metrics))
+            rollout.extras[Transcript] = Transcript(self._messages, self._artefacts, self._uses, self._suffix)
+        if rollout.judged and rollout.finish not in (Finish.TIMEOUT, Finish.CRASHED):
+            tokens, messages = (rollout.tokens, self._messages) if self._is_agent else (self._last.tokens, ())
+            rollout.extras[EpisodeResult] = EpisodeResult(
+                self._last.text,
+                tokens,
+                rollout.verdict,
+                messages,
+                self._environment.has_answer,
+                self._environment.for_rewards(),
+                self._suffix,
+            )
 
 
 def clipped(text: str, limit: int) -> str:

@@ -1,4 +1,4 @@
-"""One completion from a model or a run."""
+"""`etude generate`: one completion from a model or a run."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -9,14 +9,13 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from etude.blocks.named.fixed import Fixed
-from etude.blocks.planner import Occasion
 from etude.blocks.schedule import Schedule
 from etude.config.recipes import override
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
-from etude.core.protocols import ChatRenderer, Request
+from etude.core.protocols import ChatRenderer
 from etude.core.randomness import derive_seed
-from etude.core.records import Finish, Problem, Prompt, Tokens
+from etude.core.records import Finish, Prompt, Tokens
 from etude.core.settings import Settings
 from etude.core.threads import run_blocking
 from etude.core.views import MASK
@@ -26,9 +25,8 @@ from etude.inference.run_settings import model_table
 from etude.models.loading import load_policy
 from etude.models.settings import InferenceSettings
 from etude.report.terminal import Display
-from etude.rollout.assembly import learnt_planner, refuse_before_loading
-from etude.rollout.conversation import EpisodeFormat
-from etude.tasks.prompts import begun_reply
+from etude.rollout.compatibility import refuse_before_loading
+from etude.rollout.loading import make_builder, restore_planner
 
 
 class GenerateSettings(Settings):
@@ -69,16 +67,11 @@ def generate(
     settings = GenerateSettings.parse(override(model_table(model, checkpoint), overrides))
     refuse_before_loading(settings.model, settings.sampling, [settings.blocks])
     policy = load_policy(settings.model)
-    planner = learnt_planner(settings.blocks, policy, settings.model.name, Display().warn)
-    episode_format, asked = EpisodeFormat(policy.renderer), planner.instruct(prompt)
-    tokens = policy.renderer.encode_prompt(asked, raw=True) if raw else episode_format.opening(asked)
-    if len(tokens) >= policy.renderer.context:
-        raise EtudeError(f"The prompt fills the model's context of {policy.renderer.context} tokens.")
-    [choice] = planner.plan(Occasion(Problem("prompt", "generate", prompt, {}), tokens, settings.sampling.max_tokens))
+    builder = make_builder(policy, local_sampler(policy, batch_size=1), settings.sampling, settings.blocks)
+    restore_planner(builder.planner, settings.blocks, settings.model.name, Display().warn)
     show = (lambda canvas: watch(_with_masks(canvas, policy.renderer))) if watch else None
-    request = Request(tokens, settings.sampling, derive_seed(settings.seed, "generate"), choice.plan, watch=show)
-    generation = run_blocking(local_sampler(policy, batch_size=1).sample(request))
-    text = episode_format.before(generation.tokens, tokens, begun_reply(prompt)) + planner.answer(generation.tokens)[0]
+    seed = derive_seed(settings.seed, "generate")
+    text, generation = run_blocking(builder.complete(prompt, settings.sampling, seed, raw, show))
     return Completion(text, generation.tokens, generation.passes, generation.finish)
 
 

@@ -3,8 +3,10 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from etude.core.decoding import Decoding
+from etude.core.distributed import ProcessGroup
 from etude.core.environment import TrainerState
 from etude.core.randomness import derive_seed, stream
 from etude.core.records import Problem
@@ -13,6 +15,9 @@ from etude.rollout.builder import RolloutBuilder
 from etude.rollout.endpoint import EndpointRolloutBuilder
 from etude.runs.attempts import attempt_record
 from etude.runs.logs import Record
+from etude.tasks.task import Task
+
+BATCHES_PER_WAVE = 4
 
 
 def choose(problems: Sequence[Problem], per_domain: int | None) -> Sequence[Problem]:
@@ -29,31 +34,36 @@ def choose(problems: Sequence[Problem], per_domain: int | None) -> Sequence[Prob
     return [chosen[index] for index in sorted(chosen)]
 
 
-async def attempt_all(
-    episodes: RolloutBuilder | EndpointRolloutBuilder,
-    problems: Sequence[Problem],
-    decoding: Decoding,
-    samples: int,
-    seed: int,
-    wave: int,
-    interruption: Interruption,
-    state: TrainerState,
-    made: Mapping[str, Collection[int]] | None = None,
-) -> AsyncIterator[list[Record]]:
-    """The attempts, about `wave` a process at a time. Fixed waves bound memory, and keep the batches the same.
+@dataclass(frozen=True)
+class HeldOutRunner:
+    """Attempts problems in fixed waves, which bound memory and keep the batches the same from run to run."""
 
-    `made` holds, by a problem's id, the samples that it has already.
-    """
+    builder: RolloutBuilder | EndpointRolloutBuilder
+    seed: int
+    sampler_batch: int
+    ranks: ProcessGroup
+    interruption: Interruption
 
-    async def attempt(problem: Problem) -> list[Record]:
-        lacking = [sample for sample in range(samples) if sample not in (made or {}).get(problem.id, ())]
-        seeds = [derive_seed(seed, "eval", problem.id, sample) for sample in lacking]
-        rollouts = await episodes.attempt(problem, decoding, seeds, state=state)
-        return [attempt_record(problem, *pair, episodes.renderer) for pair in zip(lacking, rollouts, strict=True)]
+    async def waves(
+        self,
+        task: Task,
+        problems: Sequence[Problem],
+        decoding: Decoding,
+        samples: int,
+        state: TrainerState,
+        done: Mapping[str, Collection[int]] | None = None,
+    ) -> AsyncIterator[list[Record]]:
+        """Each wave's attempts, from every process. `done` holds, by a problem's id, the samples to leave out."""
+        builder, ranks = self.builder, self.ranks
 
-    ranks = interruption.ranks
-    size = max(1, wave // samples) * ranks.size
-    for first in range(0, len(problems), size):
-        own = [problems[index] for index in ranks.shard(range(first, min(first + size, len(problems))))]
-        shares = await ranks.gather_async(interruption.cancellable(asyncio.gather(*map(attempt, own))))
-        yield [record for records in ranks.unshard(shares) for record in records]
+        async def attempt(problem: Problem) -> list[Record]:
+            missing = [sample for sample in range(samples) if sample not in (done or {}).get(problem.id, ())]
+            seeds = [derive_seed(self.seed, "eval", problem.id, sample) for sample in missing]
+            rollouts = await builder.attempt(task, problem, decoding, seeds, state=state)
+            return [attempt_record(problem, *pair, builder.renderer) for pair in zip(missing, rollouts, strict=True)]
+
+        size = max(1, BATCHES_PER_WAVE * self.sampler_batch // samples) * ranks.size
+        for first in range(0, len(problems), size):
+            own = [problems[index] for index in ranks.shard(range(first, min(first + size, len(problems))))]
+            shards = await ranks.gather_async(self.interruption.cancellable(asyncio.gather(*map(attempt, own))))
+            yield [record for records in ranks.unshard(shards) for record in records]

@@ -42,7 +42,7 @@ class ToolWatch:
             raise BrokenToolError(
                 f"The tool {tool.name} uses something that is tied to another thread. Open a sqlite connection in "
                 "each call, or once at the top of the tool's file. Set signal handlers in the tool's own code.\n"
-                + _told(error)
+                + _user_traceback(error)
             )
         limit = _limit(error, call)
         self._raised[key, limit] += 1
@@ -53,7 +53,7 @@ class ToolWatch:
                 else f"It raised an error like this in {limit:,} calls. Mend it, or if the model is at fault, have it "
                 "return its complaint as text."
             )
-            raise BrokenToolError(f"The tool {tool.name} has never worked. {advice}\n{_told(error)}")
+            raise BrokenToolError(f"The tool {tool.name} has never worked. {advice}\n{_user_traceback(error)}")
 
 
 def _limit(error: Exception, call: Call) -> int:
@@ -69,7 +69,7 @@ def _limit(error: Exception, call: Call) -> int:
     return ON_BUGS if isinstance(error, ImportError) else ON_OTHER_ERRORS
 
 
-def _told(error: Exception) -> str:
+def _user_traceback(error: Exception) -> str:
     """The traceback from the user's first line on."""
     frames = error.__traceback__
     while frames and _OWN_FOLDER in Path(frames.tb_frame.f_code.co_filename).parents:

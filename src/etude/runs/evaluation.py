@@ -34,7 +34,7 @@ class EvaluationFolder(Folder):
     kind: ClassVar[str] = "evaluation"
     may_change: ClassVar[tuple[str, ...]] = (
         *("checkpoint", "lengths", "sampling.max_tokens", "block_sizes"),  # each value has cells of its own
-        *("sampler_batch", "model.device", "model.share_prompts", "endpoint.timeout", "endpoint.retries"),
+        *("sampler_batch", "model.device", "model.share_prompts", "servers", "endpoint.timeout", "endpoint.retries"),
         *(f"tasks.*.{key}" for key in TASK_PACING),
     )
 

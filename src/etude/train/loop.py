@@ -52,15 +52,15 @@ class Loop:
         self.logger.mllog.step_begins(step)
         with self._saving_if_stopped():
             groups = await pipeline.groups(step)
-            attempts = training_attempts(groups, pipeline.episodes.renderer)
-            self._take_verdicts(attempts)
+            attempts = training_attempts(groups, pipeline.builder.renderer)
+            self._check_verdicts(attempts)
         kept = pipeline.observe(step, groups)
         rolled_out = time.perf_counter()
 
         updates = recipe.objective.updates(kept, recipe.sampling, stream(recipe.seed, "updates", step))
         rate = recipe.optimizer.rate(step, recipe.steps)
         lags = lags_of(groups, step) if recipe.max_lag else [0]
-        learnt = await pipeline.in_background(self.learner.learn, updates, rate, max(lags))
+        learner_metrics = await pipeline.in_background(self.learner.learn, updates, rate, max(lags))
         self.learner.reference.move(recipe.objective.reference_share(step))
         self.progress.step = step
 
@@ -71,26 +71,27 @@ class Loop:
         metrics["tokens_per_second"] = metrics["tokens"] / seconds
         if recipe.max_lag:
             metrics["lag"], metrics["oldest_lag"] = mean(lags), max(lags)
-        self.logger.step(with_metrics(metrics, learnt), attempts)
+        self.logger.step(with_metrics(metrics, learner_metrics), attempts)
 
     async def _evaluate(self, settings: Evaluation) -> None:
         step, decoding = self.progress.step, settings.decoding(self.recipe.sampling)
         with self._saving_if_stopped():
-            await self.pipeline.publish(step, drain=True)
+            await self.pipeline.sync_weights(step, drain=True)
             self.logger.mllog.evaluation_begins(step)
-            attempts = await self.pipeline.grade_submission(self.held_out, decoding, settings.samples, step)
-            self._take_verdicts(attempts)
+            attempts = await self.pipeline.attempt_held_out(self.held_out, decoding, settings.samples, step)
+            self._check_verdicts(attempts)
         measured = accuracy_by_domain(attempts, self.progress.outcomes)
         domains = [{"step": step, **figures, **decoding.to_table()} for figures in measured]
-        figure = self.progress.take_evaluation(settings, domains)
-        self.logger.evaluation(step, domains, attempts, figure)
+        pass_rate = self.progress.record_evaluation(settings, domains)
+        self.logger.evaluation(step, domains, attempts, pass_rate)
         if self.progress.met_target:
             self.logger.display.note(
-                f"{settings.metric} is {figure:.3f}, which meets the target of {settings.target:g}. The run ends here."
+                f"{settings.metric} is {pass_rate:.3f}, which meets the target of {settings.target:g}. "
+                "The run ends here."
             )
 
-    def _take_verdicts(self, attempts: Sequence[Record]) -> None:
-        """Stops the run if none can be used, or if a setting counts right answers and the reward cannot name them."""
+    def _check_verdicts(self, attempts: Sequence[Record]) -> None:
+        """Stops the run if all are broken, or if a setting needs right and wrong, and the reward tells neither."""
         refuse_if_all_broken(attempts)
         outcomes = self.progress.outcomes
         for attempt in attempts:
@@ -103,7 +104,7 @@ class Loop:
 
     @contextmanager
     def _saving_if_stopped(self) -> Iterator[None]:
-        """For work that leaves the weights and the optimiser alone, so that the last step can still be saved."""
+        """Saves the last step if the work inside is stopped. That work must not change the weights or the optimiser."""
         try:
             yield
         except (AbandonedError, EtudeError) as stop:
@@ -115,7 +116,7 @@ class Loop:
 
 
 def _needing_outcomes(recipe: Recipe) -> str | None:
-    """A setting that goes by which answers are right."""
+    """The first setting in use that needs to know which answers are right."""
     curriculum = recipe.curriculum.needing_outcomes()
     settings = {
         f"curriculum.{curriculum}": curriculum,

@@ -38,7 +38,7 @@ class Progress:
         is_periodic = self.step > 0 and self.step % recipe.checkpoint_every == 0
         return is_periodic or self.step == self.best_step or self.is_finished(recipe)
 
-    def take_evaluation(self, settings: Evaluation, domains: Sequence[Record]) -> float:
+    def record_evaluation(self, settings: Evaluation, domains: Sequence[Record]) -> float:
         """Returns the pass rate that the target goes by, in which a domain that has no right answer yet counts as 0."""
         judged = [domain for domain in domains if domain["score"] is not None]
         pass_rate = fmean(domain[settings.metric] or 0.0 for domain in judged)

@@ -25,7 +25,7 @@ from etude.objectives.named.diffusion import D1
 from etude.objectives.objective import Objective
 from etude.objectives.regularisers import Correction
 from etude.report.trackers import Trackers
-from etude.rollout.assembly import refuse_unless_diffusion
+from etude.rollout.compatibility import refuse_unless_diffusion
 from etude.tasks.task import Task
 
 FULL_FINE_TUNING_LR = 1e-6
@@ -217,11 +217,8 @@ def _lacks_correction(objective: Objective) -> bool:
     return objective.correction is None and "correction" not in objective.model_fields_set
 
 
-# The earlier stages of a recipe. Each is the recipe itself with some settings changed, and hands on its model.
-
-
 def stage_tables(table: Mapping[str, Any], kind: type[Settings]) -> dict[str, dict[str, Any]]:
-    """The whole table of each of `table`'s earlier stages, in order."""
+    """The whole table of each earlier stage, in order. A stage is the recipe with some settings changed."""
     shared, stages = {key: value for key, value in table.items() if key != "stages"}, table.get("stages") or {}
     if not isinstance(stages, Mapping):
         raise EtudeError("stages is a table with a table for each earlier stage, such as [stages.sft].")

@@ -15,8 +15,6 @@ from etude.core.protocols import Stateful
 from etude.core.randomness import derive_seed
 from etude.core.records import Problem
 from etude.curricula.coordinator import Coordinator
-from etude.inference.local import local_sampler
-from etude.inference.remote.sampler import RemoteSampler
 from etude.launch.interruption import Interruption
 from etude.launch.processes import join_process_group
 from etude.learner.learner import Learner
@@ -27,17 +25,18 @@ from etude.models.policy import Policy
 from etude.models.sharding import Sharding
 from etude.models.source import model_fingerprint, pinned
 from etude.report.history import periods_of
-from etude.report.terminal import Display, TrainingDisplay
+from etude.report.terminal import TrainingDisplay
 from etude.rollout import heldout
-from etude.rollout.assembly import episodes_by, idle_warnings, refuse_before_loading
+from etude.rollout.compatibility import idle_warnings, refuse_before_loading
+from etude.rollout.loading import make_builder, make_sampler
+from etude.runs.changes import Change
 from etude.runs.checkpoints import OPTIMIZER
 from etude.runs.run import TRAINING_ROWS, Change, RunFolder
 from etude.runs.user_code import code_digests
 from etude.tasks.problems import fingerprint, overlap
 from etude.train.checkpointer import Checkpointer
-from etude.train.logger import RunLogger
+from etude.train.logger import Mllog, RunLogger
 from etude.train.loop import Loop
-from etude.train.mllog import Mllog
 from etude.train.pipeline import Pipeline
 from etude.train.progress import Progress
 from etude.train.recipe import Recipe
@@ -73,10 +72,10 @@ def describe(recipe: Recipe, processes: int = 1) -> str:
 
 
 def train(recipe: Recipe, run: RunFolder, quiet: bool = False) -> ProcessGroup:
-    """Under torchrun, or `processes.launch`, every process calls this alike. Returns this one's place among them."""
+    """Under torchrun, or `processes.launch`, every process calls this alike. Returns their process group."""
     ranks = join_process_group(recipe.model.device)
     try:
-        _train(plan(recipe, run), run, recipe.model.name, ranks, quiet or not ranks.is_leader)
+        Trainer(plan(recipe, run), run, ranks, quiet or not ranks.is_leader).train(recipe.model.name)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -87,31 +86,47 @@ def train(recipe: Recipe, run: RunFolder, quiet: bool = False) -> ProcessGroup:
     return ranks
 
 
-def _train(recipe: Recipe, run: RunFolder, model: str, ranks: ProcessGroup, quiet: bool) -> None:
-    """Trains `model` through whichever of the recipe's stages are unfinished, and then by the recipe itself."""
-    display = TrainingDisplay(recipe.steps, quiet)
-    if recipe.servers and recipe.blocks.embeds and recipe.is_sharded and ranks.size > 1:
-        raise EtudeError(
-            f"The schedule {recipe.blocks.name} reads the model's embeddings, which no process holds whole when a "
-            "sharded model samples on servers. Set parallel.shard=false, or remove servers."
-        )
-    with ExitStack() as stack:
-        ranks.on_leader(lambda: stack.enter_context(run.claim(recipe)))
-        recipe = run.as_begun(recipe)
-        problems, held_out = _load_problems(recipe, display)
+class Trainer:
+    """Sets up one run, or one of its stages, and runs its `Loop`."""
+
+    def __init__(self, recipe: Recipe, run: RunFolder, ranks: ProcessGroup, quiet: bool) -> None:
+        self.recipe, self.run, self.ranks, self.quiet = recipe, run, ranks, quiet
+        self.display = TrainingDisplay(recipe.steps, quiet)
+
+    def train(self, model: str) -> None:
+        """Trains `model` through the recipe's unfinished stages, and then by the recipe itself."""
+        recipe, run, ranks, display = self.recipe, self.run, self.ranks, self.display
+        if recipe.servers and recipe.blocks.embeds and recipe.is_sharded and ranks.size > 1:
+            raise EtudeError(
+                f"The schedule {recipe.blocks.name} reads the model's embeddings, which no process holds whole when a "
+                "sharded model samples on servers. Set parallel.shard=false, or remove servers."
+            )
+        with ExitStack() as stack:
+            ranks.on_leader(lambda: stack.enter_context(run.claim(recipe)))
+            self.recipe = run.as_begun(recipe)
+            loop = self._begin(model)
+            stack.enter_context(display)
+            ranks.on_leader(lambda: stack.enter_context(self.recipe.trackers.following(run, display)))
+            display.start(loop.progress.step, periods_of(run)[-1].steps)
+            loop.pipeline.interruption.run(loop.train())
+
+    def _begin(self, model: str) -> Loop:
+        """Checks the data and the code against the run's folder, loads the loop, and then records the start there."""
+        recipe, run, ranks = self.recipe, self.run, self.ranks
+        problems, held_out = self._load_problems()
         coordinator = recipe.curriculum.start(problems, recipe.seed, recipe.group_size)
         data = {TRAINING_ROWS: fingerprint(problems), "the held-out rows": fingerprint(held_out)}
         if any(other != data for other in ranks.gather(data)):
             raise EtudeError("The processes read different rows. Give every machine the same files.")
         if not run.has_begun:
-            _refuse_pairings(recipe, run.starting_model(model), problems)
+            self._refuse_pairings(run.starting_model(model), problems)
         if recipe.stages and not run.has_begun:
-            model = _train_stages(recipe.stages, run, model, ranks, quiet)
-        logger = RunLogger(run, ranks, display, Mllog(recipe, run, ranks, len(problems), len(held_out)))
+            model = self._train_stages(recipe.stages, model)
+
+        logger = RunLogger(run, ranks, self.display, Mllog(recipe, run, ranks, len(problems), len(held_out)))
         start = ranks.on_leader(lambda: pinned(run.adopt_start(model)))
-        if earlier_steps := ranks.on_leader(
-            lambda: run.earlier_steps(model)
-        ):  # or it would repeat that run's first prompts
+        earlier_steps = ranks.on_leader(lambda: run.earlier_steps(model))
+        if earlier_steps:  # the model comes from another run, whose first prompts would otherwise be repeated
             seed = derive_seed(recipe.seed, "draws after", earlier_steps)
             coordinator = recipe.curriculum.start(problems, seed, recipe.group_size)
         facts = {"earlier_steps": earlier_steps, "pinned_model": "" if Path(start).is_absolute() else start}
@@ -119,144 +134,131 @@ def _train(recipe: Recipe, run: RunFolder, model: str, ranks: ProcessGroup, quie
             data["the starting model"] = model_fingerprint(start)  # checkpoints do not hold it
         run.check_data(data)
         saved_step = ranks.on_leader(run.resumable_step)
-        code = ranks.on_leader(lambda: {key: code_digests(own) for key, own in recipe if isinstance(own, Component)})
+        components = {key: value for key, value in recipe if isinstance(value, Component)}
+        code = ranks.on_leader(lambda: {key: code_digests(component) for key, component in components.items()})
         changes = ranks.on_leader(lambda: run.changes_at(saved_step or 0, recipe, code))
 
-        display.note(describe(recipe.model_copy(update={"model": reopened(recipe.model, start)}), ranks.size))
-        loop = _load_loop(recipe, start, saved_step, problems, held_out, coordinator, logger)
+        self.display.note(describe(recipe.model_copy(update={"model": reopened(recipe.model, start)}), ranks.size))
+        loop = self._load_loop(start, saved_step, problems, held_out, coordinator, logger)
         if changes and saved_step is not None:
-            _take_changes(loop, changes)
+            self._record_changes(loop, changes)
         ranks.on_leader(lambda: run.begin(recipe.to_table(), data, code=code, **facts))
         ranks.on_leader(lambda: run.rewind(loop.progress.step, loop.progress.evaluated_step))
+        return loop
 
-        stack.enter_context(display)
-        ranks.on_leader(lambda: stack.enter_context(recipe.trackers.following(run, display)))
-        display.start(loop.progress.step, periods_of(run)[-1].steps)
-        loop.pipeline.interruption.run(loop.train())
+    def _load_problems(self) -> tuple[Sequence[Problem], Sequence[Problem]]:
+        """The training problems, and the held-out ones that the run evaluates."""
+        recipe, task = self.recipe, self.recipe.task
+        problems = task.problems("train")
+        if not problems:
+            raise EtudeError(f"The task {task.name} has no training rows. Give some with task.train.")
+        if not recipe.objective.supervised:
+            for index in range(0, len(problems), 1 + len(problems) // 100):  # spread out, since a mix's parts differ
+                task.check_judged(problems[index])
+        elif unsolved := next((problem for problem in problems if not task.transcript(problem)), None):
+            row = unsolved.id if unsolved.confidential else f"{dict(unsolved.row)!r:.200}"
+            raise EtudeError(f"{recipe.objective.name} needs a worked solution for every row, and this has none: {row}")
+        if not recipe.eval:
+            return problems, []
+        held_out = task.problems("test")
+        if not held_out and recipe.eval.target:
+            raise EtudeError("eval.target needs held-out rows to be measured on. Give some with task.test.")
+        if not held_out:
+            self.display.note("The task has no held-out rows, so the run is not evaluated. Give some with task.test.")
+        elif leaked := overlap(problems, held_out):
+            self.display.warn(f"{len(leaked)} of the {len(held_out)} held-out problems are also in the training rows.")
+        return problems, heldout.choose(held_out, recipe.eval.problems)
 
+    def _refuse_pairings(self, start: str, problems: Sequence[Problem]) -> None:
+        """Checks the later stages too, so that a mistake in one shows before the first is trained."""
+        recipe = self.recipe
+        for stage in (*list((recipe.stages or {}).values())[1:], recipe):
+            tasks = [(stage.task, problems if stage.task == recipe.task else stage.task.problems("train"))]
+            model = reopened(stage.model, start)
+            refuse_before_loading(model, stage.sampling, [stage.blocks], tasks, stage.objective.needs)
 
-def _refuse_pairings(recipe: Recipe, start: str, problems: Sequence[Problem]) -> None:
-    """Those of later stages too, which should not wait for the first to be trained."""
-    for stage in (*list((recipe.stages or {}).values())[1:], recipe):
-        tasks = [(stage.task, problems if stage.task == recipe.task else stage.task.problems("train"))]
-        model = reopened(stage.model, start)
-        refuse_before_loading(model, stage.sampling, [stage.blocks], tasks, stage.objective.needs)
+    def _train_stages(self, stages: Mapping[str, Recipe], model: str) -> str:
+        """Returns the last stage's model."""
+        self.ranks.on_leader(lambda: self.run.mark({}))
+        for name, following in itertools.zip_longest(stages, list(stages)[1:]):
+            folder = self.run.stage(name)
+            if following and self.run.stage(following).has_begun:
+                folder.check(stages[name], is_final=True)
+            else:
+                Trainer(stages[name], folder, self.ranks, self.quiet).train(model)
+                gc.collect()  # frees that stage's model before the next loads
+            model = str(folder.path)
+        return model
 
+    def _load_loop(
+        self,
+        start: str,
+        saved_step: int | None,
+        problems: Sequence[Problem],
+        held_out: Sequence[Problem],
+        coordinator: Coordinator,
+        logger: RunLogger,
+    ) -> Loop:
+        """The loop as it was at the run's latest checkpoint, or at step 0. Writes nothing."""
+        recipe, run, ranks, display = self.recipe, self.run, self.ranks, self.display
+        policy, reference = self._load_weights(start, saved_step)
+        if saved_step and run.format == 1 and recipe.model.tool_format == "auto":
+            self._check_former_tool_format(policy.renderer.tool_format, problems)
+        if recipe.model.share_prompts and not policy.network.shares_prompts and not recipe.objective.estimator.denoises:
+            display.note("Prompts cannot be shared exactly in this architecture, so its rows are computed separately.")
 
-def _take_changes(loop: Loop, changes: Sequence[Change]) -> None:
-    """Before the new settings and digests are stored, so that a start which is killed here finds the changes again."""
-    logger, progress = loop.logger, loop.progress
-    logger.ranks.on_leader(lambda: logger.run.record(progress.step, changes))
-    logger.display.note(f"Changed after step {progress.step}: {', '.join(change['name'] for change in changes)}.")
-    if any(change["affects_scores"] for change in changes):
-        best_step = progress.best_step
-        progress.forget_scores()
-        loop.checkpointer.save(progress.step, best_step)
+        versions_kept = recipe.max_lag if recipe.objective.estimator.denoises else 0
+        learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference, versions_kept, display.warn)
+        sampler = make_sampler(policy, recipe.sampler_batch, recipe.servers, run.path, display.warn, recipe.sampling)
+        builder = make_builder(policy, sampler, recipe.sampling, recipe.blocks, recipe.seed)
+        for warning in idle_warnings(recipe.blocks, recipe.objective, policy, problems, recipe.sampling.max_tokens):
+            display.warn(warning)
 
-
-def _load_loop(
-    recipe: Recipe,
-    start: str,
-    saved_step: int | None,
-    problems: Sequence[Problem],
-    held_out: Sequence[Problem],
-    coordinator: Coordinator,
-    logger: RunLogger,
-) -> Loop:
-    """The loop as it was at the run's latest checkpoint, or at step 0. Writes nothing."""
-    run, ranks, display = logger.run, logger.ranks, logger.display
-    checkpoint = None if saved_step is None else run.checkpoints.path(saved_step)
-    policy, reference = _load_weights(recipe, start, checkpoint, ranks)
-    if saved_step and run.format == 1 and recipe.model.tool_format == "auto":
-        _check_former_tool_format(recipe, run, policy.renderer.tool_format, problems)
-    if recipe.model.share_prompts and not policy.network.shares_prompts and not recipe.objective.estimator.denoises:
-        display.note("Prompts cannot be shared exactly in this architecture, so its rows are computed separately.")
-
-    versions_kept = recipe.max_lag if recipe.objective.estimator.denoises else 0
-    learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference, versions_kept, display.warn)
-    sampler = (
-        RemoteSampler(policy, recipe.servers, run.path / "serving", display.warn, recipe.sampling)
-        if recipe.servers
-        else local_sampler(policy, recipe.sampler_batch)
-    )
-    episodes = episodes_by(sampler, recipe.task, policy, recipe.sampling, recipe.blocks, recipe.seed)
-    for warning in idle_warnings(recipe.blocks, recipe.objective, policy, problems, recipe.sampling.max_tokens):
-        display.warn(warning)
-
-    progress = Progress()
-    parts: dict[str, Stateful] = {"progress": progress, "draws": coordinator, "blocks": episodes.planner}
-    moving = {"reference": learner.reference} if recipe.objective.reference_sync else {}
-    checkpointer = Checkpointer(run, policy, {OPTIMIZER: learner.optimizer, **moving}, parts, recipe.keep_checkpoints)
-    if saved_step is not None:
-        checkpointer.restore(saved_step)
-        display.note(f"Resuming {run.path} after step {saved_step}.")
-    pipeline = Pipeline(recipe, problems, coordinator, episodes, Interruption(ranks))
-    return Loop(recipe, held_out, progress, pipeline, learner, checkpointer, logger)
-
-
-def _check_former_tool_format(recipe: Recipe, run: RunFolder, chosen: str, problems: Sequence[Problem]) -> None:
-    """In a run of format 1, `auto` chose among three tool formats. A model must not go on in another."""
-    if chosen in ("plain", "hermes", "qwen3_xml"):
-        return
-    environments = map(recipe.task.environment, problems[:: 1 + len(problems) // 100])
-    if any(environment.tools and environment.limits for environment in environments):
-        raise EtudeError(
-            f"{run.path} was begun before model.tool_format=auto chose {chosen} for this model, so it cannot resume. "
-            f"To go on from its weights, choose another --out, and set model.name={run.path} model.tool_format=plain."
+        progress = Progress()
+        parts: dict[str, Stateful] = {"progress": progress, "draws": coordinator, "blocks": builder.planner}
+        moving = {"reference": learner.reference} if recipe.objective.reference_sync else {}
+        checkpointer = Checkpointer(
+            run, ranks, policy, {OPTIMIZER: learner.optimizer, **moving}, parts, recipe.keep_checkpoints
         )
+        if saved_step is not None:
+            checkpointer.restore(saved_step)
+            display.note(f"Resuming {run.path} after step {saved_step}.")
+        pipeline = Pipeline(recipe, problems, coordinator, builder, ranks, Interruption(quiet=not ranks.is_leader))
+        return Loop(recipe, held_out, progress, pipeline, learner, checkpointer, logger)
 
+    def _load_weights(self, start: str, saved_step: int | None) -> tuple[Policy, list[Tensor] | None]:
+        """The policy to go on from and, if the objective needs them, its trained weights as they were at step 0."""
+        recipe, ranks = self.recipe, self.ranks
 
-def _train_stages(stages: Mapping[str, Recipe], run: RunFolder, model: str, ranks: ProcessGroup, quiet: bool) -> str:
-    """Returns the model that they lead to."""
-    ranks.on_leader(lambda: run.mark({}))
-    for name, following in itertools.zip_longest(stages, list(stages)[1:]):
-        folder = run.stage(name)
-        if following and run.stage(following).has_begun:
-            folder.check(stages[name], is_final=True)
-        else:
-            _train(stages[name], folder, model, ranks, quiet)
-            gc.collect()  # frees that stage's model before the next loads
-        model = str(folder.path)
-    return model
+        def load(name: str | Path) -> Policy:
+            sharding = None
+            if ranks.size > 1 and recipe.is_sharded:
+                sharding = Sharding(choose_device(recipe.model.device), ranks.size, recipe.parallel.experts)
+            return load_policy(reopened(recipe.model, str(name)), derive_seed(recipe.seed, "weights"), ranks, sharding)
 
+        if saved_step is None:
+            policy = load(start)
+            return policy, policy.copy_weights() if recipe.objective.needs_reference else None
+        reference = load(start).copy_weights() if recipe.objective.needs_reference else None
+        return load(self.run.checkpoints.path(saved_step)), reference
 
-def _load_problems(recipe: Recipe, display: Display) -> tuple[Sequence[Problem], Sequence[Problem]]:
-    """The training problems, and the held-out ones that the run evaluates."""
-    problems = recipe.task.problems("train")
-    if not problems:
-        raise EtudeError(f"The task {recipe.task.name} has no training rows. Give some with task.train.")
-    unsolved = (problem for problem in problems if not recipe.task.transcript(problem))
-    if recipe.objective.supervised and (bare := next(unsolved, None)):
-        row = bare.id if bare.confidential else f"{dict(bare.row)!r:.200}"
-        raise EtudeError(f"{recipe.objective.name} needs a worked solution for every row, and this has none: {row}")
-    if not recipe.objective.supervised:
-        for place in range(0, len(problems), 1 + len(problems) // 100):  # from all over, since those of a mix differ
-            recipe.task.check_judged(problems[place])
-    if not recipe.eval:
-        return problems, []
-    held_out = recipe.task.problems("test")
-    if not held_out and recipe.eval.target:
-        raise EtudeError("eval.target needs held-out rows to be measured on. Give some with task.test.")
-    if not held_out:
-        display.note("The task has no held-out rows, so the run is not evaluated. Give some with task.test.")
-    elif leaked := overlap(problems, held_out):
-        display.warn(f"{len(leaked)} of the {len(held_out)} held-out problems are also in the training rows.")
-    return problems, heldout.choose(held_out, recipe.eval.problems)
+    def _check_former_tool_format(self, chosen: str, problems: Sequence[Problem]) -> None:
+        """In a run of format 1, `auto` chose among three tool formats. A model must not go on in another."""
+        if chosen in ("plain", "hermes", "qwen3_xml"):
+            return
+        environments, path = map(self.recipe.task.environment, problems[:: 1 + len(problems) // 100]), self.run.path
+        if any(environment.tools and environment.limits for environment in environments):
+            raise EtudeError(
+                f"{path} was begun before model.tool_format=auto chose {chosen} for this model, so it cannot resume. "
+                f"To go on from its weights, choose another --out, and set model.name={path} model.tool_format=plain."
+            )
 
-
-def _load_weights(
-    recipe: Recipe, start: str, checkpoint: Path | None, ranks: ProcessGroup
-) -> tuple[Policy, list[Tensor] | None]:
-    """The policy to go on from and, if the objective needs them, its trained weights as they were at step 0."""
-
-    def load(name: str | Path) -> Policy:
-        sharding = None
-        if ranks.size > 1 and recipe.is_sharded:
-            sharding = Sharding(choose_device(recipe.model.device), ranks.size, recipe.parallel.experts)
-        return load_policy(reopened(recipe.model, str(name)), derive_seed(recipe.seed, "weights"), ranks, sharding)
-
-    if checkpoint is None:
-        policy = load(start)
-        return policy, policy.copy_weights() if recipe.objective.needs_reference else None
-    reference = load(start).copy_weights() if recipe.objective.needs_reference else None
-    return load(checkpoint), reference
+    def _record_changes(self, loop: Loop, changes: Sequence[Change]) -> None:
+        """Called before the new settings and digests are stored, so that a start killed here finds them again."""
+        progress = loop.progress
+        self.ranks.on_leader(lambda: self.run.record(progress.step, changes))
+        self.display.note(f"Changed after step {progress.step}: {', '.join(change['name'] for change in changes)}.")
+        if any(change["affects_scores"] for change in changes):
+            best_step = progress.best_step
+            progress.forget_scores()
+            loop.checkpointer.save(progress.step, best_step)

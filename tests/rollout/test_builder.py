@@ -12,7 +12,8 @@ from etude.core.errors import EtudeError
 from etude.core.needs import Predictions, StepRewards, TeacherPrompt
 from etude.inference.local import local_sampler
 from etude.objectives.objective import Objective
-from etude.rollout.assembly import episodes_by, idle_warnings
+from etude.rollout.compatibility import idle_warnings
+from etude.rollout.loading import make_builder
 from etude.tasks.task import Task
 from tests import tiny
 
@@ -26,9 +27,9 @@ def attempt(policy, objective, verifier, temperature=1.0):
     rows = [{"prompt": "one", "solution": "uno"}]
     task = Task.parse({"name": "custom", "train": rows, "verifier": verifier, "holdout": 0})
     decoding = Decoding(max_tokens=8, steps=8, temperature=temperature)
-    episodes = episodes_by(local_sampler(policy, 8), task, policy, decoding, Fixed(size=4), seed=0)
+    builder = make_builder(policy, local_sampler(policy, 8), decoding, Fixed(size=4), seed=0)
     return asyncio.run(
-        episodes.attempt(task.problems("train")[0], decoding, range(4), 0, Objective.parse(objective).needs)
+        builder.attempt(task, task.problems("train")[0], decoding, range(4), 0, Objective.parse(objective).needs)
     )
 
 
@@ -61,9 +62,9 @@ def test_no_block_size_always_gets_opsds_first_try(policy):
     rows = [{"prompt": "one"}]
     task = Task.parse({"name": "custom", "train": rows, "verifier": lambda completion, row: True, "holdout": 0})
     decoding, needs = Decoding(max_tokens=4, steps=1), Objective.parse("opsd").needs
-    episodes = episodes_by(local_sampler(policy, 8), task, policy, decoding, R1(sizes=(2, 4)), seed=0)
+    builder = make_builder(policy, local_sampler(policy, 8), decoding, R1(sizes=(2, 4)), seed=0)
     [problem] = task.problems("train")
-    groups = [asyncio.run(episodes.attempt(problem, decoding, [draw, 99], draw, needs)) for draw in range(8)]
+    groups = [asyncio.run(builder.attempt(task, problem, decoding, [draw, 99], draw, needs)) for draw in range(8)]
     sizes = [(only.extra(Denoising).block_size, only.extra(Choice).plan.size) for [only] in groups]
     assert set(sizes) == {(2, 2), (4, 4)}
 

@@ -1,18 +1,15 @@
-"""Joins a loaded model to its sampler, its task and its block schedule."""
+"""Refuses a model, task, schedule and objective that cannot work together, and warns of choices that do nothing."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from etude.blocks.named.fixed import Fixed
-from etude.blocks.planner import Planner
 from etude.blocks.schedule import Schedule
 from etude.core.blocks import BlockPlan
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.needs import NO_NEEDS, Needs
-from etude.core.protocols import Sampler
 from etude.core.records import Problem
 from etude.inference.diffusion.engine import check_decoding
-from etude.inference.run_settings import run_of
 from etude.models.diffusion.lexicon import ModelLexicon
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.loading import denoises
@@ -20,52 +17,20 @@ from etude.models.outline import weightless_policy
 from etude.models.policy import Policy
 from etude.models.settings import InferenceSettings
 from etude.objectives.objective import Objective
-from etude.rollout.builder import RolloutBuilder, teacher_prompt
+from etude.rollout.builder import refuse_several_turns, teacher_prompt
 from etude.rollout.conversation import EpisodeFormat
 from etude.tasks.task import Task
 
-_FREE = ("size", "b1")
-"""Settings that a learnt state does not depend on."""
+PROBLEMS_TRIED = 2000
+"""The most problems that are read to find one of each domain."""
 
 
-def episodes_by(
-    sampler: Sampler, task: Task, policy: Policy, decoding: Decoding, blocks: Schedule, seed: int
-) -> RolloutBuilder:
-    own = own_blocks(policy, decoding)
-    return RolloutBuilder(task, policy.renderer, sampler, blocks.build(ModelLexicon(policy), seed), own)
-
-
-def own_blocks(policy: Policy, decoding: Decoding) -> BlockPlan | None:
-    """Those of a diffusion model, which is refused if it cannot decode in that way."""
+def default_plan(policy: Policy, decoding: Decoding) -> BlockPlan | None:
+    """A diffusion model's own blocks, or None for an autoregressive one. Refuses a decoding that the model lacks."""
     if not isinstance(policy.network, DiffusionNetwork):
         return None
     check_decoding(policy.network, decoding)
     return BlockPlan(policy.network.block_size)
-
-
-def learnt_planner(blocks: Schedule, policy: Policy, model: str, warn: Callable[[str], None]) -> Planner:
-    """A planner with what it had learnt by the checkpoint `model`."""
-    planner = blocks.build(ModelLexicon(policy), 0)
-    if not planner.state_dict():
-        return planner
-    run = run_of(model)
-    if not run or (trained := run.config().get("blocks", {})).get("name") != blocks.name:
-        warn(f"{blocks.name} has learnt nothing here: {model} is not a checkpoint of a run that trained with it.")
-        return planner
-    table = blocks.to_table()
-    if changed := sorted(key for key in {*table, *trained} - {*_FREE} if table.get(key) != trained.get(key)):
-        raise EtudeError(f"blocks.{changed[0]} differs from what {run.path} learnt its sizes with. Remove it.")
-    step = next(step for step in run.checkpoints.steps() if run.checkpoints.path(step).samefile(model))
-    try:
-        planner.load_state_dict(run.checkpoints.state(step)["blocks"])
-    except (KeyError, TypeError, ValueError) as error:
-        raise run.checkpoints.damaged(step, error) from error
-    return planner
-
-
-# Refuses by name the choices that cannot work together, and warns of those that would do nothing.
-
-PROBLEMS_TRIED = 2000
 
 
 def refuse_unless_diffusion(denoises: bool, decoding: Decoding, blocks: Schedule) -> None:
@@ -88,11 +53,11 @@ def refuse_before_loading(
     tried = [(task, problem) for task, problems in tasks for problem in _one_of_each_domain(problems)]
     environments = [(task, task.environment(problem)) for task, problem in tried]
     for task, environment in environments:
-        if is_diffusion and environment.limits:
-            raise EtudeError(f"The task {task.name} takes several turns, which a diffusion model cannot play.")
+        if is_diffusion:
+            refuse_several_turns(task, environment)
 
     policy = weightless_policy(model)
-    own_blocks(policy, decoding)
+    default_plan(policy, decoding)
     for blocks in schedules:
         if type(blocks).__module__.startswith("etude.") and not blocks.embeds:  # a user's may embed unannounced
             blocks.build(ModelLexicon(policy), seed=0)
@@ -104,8 +69,8 @@ def refuse_before_loading(
 
 
 def _one_of_each_domain(problems: Sequence[Problem]) -> Iterable[Problem]:
-    """From all over the split, since the parts of a mix differ."""
-    spread = (problems[place] for place in range(0, len(problems), 1 + len(problems) // PROBLEMS_TRIED))
+    """Sampled from the whole split, since the parts of a mix differ."""
+    spread = (problems[index] for index in range(0, len(problems), 1 + len(problems) // PROBLEMS_TRIED))
     return {problem.domain: problem for problem in spread}.values()
 
 

@@ -1,0 +1,64 @@
+"""Connects a loaded model to a sampler and a block schedule. Training, evaluation and generation all start here."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from etude.blocks.planner import Planner
+from etude.blocks.schedule import Schedule
+from etude.core.decoding import Decoding
+from etude.core.errors import EtudeError
+from etude.core.protocols import Sampler
+from etude.inference.local import local_sampler
+from etude.inference.remote.sampler import RemoteSampler
+from etude.inference.remote.settings import Servers
+from etude.inference.run_settings import run_of
+from etude.models.diffusion.lexicon import ModelLexicon
+from etude.models.policy import Policy
+from etude.rollout.builder import RolloutBuilder
+from etude.rollout.compatibility import default_plan
+
+_FREE_SETTINGS = ("size", "b1")
+"""The settings of a schedule that its learnt state does not depend on."""
+
+
+def make_sampler(
+    policy: Policy,
+    batch_size: int,
+    servers: Servers | None,
+    folder: Path,
+    warn: Callable[[str], None],
+    training: Decoding | None = None,
+) -> Sampler:
+    """A sampler in this process, or on `servers`, which get the policy's weights through the job's `folder`.
+
+    `training` is the decoding that will be trained on, if any. Call `refresh` before sampling, and `aclose` after.
+    """
+    if servers is None:
+        return local_sampler(policy, batch_size)
+    return RemoteSampler(policy, servers, folder / "serving", warn, training or Decoding())
+
+
+def make_builder(
+    policy: Policy, sampler: Sampler, decoding: Decoding, blocks: Schedule, seed: int = 0
+) -> RolloutBuilder:
+    """The policy's rollout builder, on any sampler. Several builders may share one sampler."""
+    plan = default_plan(policy, decoding)
+    return RolloutBuilder(policy.renderer, sampler, blocks.build(ModelLexicon(policy), seed), plan)
+
+
+def restore_planner(planner: Planner, blocks: Schedule, model: str, warn: Callable[[str], None]) -> None:
+    """Gives a planner the state that it had learnt by the checkpoint `model`, if its schedule learns."""
+    if not planner.state_dict():
+        return
+    run = run_of(model)
+    if not run or (trained := run.config().get("blocks", {})).get("name") != blocks.name:
+        warn(f"{blocks.name} has learnt nothing here: {model} is not a checkpoint of a run that trained with it.")
+        return
+    table = blocks.to_table()
+    if changed := sorted(key for key in {*table, *trained} - {*_FREE_SETTINGS} if table.get(key) != trained.get(key)):
+        raise EtudeError(f"blocks.{changed[0]} differs from what {run.path} learnt its sizes with. Remove it.")
+    step = next(step for step in run.checkpoints.steps() if run.checkpoints.path(step).samefile(model))
+    try:
+        planner.load_state_dict(run.checkpoints.state(step)["blocks"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise run.checkpoints.damaged(step, error) from error
