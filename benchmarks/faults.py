@@ -38,8 +38,8 @@ from etude.learner.learner import Learner
 from etude.learner.storage import UNTOUCHED
 from etude.runs.logs import Log
 from etude.sandbox import bubblewrap
-from etude.train.checkpointer import Checkpointer
-from etude.train.loop import Loop
+from etude.training.checkpointer import Checkpointer
+from etude.training.loop import Loop
 
 CHECKPOINT_EVERY = 2
 DISK_BYTES = 2**23

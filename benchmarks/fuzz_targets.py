@@ -34,7 +34,7 @@ from etude.data.text import read_text
 from etude.envs.swe import patches, repository, rows, tools
 from etude.rollout.tool_formats import FORMATS, UNREADABLE, WrittenFormat
 from etude.tasks.task import Task
-from etude.train.recipe import Recipe
+from etude.training.recipe import Recipe
 from etude.verifiers import answers, code, puzzles
 
 

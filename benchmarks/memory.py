@@ -14,8 +14,8 @@ import tempfile
 from pathlib import Path
 
 from etude.config.recipes import override, parse_overrides
-from etude.train.memory import GIB, PROMPT_TOKENS, estimate
-from etude.train.recipe import Recipe
+from etude.training.memory import GIB, PROMPT_TOKENS, estimate
+from etude.training.recipe import Recipe
 
 COMMON = [
     "model.name=HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -24,7 +24,7 @@ from etude.models.loading import load_policy
 from etude.models.settings import ModelSettings
 from etude.rollout.loading import make_builder
 from etude.tasks.task import Task
-from etude.train.recipe import Recipe
+from etude.training.recipe import Recipe
 
 NAMES = "d1", "wd1", "d2", "gdpo", "espo", "gdsd", "stable-drl", "just-grpo", "mdpo", "opsd"
 MODELS = {

@@ -22,8 +22,8 @@ from rig import FORK, KINDS, SIZE, recipes, write_rows
 import etude
 from etude.config.recipes import override
 from etude.runs.run import RunFolder
-from etude.train import trainer
-from etude.train.logger import RunLogger
+from etude.training import trainer
+from etude.training.logger import RunLogger
 
 USUAL = {"rows": 20_000, "steps": 200, "group_size": 8, "length": 256}
 TURN = 32

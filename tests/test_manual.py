@@ -14,13 +14,13 @@ from typer.testing import CliRunner
 from etude.cli import app
 from etude.config.recipes import override, parse_overrides, read_recipe, shipped_recipes
 from etude.core.settings import Settings
-from etude.evaluate import resolving
-from etude.evaluate import running as evaluation
+from etude.evaluation import resolving
+from etude.evaluation import running as evaluation
 from etude.sweep.cell import fault_in
 from etude.sweep.grid import read_grid
 from etude.tasks.task import Task
-from etude.train import trainer
-from etude.train.recipe import Recipe
+from etude.training import trainer
+from etude.training.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

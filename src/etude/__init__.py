@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from etude.curricula.named.orders import StagedOrder
     from etude.curricula.selector import Epochs, Selector
     from etude.data.sources import Hub
-    from etude.evaluate.running import Results
+    from etude.evaluation.running import Results
     from etude.objectives.canvas import Canvas
     from etude.objectives.estimators import Estimate, Estimator
     from etude.objectives.objective import Objective
@@ -59,7 +59,7 @@ _MODULES = {
     "curricula.selector": "Epochs Selector",
     "curricula.named.orders": "StagedOrder",
     "data.sources": "Hub",
-    "evaluate.running": "Results",
+    "evaluation.running": "Results",
     "objectives.canvas": "Canvas",
     "objectives.estimators": "Estimate Estimator",
     "objectives.objective": "Objective",

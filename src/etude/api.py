@@ -11,8 +11,8 @@ from etude.config.recipes import override, read_recipe
 from etude.core.records import Prompt, Row
 from etude.core.settings import flatten
 from etude.data.paths import anchor_reference
-from etude.evaluate import running
-from etude.evaluate.resolving import resolve
+from etude.evaluation import running
+from etude.evaluation.resolving import resolve
 from etude.inference.run_settings import RUNS
 from etude.launch.processes import join_process_group
 from etude.report.page import write_report
@@ -21,8 +21,8 @@ from etude.rollout import generation
 from etude.runs.run import RunFolder
 from etude.tasks.named.custom import Custom
 from etude.tasks.task import Task
-from etude.train import exporting, trainer
-from etude.train.recipe import Recipe
+from etude.training import exporting, trainer
+from etude.training.recipe import Recipe
 from etude.verifiers.functions import Reward
 
 

@@ -18,7 +18,7 @@ from etude.core.errors import EtudeError
 from etude.curricula.curriculum import Curriculum
 from etude.data import sources
 from etude.runs.run import RunFolder
-from etude.train.recipe import Recipe
+from etude.training.recipe import Recipe
 from tests.curricula.pools import VECTORS, by_name, problems_of
 
 MAPS = by_name("map")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from etude.config.recipes import override, parse_overrides, read_recipe
 from etude.core.errors import EtudeError
 from etude.objectives.objective import Objective
-from etude.train.recipe import Recipe
+from etude.training.recipe import Recipe
 
 MINIMAL = {"model": "some/model", "task": "arithmetic"}
 

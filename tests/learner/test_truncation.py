@@ -28,7 +28,7 @@ from etude.models import readout
 from etude.objectives.objective import Objective
 from etude.rollout.conversation import EpisodeFormat
 from etude.rollout.episode import EpisodeRunner
-from etude.train.recipe import Recipe
+from etude.training.recipe import Recipe
 from tests import tiny
 from tests.learner.test_learner import gradient
 from tests.rollout import scripted

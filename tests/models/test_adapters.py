@@ -20,7 +20,7 @@ from etude.learner.optimizer import OptimizerSettings
 from etude.models.loading import load_policy
 from etude.models.settings import InferenceSettings
 from etude.objectives.terms import Loss, Term
-from etude.train.exporting import export
+from etude.training.exporting import export
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")

@@ -21,8 +21,8 @@ from etude.report.measures import step_measures
 from etude.report.page import gather
 from etude.runs.attempts import attempt_record
 from etude.runs.run import RunFolder
-from etude.train.progress import Progress
-from etude.train.recipe import Evaluation
+from etude.training.progress import Progress
+from etude.training.recipe import Evaluation
 from tests import tiny
 from tests.report import scored
 from tests.report.scored import bare, task

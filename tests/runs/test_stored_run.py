@@ -15,7 +15,7 @@ import etude
 from etude import EtudeError
 from etude.config.recipes import override, read_recipe
 from etude.runs.run import RunFolder
-from etude.train.recipe import Recipe
+from etude.training.recipe import Recipe
 from tests.rollout import templates
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -5,7 +5,7 @@ import pytest
 from etude.core.environment import EpisodeResult
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Success, Verdict
-from etude.evaluate.score import score
+from etude.evaluation.score import score
 from etude.tasks.dataset import DatasetTask
 from etude.tasks.named.custom import Custom
 from etude.tasks.task import Task

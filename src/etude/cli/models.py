@@ -71,7 +71,7 @@ def export(
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter alone, for peft.")] = False,
 ) -> None:
     """Write a run's model, with its tokenizer, as a folder that transformers loads."""
-    from etude.train import exporting
+    from etude.training import exporting
 
     source = exporting.export(run, out, checkpoint=checkpoint, dtype=dtype, adapter=adapter)
     print(f"Exported {source} to {out}")

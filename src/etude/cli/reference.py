@@ -9,8 +9,8 @@ from pydantic.fields import FieldInfo
 
 from etude.config.components import Component
 from etude.core.settings import Settings, flatten
-from etude.evaluate.settings import EvaluationSettings
-from etude.train.recipe import Recipe
+from etude.evaluation.settings import EvaluationSettings
+from etude.training.recipe import Recipe
 
 _OPENING = """# Settings
 

@@ -40,7 +40,7 @@ def evaluate(
     if not slurm:
         return run_here(functools.partial(_evaluate, model, config, changes, out, retry, as_json), processes, nodes)
 
-    from etude.evaluate.resolving import resolve
+    from etude.evaluation.resolving import resolve
 
     settings, _ = resolve(model, config, changes)
     options = {"--out": out, "--config": config, "--checkpoint": ",".join(checkpoint or ())}
@@ -52,8 +52,8 @@ def evaluate(
 def _evaluate(
     model: str, config: Path | None, changes: dict[str, Any], out: Path | None, retry: bool, as_json: bool
 ) -> None:
-    from etude.evaluate.resolving import resolve
-    from etude.evaluate.running import run_evaluation
+    from etude.evaluation.resolving import resolve
+    from etude.evaluation.running import run_evaluation
     from etude.launch.processes import join_process_group
 
     settings, subject = resolve(model, config, changes)
@@ -84,7 +84,7 @@ def score(
 
 def _judged(cases: Iterable["PlacedRow"], jobs: int | None) -> Iterator[tuple[str, Verdict]]:
     """Each verdict, with the task that gave it."""
-    from etude.evaluate.score import score as judge
+    from etude.evaluation.score import score as judge
 
     tasks = deque[str]()
 

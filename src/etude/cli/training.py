@@ -12,7 +12,7 @@ from etude.core.wording import printable
 
 if TYPE_CHECKING:
     from etude.runs.run import RunFolder
-    from etude.train.recipe import Recipe
+    from etude.training.recipe import Recipe
 
 
 def train(
@@ -33,7 +33,7 @@ def train(
     """Train a model. The same command on the same folder resumes."""
     from etude.config.recipes import override, parse_overrides, read_recipe
     from etude.runs.run import RunFolder
-    from etude.train.recipe import Recipe
+    from etude.training.recipe import Recipe
 
     table = override(read_recipe(recipe, Recipe), parse_overrides(overrides or []), Recipe)
     out = out or Path("runs", Path(recipe).stem)
@@ -52,16 +52,16 @@ def train(
 
 def _train(table: dict[str, Any], run: "RunFolder") -> None:
     from etude.report.summary import summarise
-    from etude.train import trainer
-    from etude.train.recipe import Recipe
+    from etude.training import trainer
+    from etude.training.recipe import Recipe
 
     if trainer.train(Recipe.resolve(table), run).is_leader:
         print(summarise(run))
 
 
 def _planned(table: dict[str, Any], run: "RunFolder") -> "Recipe":
-    from etude.train.recipe import Recipe
-    from etude.train.trainer import plan
+    from etude.training.recipe import Recipe
+    from etude.training.trainer import plan
 
     return plan(Recipe.resolve(table), run, download=False)
 
@@ -69,8 +69,8 @@ def _planned(table: dict[str, Any], run: "RunFolder") -> "Recipe":
 def _print_plan(table: dict[str, Any], run: "RunFolder", processes: int, nodes: int, gpu_memory: float | None) -> None:
     import tomli_w
 
-    from etude.train.memory import describe_memory
-    from etude.train.trainer import describe
+    from etude.training.memory import describe_memory
+    from etude.training.trainer import describe
 
     recipe = _planned(table, run)
     memory = describe_memory(recipe, processes, nodes, gpu_memory)

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 
 from etude.config.recipes import override
 from etude.core.errors import EtudeError, without_secrets
-from etude.evaluate import running as evaluation
-from etude.evaluate.resolving import resolve
+from etude.evaluation import running as evaluation
+from etude.evaluation.resolving import resolve
 from etude.runs.sweep import Outcome, SweepFolder
 from etude.sweep.grid import Job, Table, settings_digest
 from etude.tasks.task import Task
-from etude.train import trainer
-from etude.train.recipe import Recipe
+from etude.training import trainer
+from etude.training.recipe import Recipe
 
 
 def fault_in(job: Job) -> str | None:

@@ -65,7 +65,7 @@ def shipped_sweeps() -> list[str]:
 
 def read_grid(sweep: str | Path, overrides: Mapping[str, Any]) -> Grid:
     """A cell's settings are the file's, then each axis's in turn, then the overrides."""
-    from etude.train.recipe import Recipe  # imports torch, which a worker must not before it has its device
+    from etude.training.recipe import Recipe  # imports torch, which a worker must not before it has its device
 
     base = read_recipe(_find(sweep), Recipe)
     axes = _axes({"grid": base.pop("grid", False)}, overrides)

@@ -15,11 +15,11 @@ from etude.report.accuracy import accuracy_by_domain
 from etude.report.measures import mean, step_measures
 from etude.runs.attempts import refuse_if_all_broken, training_attempts, verdict_of
 from etude.runs.logs import Record
-from etude.train.checkpointer import Checkpointer
-from etude.train.logger import RunLogger
-from etude.train.pipeline import Pipeline, lags_of
-from etude.train.progress import Progress
-from etude.train.recipe import Evaluation, Recipe
+from etude.training.checkpointer import Checkpointer
+from etude.training.logger import RunLogger
+from etude.training.pipeline import Pipeline, lags_of
+from etude.training.progress import Progress
+from etude.training.recipe import Evaluation, Recipe
 
 
 @dataclass

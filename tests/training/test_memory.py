@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from etude.models.outline import outline
-from etude.train.memory import describe_memory, estimate
-from etude.train.recipe import Recipe
+from etude.training.memory import describe_memory, estimate
+from etude.training.recipe import Recipe
 from tests import tiny
 
 CHECKPOINTS = Path(__file__).parents[1] / "fixtures/checkpoints"

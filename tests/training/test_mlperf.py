@@ -18,8 +18,8 @@ from etude.report.accuracy import accuracy_by_domain
 from etude.runs.attempts import attempt_record
 from etude.runs.run import RunFolder, locate_model
 from etude.tasks.named.bugs import Bugs
-from etude.train.logger import Mllog
-from etude.train.recipe import Recipe
+from etude.training.logger import Mllog
+from etude.training.recipe import Recipe
 from tests import tiny
 from tests.sandbox.fixtures import bubblewrap  # noqa: F401
 

@@ -85,7 +85,7 @@ def test_episodes_of_several_turns_learn_the_same_against_a_server(tmp_path, mod
 
 
 def test_episodes_span_versions_only_when_weights_are_updated_in_flight(tmp_path, model, monkeypatch):
-    from etude.train import loop
+    from etude.training import loop
 
     spans, lags_of = [], loop.lags_of
 
@@ -101,7 +101,7 @@ def test_episodes_span_versions_only_when_weights_are_updated_in_flight(tmp_path
 
 
 def test_a_stop_with_rollouts_pending_skips_and_repeats_nothing(tmp_path, model, monkeypatch):
-    from etude.train.checkpointer import Checkpointer
+    from etude.training.checkpointer import Checkpointer
 
     save = Checkpointer.save
 

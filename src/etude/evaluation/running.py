@@ -10,11 +10,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from etude.core.errors import EtudeError
-from etude.evaluate import suite
-from etude.evaluate.evaluator import Evaluator
-from etude.evaluate.resolving import Subject, training_rows
-from etude.evaluate.settings import EvaluationSettings
-from etude.evaluate.suite import EvaluationSet
+from etude.evaluation import suite
+from etude.evaluation.evaluator import Evaluator
+from etude.evaluation.resolving import Subject, training_rows
+from etude.evaluation.settings import EvaluationSettings
+from etude.evaluation.suite import EvaluationSet
 from etude.launch.interruption import Interruption
 from etude.launch.processes import join_process_group
 from etude.models.hardware import choose_device, choose_dtype

@@ -12,7 +12,7 @@ from etude.core.decoding import Decoding
 from etude.core.records import Split
 from etude.core.settings import Settings, several
 from etude.data.paths import LocalPath
-from etude.evaluate import suite
+from etude.evaluation import suite
 from etude.inference.endpoint import Endpoint
 from etude.inference.remote.settings import Servers
 from etude.models.settings import InferenceSettings

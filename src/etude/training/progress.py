@@ -8,7 +8,7 @@ from typing import Any
 from etude.core.outcomes import Outcomes
 from etude.report.headline import REWARD, Headline, headline_of, is_mostly_broken
 from etude.runs.logs import Record
-from etude.train.recipe import Evaluation, Recipe
+from etude.training.recipe import Evaluation, Recipe
 
 
 @dataclass

@@ -12,7 +12,7 @@ from etude.models.hardware import choose_device, choose_dtype
 from etude.report.terminal import TrainingDisplay
 from etude.runs.logs import Log, Record
 from etude.runs.run import RunFolder
-from etude.train.recipe import Recipe
+from etude.training.recipe import Recipe
 
 _TRACKED = {
     "reduced_train_loss": "loss",

@@ -2,7 +2,7 @@ import pytest
 
 from etude.core.errors import EtudeError
 from etude.data.rows import numbered
-from etude.evaluate.score import score
+from etude.evaluation.score import score
 
 RELAY = """
 import pathlib, time

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import etude
 from etude import EtudeError, Task
 from etude.runs.run import RunFolder, locate_model
-from etude.train import checkpointer, trainer
+from etude.training import checkpointer, trainer
 from tests import tiny
 from tests.outcomes import contents, outcome
 

@@ -15,7 +15,7 @@ from etude.models.readout import ACCELERATOR_CHUNK, CPU_CHUNK
 from etude.runs.run import locate_model
 from etude.tasks.named.mix import Mix
 from etude.tasks.task import Task
-from etude.train.recipe import Recipe
+from etude.training.recipe import Recipe
 
 GIB = 2**30
 PROMPT_TOKENS = 256

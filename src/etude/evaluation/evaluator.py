@@ -17,8 +17,8 @@ from etude.core.environment import TrainerState
 from etude.core.errors import EtudeError
 from etude.core.protocols import Sampler
 from etude.core.records import Problem
-from etude.evaluate.settings import EvaluationSettings
-from etude.evaluate.suite import EvaluationSet
+from etude.evaluation.settings import EvaluationSettings
+from etude.evaluation.suite import EvaluationSet
 from etude.launch.interruption import Interrupted, Interruption
 from etude.models.loading import load_policy
 from etude.report.terminal import Display

@@ -34,12 +34,12 @@ from etude.runs.checkpoints import OPTIMIZER
 from etude.runs.run import TRAINING_ROWS, Change, RunFolder
 from etude.runs.user_code import code_digests
 from etude.tasks.problems import fingerprint, overlap
-from etude.train.checkpointer import Checkpointer
-from etude.train.logger import Mllog, RunLogger
-from etude.train.loop import Loop
-from etude.train.pipeline import Pipeline
-from etude.train.progress import Progress
-from etude.train.recipe import Recipe
+from etude.training.checkpointer import Checkpointer
+from etude.training.logger import Mllog, RunLogger
+from etude.training.loop import Loop
+from etude.training.pipeline import Pipeline
+from etude.training.progress import Progress
+from etude.training.recipe import Recipe
 
 
 def plan(recipe: Recipe, run: RunFolder, download: bool = True) -> Recipe:

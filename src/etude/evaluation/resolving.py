@@ -12,8 +12,8 @@ from etude.core.records import Problem
 from etude.core.settings import flatten, several
 from etude.core.threads import run_blocking
 from etude.data.paths import anchor_path, anchor_reference, anchor_source
-from etude.evaluate import suite
-from etude.evaluate.settings import EvaluationSettings
+from etude.evaluation import suite
+from etude.evaluation.settings import EvaluationSettings
 from etude.inference.endpoint import base_address, is_address
 from etude.inference.run_settings import model_table, run_of
 from etude.rollout.compatibility import refuse_unless_diffusion

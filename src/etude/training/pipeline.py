@@ -17,7 +17,7 @@ from etude.launch.interruption import Interruption
 from etude.rollout.builder import RolloutBuilder
 from etude.rollout.heldout import HeldOutRunner
 from etude.runs.logs import Record
-from etude.train.recipe import Recipe
+from etude.training.recipe import Recipe
 
 Batch = list[asyncio.Task[Group]]
 """This process's shard of a step's draws."""

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import etude
 from etude import EtudeError
 from etude.cli import app
-from etude.evaluate.suite import SUITE
+from etude.evaluation.suite import SUITE
 from etude.launch.interruption import Interrupted
 from tests import tiny
 from tests.sandbox.fixtures import sandbox  # noqa: F401
