@@ -29,7 +29,6 @@ from etude.report.terminal import TrainingDisplay
 from etude.rollout import heldout
 from etude.rollout.compatibility import idle_warnings, refuse_before_loading
 from etude.rollout.loading import make_builder, make_sampler
-from etude.runs.changes import Change
 from etude.runs.checkpoints import OPTIMIZER
 from etude.runs.run import TRAINING_ROWS, Change, RunFolder
 from etude.runs.user_code import code_digests
