@@ -33,6 +33,8 @@ from etude.runs.run import RunFolder
 
 _NAMED_ROWS = 10
 _ROWS_FOR_SCHEMA = 1000
+_BAR_WIDTH = 40
+_NEEDED_BY = "A difficulty map"
 
 Subject = tuple[str, str | None]
 """A task and a model. Each pair is ranked by itself."""
@@ -206,9 +208,6 @@ def _plain(value: Any) -> Any:
 _to_json = json.JSONEncoder(default=_plain, check_circular=False).encode
 
 
-_NEEDED_BY = "A difficulty map"
-
-
 def stored_pass_counts(folder: Path, first_step: int) -> Iterator[Record] | None:
     """Rows in open-instruct's columns, from a run's training rollouts or an evaluation. None for any other folder."""
     if (run := RunFolder(folder)).exists:
@@ -255,9 +254,6 @@ def _pass_counts(attempts: Iterable[Record], model: str, outcomes: Outcomes) -> 
         yield {OWN_ID: problem, "dataset": domain, "generator_model": model, "pass_count": passes, "num_samples": tried}
 
 
-_BAR = 40
-
-
 def describe_map(ranked: Ranked) -> str:
     """The prior, and a histogram of the pass rates."""
     outcomes, prior = ranked.outcomes, ranked.prior
@@ -269,7 +265,7 @@ def describe_map(ranked: Ranked) -> str:
             f"{counted(round(counts.sum()), 'problem')}, prior Beta({prior.alpha:.4g}, {prior.beta:.4g}) "
             f"({prior.source.replace('_', ' ')})",
             *(
-                f"  {label:<11}{count:>10,.0f}  {'#' * round(_BAR * count / counts.max())}".rstrip()
+                f"  {label:<11}{count:>10,.0f}  {'#' * round(_BAR_WIDTH * count / counts.max())}".rstrip()
                 for label, count in zip(labels, counts, strict=True)
             ),
         ]

@@ -37,6 +37,11 @@ from etude.runs.run import RunFolder
 from etude.runs.sweep import SweepFolder
 
 _SCRIPTS = ("elements", "charts", "curves", "overview", "attempts", "browser", "page")
+ROLLOUT_BYTES = 9_000_000
+CURVE_NUMBERS = 400_000
+MOST_RUNS = 200
+MOST_TRAINING_STEPS, MOST_EVALUATIONS, MOST_CELLS = 200, 12, 200
+_LONGEST_SETTING = 400
 
 
 def write_report(paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] | None = None) -> Path:
@@ -67,13 +72,6 @@ def _render(contents: str) -> str:
 
 def _asset(name: str) -> str:
     return (files("etude.report") / "assets" / name).read_text(encoding="utf-8")
-
-
-ROLLOUT_BYTES = 9_000_000
-CURVE_NUMBERS = 400_000
-MOST_RUNS = 200
-MOST_TRAINING_STEPS, MOST_EVALUATIONS, MOST_CELLS = 200, 12, 200
-_LONGEST_SETTING = 400
 
 
 def gather(paths: Sequence[Path]) -> Record:

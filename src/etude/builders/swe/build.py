@@ -47,7 +47,7 @@ class Commit:
     parent: str
     sources: Sequence[str]
     tests: Sequence[str]
-    """The files of tests, and their data, that it touches."""
+    """The test files and test data that the commit touches."""
 
     @property
     def test_modules(self) -> list[str]:

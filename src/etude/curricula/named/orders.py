@@ -16,6 +16,11 @@ from etude.curricula.curriculum import Curriculum
 from etude.curricula.selector import Epochs
 from etude.data.cells import as_count, value_at
 
+BATCH = 16
+QUOTAS = {"warmup": (6, 8, 2), "core": (4, 8, 4), "hardening": (2, 8, 6)}
+"""Easy, medium and hard rows in a batch of each phase."""
+_MOST_LINES = 20
+
 
 class Shuffle(Curriculum):
     """Every problem once an epoch, in a new random order each time."""
@@ -24,12 +29,6 @@ class Shuffle(Curriculum):
 
     def build(self, problems: Sequence[Problem], seed: int, group_size: int = 8) -> Epochs:
         return Epochs(len(problems), lambda epoch: stream(seed, "shuffle", epoch).permutation(len(problems)).data)
-
-
-BATCH = 16
-QUOTAS = {"warmup": (6, 8, 2), "core": (4, 8, 4), "hardening": (2, 8, 6)}
-"""Easy, medium and hard rows in a batch of each phase."""
-_MOST_LINES = 20
 
 
 class Item(NamedTuple):

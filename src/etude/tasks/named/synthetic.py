@@ -60,20 +60,20 @@ class Arithmetic(StoryTask):
     """The largest number in a question."""
 
     def default_source(self, split: Split) -> Iterator[Row]:
-        random = stream(0, "arithmetic", split)
+        rng = stream(0, "arithmetic", split)
         for _ in range(self.train_size if split == "train" else self.test_size):
             while True:
-                b, a = sorted(random.integers(2, self.largest, size=2, endpoint=True).tolist())
-                sign = str(random.choice(list(_STORIES)))
+                b, a = sorted(rng.integers(2, self.largest, size=2, endpoint=True).tolist())
+                sign = str(rng.choice(list(_STORIES)))
                 is_held_out = derive_seed(0, "arithmetic", a, sign, b) % HELD_OUT_ONE_IN == 0
                 if a != b and is_held_out == (split == "test"):
                     break
-            if sign == "+" and random.random() < 0.5:
+            if sign == "+" and rng.random() < 0.5:
                 a, b = b, a
-            name, other = random.choice(NAMES, 2, replace=False)
-            story = str(random.choice(_STORIES[sign]))
+            name, other = rng.choice(NAMES, 2, replace=False)
+            story = str(rng.choice(_STORIES[sign]))
             yield {
-                "question": story.format(name=name, other=other, things=random.choice(THINGS), a=a, b=b),
+                "question": story.format(name=name, other=other, things=rng.choice(THINGS), a=a, b=b),
                 "expression": f"{a} {sign} {b}",
                 "answer": str(a + b if sign == "+" else a - b),
             }
@@ -95,15 +95,15 @@ class Lookup(StoryTask):
     """In each story."""
 
     def default_source(self, split: Split) -> Iterator[Row]:
-        random = stream(0, "lookup", split)
+        rng = stream(0, "lookup", split)
         for _ in range(self.train_size if split == "train" else self.test_size):
             while True:
-                counts = random.choice(range(2, 100), self.people, replace=False).tolist()
+                counts = rng.choice(range(2, 100), self.people, replace=False).tolist()
                 if (derive_seed(0, "lookup", *sorted(counts)) % HELD_OUT_ONE_IN == 0) == (split == "test"):
                     break
-            names, things = random.choice(NAMES, self.people, replace=False), random.choice(THINGS)
+            names, things = rng.choice(NAMES, self.people, replace=False), rng.choice(THINGS)
             facts = [f"{name} has {count} {things}." for name, count in zip(names, counts, strict=True)]
-            asked = random.integers(self.people)
+            asked = rng.integers(self.people)
             question = f"{' '.join(facts)} How many {things} does {names[asked]} have?"
             yield {"question": question, "fact": facts[asked], "answer": str(counts[asked])}
 
