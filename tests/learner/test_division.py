@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.learner.micro_batches import divide
+from etude.learner.micro_batches import split_among_processes
 from etude.objectives.terms import Loss, Term
 from tests import tiny
 
@@ -13,7 +13,7 @@ def test_every_term_goes_to_one_process_and_none_has_over_twice_its_share(groups
         for prompt, lengths in enumerate(groups)
         for row, length in enumerate(lengths)
     ]
-    shares = divide(terms, processes, shares_prompts=False)
+    shares = split_among_processes(terms, processes, shares_prompts=False)
     assert sorted(id(term) for share in shares for term in share) == sorted(map(id, terms))
     loads = [sum(1 + len(view.tokens) for term in share for view in term.views) for share in shares]
     assert max(loads) <= sum(loads) / processes + max(51, sum(loads) / processes)
@@ -21,4 +21,4 @@ def test_every_term_goes_to_one_process_and_none_has_over_twice_its_share(groups
 
 def test_equal_groups_stay_whole():
     terms = [Term([tiny.view((prompt,), (row,) * 5)], None) for prompt in range(4) for row in range(3)]
-    assert [len({term.views[0].prompt for term in share}) for share in divide(terms, 2, True)] == [2, 2]
+    assert [len({term.views[0].prompt for term in share}) for share in split_among_processes(terms, 2, True)] == [2, 2]

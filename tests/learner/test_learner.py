@@ -10,7 +10,7 @@ from etude.core.decoding import Decoding
 from etude.core.records import Finish
 from etude.inference.local import local_sampler
 from etude.learner.learner import Learner
-from etude.learner.micro_batches import cut
+from etude.learner.micro_batches import pack
 from etude.learner.optimizer import Optimizer, OptimizerSettings
 from etude.objectives.objective import Objective
 from etude.objectives.terms import Loss, Term
@@ -188,7 +188,7 @@ def test_schedules():
 @given(st.lists(st.lists(st.integers(1, 30), min_size=1, max_size=6), max_size=6), st.integers(1, 150))
 def test_micro_batches_keep_to_the_budget_and_keep_groups_whole_where_they_fit(lengths, budget):
     views = [tiny.view((draw,) * 10, (0,) * size) for draw, sizes in enumerate(lengths) for size in sizes]
-    batches = list(cut(views, lambda view: [view], budget, shares_prompts=True))
+    batches = list(pack(views, lambda view: [view], budget, shares_prompts=True))
     assert [view for batch in batches for view in batch] == views
     for batch in batches:
         tokens = 10 * len({view.prompt for view in batch}) + sum(len(view.tokens) for view in batch)

@@ -11,7 +11,7 @@ from etude.core.needs import Predictions, StepRewards
 from etude.core.views import Parameters, View
 from etude.objectives.estimators import BlockBounds, elbo, trajectory
 from etude.objectives.objective import Objective
-from etude.objectives.terms import Deferred
+from etude.objectives.terms import LazyTerm
 from tests import tiny
 from tests.objectives import toy
 from tests.objectives.toy import PROMPT, VECTORS, hidden
@@ -143,8 +143,8 @@ def computed(case, monkeypatch):
         return {view: toy.score(weights[view.parameters], view) for view in term.views}
 
     terms = [term for group in groups for term in objective.terms(group, decoding, random)]
-    if isinstance(terms[0], Deferred):  # the authors' code drops the last state
-        terms = [term.settle(scores(term)) for term in terms[:-1]]
+    if isinstance(terms[0], LazyTerm):  # the authors' code drops the last state
+        terms = [term.build(scores(term)) for term in terms[:-1]]
     parts = [term.loss(scores(term)) for term in terms]
     loss = sum(part.total for part in parts) / sum(part.count for part in parts)
     loss.backward()

@@ -110,8 +110,8 @@ def test_block_bounds_mask_part_of_a_block_with_answer_tokens_and_all_after_it()
     ],
 )
 def test_hindsight_shows_a_quarter_of_the_future_until_the_answer_ends(canvas, shown):
-    lessons = Hindsight().estimate(toy.rollout("123" + canvas, revealed_at=IN_PAIRS), 1.0, np.random.default_rng(0))
-    assert [12 - 2 * step - each.teacher.tokens.count(MASK) for step, each in enumerate(lessons)] == shown
+    steps = Hindsight().estimate(toy.rollout("123" + canvas, revealed_at=IN_PAIRS), 1.0, np.random.default_rng(0))
+    assert [12 - 2 * step - each.teacher.tokens.count(MASK) for step, each in enumerate(steps)] == shown
 
 
 def test_opsd_cuts_the_one_correct_trajectory_into_consecutive_runs():

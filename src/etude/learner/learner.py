@@ -12,15 +12,42 @@ from torch import Tensor
 
 from etude.core.records import with_metrics
 from etude.core.views import Parameters, View
-from etude.learner.micro_batches import Passes, divide
+from etude.learner.micro_batches import MicroBatcher, split_among_processes
 from etude.learner.optimizer import Optimizer, OptimizerSettings, Reference
 from etude.models.hardware import enter_device
 from etude.models.policy import Policy
 from etude.models.readout import Scores
-from etude.objectives.terms import Deferred, Loss, Term, Update, joined
+from etude.objectives.terms import LazyTerm, Loss, Term, Update, sum_losses
 
+# With sharded weights all processes must make equally many passes. One that has run out of work passes these.
 _IDLE_VIEW = View(prompt=(0, 0), tokens=(0,), positions=(0,), targets=(0,))
 _IDLE_TERM = Term([_IDLE_VIEW], lambda scores: Loss(0 * scores[_IDLE_VIEW].logprobs.sum()))
+
+
+@dataclass(frozen=True)
+class LossTotals:
+    """Losses as plain numbers, which add up over micro-batches and processes."""
+
+    total: float = 0.0
+    count: float = 0.0
+    metrics: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """For each, the sum of its elements and their number."""
+
+    @classmethod
+    def of(cls, losses: Sequence[Loss]) -> "LossTotals":
+        loss = sum_losses(losses)
+        metrics = {name: (values.float().sum().item(), values.numel()) for name, values in loss.metrics.items()}
+        return cls(float(loss.total), float(loss.count), metrics)
+
+    def __add__(self, other: "LossTotals") -> "LossTotals":
+        metrics = dict(self.metrics)
+        for name, (total, count) in other.metrics.items():
+            total_before, count_before = metrics.get(name, (0.0, 0))
+            metrics[name] = (total_before + total, count_before + count)
+        return LossTotals(self.total + other.total, self.count + other.count, metrics)
+
+    def means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.metrics.items() if count}
 
 
 class Learner:
@@ -41,36 +68,37 @@ class Learner:
         self.optimizer = Optimizer(policy.trained, settings, policy.ranks)
         self.reference = Reference(policy, reference or ())
         self._policy, self._ranks = policy, policy.ranks
-        self._passes = Passes(policy, micro_batch_tokens, warn)
+        self._micro_batcher = MicroBatcher(policy, micro_batch_tokens, warn)
         self._past: deque[Sequence[Tensor]] = deque(maxlen=versions_kept)
 
     def learn(self, updates: Sequence[Update], rate: float, lag: int = 0) -> dict[str, float]:
-        """Makes the updates in order, and returns their metrics. Every process is given all, and computes a share."""
+        """Makes the updates in order, and returns their metrics. Each process is given all terms, and computes some."""
         policy, ranks = self._policy, self._ranks
         enter_device(policy.device)
         old = self._past[-lag] if lag and self._past else None
         if self._past.maxlen:
             self._past.append(policy.copy_weights())
-        own = [divide(update, ranks.size, policy.network.shares_prompts)[ranks.rank] for update in updates]
+        own = [split_among_processes(each, ranks.size, policy.network.shares_prompts)[ranks.rank] for each in updates]
 
-        asked = self._score_fixed((view for update in own for term in update for view in _asked(term)), old)
-        settled = [[term.settle(asked) if isinstance(term, Deferred) else term for term in each] for each in own]
-        free = set() if old else _given_by_own_pass(settled[0])
-        views = (view for update in settled for term in update for view in term.views)
+        lazy = (term for update in own for term in update if isinstance(term, LazyTerm))
+        awaited = self._score_fixed((view for term in lazy for view in term.views), old)
+        built = [[term.build(awaited) if isinstance(term, LazyTerm) else term for term in each] for each in own]
+        free = set() if old else _old_views_for_free(built[0])
+        views = (view for update in built for term in update for view in term.views)
         fixed = self._score_fixed((view for view in views if view not in free), old)
 
-        tallies, norms = [], []
-        for number, update in enumerate(settled):
-            losses = self._accumulate(update, fixed, still_old=number == 0 and not old)
-            tallies.append(sum(ranks.gather(Tally.of(losses)), Tally()))
-            norms.append(self.optimizer.step(rate, tallies[-1].count))
+        totals, norms = [], []
+        for number, update in enumerate(built):
+            losses = self._accumulate(update, fixed, weights_are_old=number == 0 and not old)
+            totals.append(sum(ranks.gather(LossTotals.of(losses)), LossTotals()))
+            norms.append(self.optimizer.step(rate, totals[-1].count))
         figures = {
-            "loss": _finite_mean([tally.total / tally.count if tally.count else 0.0 for tally in tallies]),
+            "loss": _finite_mean([each.total / each.count if each.count else 0.0 for each in totals]),
             "grad_norm": _finite_mean(norms),
             "empty_updates": sum(norm == 0 for norm in norms),
             "nonfinite_updates": sum(not math.isfinite(norm) for norm in norms),
         }
-        return with_metrics(figures, sum(tallies, Tally()).means())
+        return with_metrics(figures, sum(totals, LossTotals()).means())
 
     @torch.no_grad()
     def _score_fixed(self, views: Iterable[View], old: Sequence[Tensor] | None) -> dict[View, Scores]:
@@ -82,39 +110,38 @@ class Learner:
             assert not wanted or weights or parameters is Parameters.OLD, "the learner was given no reference"
             is_read = wanted or self._policy.sharding  # the other processes read this one's slices
             with self._policy.holding(weights) if weights and is_read else nullcontext():
-                scored = self._passes.make(self._policy.score, wanted, lambda view: [view], _IDLE_VIEW)
+                scored = self._micro_batcher.run(self._policy.score, wanted, lambda view: [view], _IDLE_VIEW)
             scores |= zip(wanted, scored, strict=False)  # any idle passes come last
         return scores
 
-    def _accumulate(self, update: Sequence[Term], fixed: dict[View, Scores], still_old: bool) -> list[Loss]:
+    def _accumulate(self, update: Sequence[Term], fixed: dict[View, Scores], weights_are_old: bool) -> list[Loss]:
         """Adds up the gradient of the terms' totals, and returns their losses without it."""
 
-        def go_backward(terms: Sequence[Term]) -> list[Loss]:
-            views = list(dict.fromkeys(view for term in terms for view in _current(term)))
+        def backward(terms: Sequence[Term]) -> list[Loss]:
+            views = list(dict.fromkeys(view for term in terms for view in _current_views(term)))
             scores = dict(zip(views, self._policy.score(views), strict=True))
-            if still_old:
+            if weights_are_old:
                 fixed.update({view.under(Parameters.OLD): score.detach() for view, score in scores.items()})
             losses = [term.loss(ChainMap(scores, fixed)) for term in terms]
             torch.stack([torch.as_tensor(loss.total) for loss in losses]).sum().backward()
             return list(map(_detached, losses))
 
-        losses = self._passes.make(go_backward, list(filter(_current, update)), _current, _IDLE_TERM)
-        return losses + [term.loss(fixed) for term in update if not _current(term)]
+        losses = self._micro_batcher.run(backward, list(filter(_current_views, update)), _current_views, _IDLE_TERM)
+        return losses + [term.loss(fixed) for term in update if not _current_views(term)]
 
 
-def _current(term: Term) -> list[View]:
+def _current_views(term: Term) -> list[View]:
     return [view for view in term.views if view.parameters is Parameters.CURRENT]
 
 
-def _given_by_own_pass(first: Sequence[Term]) -> set[View]:
-    """The old views that the first update's passes score, unless a term would need one before its pass."""
-    own = [{view.under(Parameters.OLD) for view in _current(term)} for term in first]
+def _old_views_for_free(first: Sequence[Term]) -> set[View]:
+    """The old views that need no pass of their own, since the first update's weights are the old ones.
+
+    A view is left out if a term would need it before the pass that scores it.
+    """
+    own = [{view.under(Parameters.OLD) for view in _current_views(term)} for term in first]
     borrowed = (set(term.views) - views for term, views in zip(first, own, strict=True) if views)
     return set().union(*own).difference(*borrowed)
-
-
-def _asked(term: Term | Deferred) -> Sequence[View]:
-    return term.views if isinstance(term, Deferred) else ()
 
 
 def _detached(loss: Loss) -> Loss:
@@ -125,30 +152,3 @@ def _detached(loss: Loss) -> Loss:
 def _finite_mean(values: Sequence[float]) -> float:
     finite = [value for value in values if math.isfinite(value)]
     return sum(finite) / len(finite) if finite else 0.0
-
-
-# Losses as plain sums, which add up over passes and processes.
-
-
-@dataclass(frozen=True)
-class Tally:
-    total: float = 0.0
-    count: float = 0.0
-    metrics: dict[str, tuple[float, int]] = field(default_factory=dict)
-    """For each, the sum of its elements and their number."""
-
-    @classmethod
-    def of(cls, losses: Sequence[Loss]) -> "Tally":
-        loss = joined(losses)
-        metrics = {name: (values.float().sum().item(), values.numel()) for name, values in loss.metrics.items()}
-        return cls(float(loss.total), float(loss.count), metrics)
-
-    def __add__(self, other: "Tally") -> "Tally":
-        metrics = dict(self.metrics)
-        for name, (total, count) in other.metrics.items():
-            total_before, count_before = metrics.get(name, (0.0, 0))
-            metrics[name] = (total_before + total, count_before + count)
-        return Tally(self.total + other.total, self.count + other.count, metrics)
-
-    def means(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self.metrics.items() if count}

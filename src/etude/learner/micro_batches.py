@@ -1,4 +1,4 @@
-"""Cuts an update into passes that fit the memory, and divides them among the processes."""
+"""Splits an update's terms among the processes, and packs them into micro-batches that fit in memory."""
 
 import gc
 import heapq
@@ -14,11 +14,10 @@ from etude.core.errors import EtudeError
 from etude.core.records import Tokens
 from etude.core.views import View
 from etude.models.policy import Policy
-from etude.objectives.terms import Deferred, Term, Update
-
-# Cuts work into passes that fit a budget of tokens.
+from etude.objectives.terms import LazyTerm, Term, Update
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 CPU_BUDGET, ACCELERATOR_BUDGET = 1024, 8192
 
@@ -46,26 +45,29 @@ class _Load:
         return trial.packed if self.shares_prompts else trial.rows * trial.longest
 
 
-def size(views: Iterable[View], shares_prompts: bool) -> int:
+def pass_tokens(views: Iterable[View], shares_prompts: bool) -> int:
     """The tokens that one pass over `views` computes."""
     return _Load(shares_prompts).with_also(views)
 
 
 def default_budget(views: Iterable[View], device_type: str) -> int:
-    """Enough to keep the device busy, and to leave even the longest prompt room for completions that share it."""
+    """Enough tokens to keep the device busy, and to fit the longest prompt with some completions that share it."""
     longest_prompt = max((len(view.prompt) for view in views), default=0)
     return max(CPU_BUDGET if device_type == "cpu" else ACCELERATOR_BUDGET, 2 * longest_prompt)
 
 
-def cut(
+def pack(
     items: Iterable[Item], views_of: Callable[[Item], Sequence[View]], budget: int, shares_prompts: bool
 ) -> Iterator[list[Item]]:
-    """Batches of items, in order. Those with one prompt stay together if they fit. One that is over goes alone."""
+    """Micro-batches of up to `budget` tokens, in order. Items with one prompt stay together if they fit.
+
+    An item that exceeds the budget gets a micro-batch of its own.
+    """
     batch: list[Item] = []
     load = _Load(shares_prompts)
     for _, run in itertools.groupby(items, key=lambda item: views_of(item)[0].prompt):
         together = list(run)
-        fits = size((view for item in together for view in views_of(item)), shares_prompts) <= budget
+        fits = pass_tokens((view for item in together for view in views_of(item)), shares_prompts) <= budget
         for unit in [together] if fits else [[item] for item in together]:
             views = [view for item in unit for view in views_of(item)]
             if batch and load.with_also(views) > budget:
@@ -77,40 +79,38 @@ def cut(
         yield batch
 
 
-# Makes the passes over some work, and makes them smaller if the memory runs out.
-
-Result = TypeVar("Result")
-
-_ALLOCATORS_WORDS = ("DefaultCPUAllocator", "bad_alloc", "out of memory", "ALLOC_FAILED")
+_OUT_OF_MEMORY_MESSAGES = ("DefaultCPUAllocator", "bad_alloc", "out of memory", "ALLOC_FAILED")
 """The CPU, Apple's GPU and CUDA's libraries raise a plain `RuntimeError`."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_worded_so = isinstance(error, RuntimeError) and any(words in str(error) for words in _ALLOCATORS_WORDS)
-    return is_worded_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    says_so = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY_MESSAGES)
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-class Passes:
+class MicroBatcher:
+    """Runs work in micro-batches, and makes them smaller if the memory runs out."""
+
     def __init__(self, policy: Policy, budget: int | None, warn: Callable[[str], None]) -> None:
         self._policy, self._budget, self._warn = policy, budget, warn
         self._ceiling = sys.maxsize
         """Half the tokens of the smallest pass that did not fit. It is not saved, since it is this machine's."""
 
-    def make(
+    def run(
         self,
         work: Callable[[list[Item]], Sequence[Result]],
         items: Sequence[Item],
         views_of: Callable[[Item], Sequence[View]],
         idle: Item,
     ) -> list[Result]:
-        """What `work` gives for all the micro-batches of `items`. The weights must hold no gradient yet.
+        """The results of `work` on each micro-batch of `items`. The weights must hold no gradient yet.
 
         A backward pass that fails has added to some gradients and not to others. So they are all dropped and the items
         begun again, which needs no second copy of the gradient, and happens once for each halving.
         """
         while True:
             results: list[Result] = []
-            for batch in self._cut(items, views_of, idle):
+            for batch in self._batches(items, views_of, idle):
                 try:
                     results += work(batch)
                 except (RuntimeError, MemoryError) as error:
@@ -123,16 +123,18 @@ class Passes:
             self._policy.network.module.zero_grad()
             gc.collect()  # the traceback's frames hold the failed pass's activations
 
-    def _cut(self, items: Sequence[Item], views_of: Callable[[Item], Sequence[View]], idle: Item) -> list[list[Item]]:
-        """Where weights are sliced, a process with fewer passes makes idle ones, to lend the others its slices."""
+    def _batches(
+        self, items: Sequence[Item], views_of: Callable[[Item], Sequence[View]], idle: Item
+    ) -> list[list[Item]]:
+        """With sharded weights, a process with fewer micro-batches adds idle ones, as others need its shards."""
         policy = self._policy
         budget = self._budget or default_budget((view for item in items for view in views_of(item)), policy.device.type)
-        batches = list(cut(items, views_of, min(budget, self._ceiling), policy.network.shares_prompts))
+        batches = list(pack(items, views_of, min(budget, self._ceiling), policy.network.shares_prompts))
         most = max(policy.ranks.gather(len(batches))) if policy.sharding else 0
         return batches + [[idle]] * (most - len(batches))
 
     def _shrink(self, items: int, views: Sequence[View]) -> None:
-        tokens = size(views, self._policy.network.shares_prompts)
+        tokens = pass_tokens(views, self._policy.network.shares_prompts)
         fault = f"A training pass of {tokens} tokens ran out of memory"
         if items == 1:
             raise EtudeError(
@@ -150,11 +152,8 @@ class Passes:
         self._warn(f"{fault}. Going on as with micro_batch_tokens={self._ceiling}, which gives the same gradient.")
 
 
-# Divides an update's terms among processes, so that each computes about as many tokens.
-
-
-def divide(update: Update, processes: int, shares_prompts: bool) -> list[Update]:
-    """Largest first, each to the process with least. A prompt's terms stay together unless they exceed a fair share."""
+def split_among_processes(update: Update, processes: int, shares_prompts: bool) -> list[Update]:
+    """Each process's terms, balanced by tokens. A prompt's terms stay together unless they exceed a fair share."""
     if processes == 1:
         return [update]
     runs = [list(run) for _, run in itertools.groupby(range(len(update)), lambda place: _prompt(update[place]))]
@@ -168,12 +167,12 @@ def divide(update: Update, processes: int, shares_prompts: bool) -> list[Update]
     units = [unit for run in runs for unit in ([run] if tokens(run) <= fair else [[place] for place in run])]
     loads = [(0, rank) for rank in range(processes)]
     places: list[list[int]] = [[] for _ in range(processes)]
-    for unit in sorted(units, key=tokens, reverse=True):
+    for unit in sorted(units, key=tokens, reverse=True):  # largest first, each to the least loaded
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + tokens(unit), rank))
         places[rank] += unit
     return [[update[place] for place in sorted(own)] for own in places]
 
 
-def _prompt(term: Term | Deferred) -> Tokens:
+def _prompt(term: Term | LazyTerm) -> Tokens:
     return term.views[0].prompt if term.views else ()

@@ -14,8 +14,6 @@ from etude.core.settings import Settings
 from etude.models.policy import Policy
 from etude.models.sharding import own_slice, placed_like, split_by_slicing
 
-# AdamW on float32 weights, with its schedule and its saved state.
-
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -40,7 +38,7 @@ class OptimizerSettings(Settings):
 
 
 class Optimizer:
-    """Adam treats each element alone, so it steps this process's slices as plain tensors, however they were cut."""
+    """AdamW on float32 weights. It treats each element alone, so it steps this process's shards as plain tensors."""
 
     def __init__(
         self, weights: Mapping[str, nn.Parameter], settings: OptimizerSettings, ranks: ProcessGroup = SINGLE_PROCESS
@@ -90,7 +88,7 @@ class Optimizer:
         }
 
     def allocate(self) -> None:
-        """Makes the tensors of a saved state, for them to be read into."""
+        """Makes empty tensors for a saved state to be loaded into."""
         for own in self._slices.values():
             moments = {kind: torch.zeros_like(own) for kind in ("exp_avg", "exp_avg_sq")}
             self._adam.state[own] = {"step": own.new_zeros(()), **moments}
@@ -105,11 +103,8 @@ def _take_gradients(weights: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     return gradients
 
 
-# The weights that a KL term or a teacher reads.
-
-
 class Reference:
-    """The trained weights of step 0. Until they move, a checkpoint need not hold them."""
+    """The weights that a KL term or a teacher reads: those of step 0. A checkpoint holds them only once they move."""
 
     def __init__(self, policy: Policy, weights: Sequence[Tensor]) -> None:
         self.weights = weights
@@ -117,7 +112,7 @@ class Reference:
         self._has_moved = False
 
     def move(self, share: float) -> None:
-        """This share of the way to the policy's present weights."""
+        """Moves the weights this share of the way to the policy's."""
         if share:
             for weight, trained in zip(self.weights, self._trained.values(), strict=True):
                 weight.lerp_(own_slice(trained), share)
@@ -128,5 +123,5 @@ class Reference:
         return {name: placed_like(trained, weight) for (name, trained), weight in pairs}
 
     def allocate(self) -> None:
-        """Has `tensors` give the weights, for saved ones to be read into."""
+        """Makes `tensors` return the weights, so that saved ones can be loaded into them."""
         self._has_moved = True

@@ -17,7 +17,7 @@ Flags = NDArray[np.bool_]
 
 
 class Canvas:
-    """A rollout's finished canvas, behind one noising of its prompt."""
+    """The finished canvas of a one-segment rollout. `hidden_prompt` masks prompt tokens in all its views."""
 
     length: int
     answer: Flags
@@ -37,12 +37,12 @@ class Canvas:
         return self._two_copies(masked(self.trace.canvas, hidden), places)
 
     def state(self, step: int, places: Sequence[int], targets: Tokens | None = None) -> View:
-        """Just what one pass of the sampler saw. It scores the final tokens at `places`, or the `targets`."""
+        """Exactly what one pass of the sampler saw. It scores the final tokens at `places`, or the `targets`."""
         view = self._two_copies(self.trace.seen_by(step), places)
         targets = view.targets if targets is None else targets
         return replace(view, targets=targets, clean=(), block_ends=self.trace.attention_ends(step))
 
-    def segments(self, revealed: Mapping[range, Sequence[int]]) -> list[View]:
+    def merged_steps(self, revealed: Mapping[range, Sequence[int]]) -> list[View]:
         """Scores the places that each range of passes revealed, on the canvas as it stood before that range.
 
         In a block-causal model the blocks of a view do not see each other's noise. So one view holds a different
@@ -73,6 +73,7 @@ class Canvas:
         return range(ends[index - 1] if index else 0, ends[index])
 
     def _folded(self, blocks: Mapping[range, tuple[Tokens, list[int]]]) -> View:
+        """One view in which each block shows its own tokens, and scores its own places."""
         tokens = [MASK] * self.length
         for block, (shown, _) in blocks.items():
             tokens[block.start : block.stop] = shown
@@ -97,10 +98,10 @@ def masked(tokens: Tokens, hidden: Flags) -> Tokens:
 
 
 def some(random: np.random.Generator, size: int, chance: float) -> Flags:
-    """Each of `size` places, with this chance."""
+    """Flags each of `size` places with this chance."""
     return random.random(size) < chance
 
 
 def exactly(random: np.random.Generator, size: int, count: int) -> Flags:
-    """`count` of `size` places, all choices being equally likely."""
+    """Flags `count` of `size` places, all choices being equally likely."""
     return random.permutation(size) < count

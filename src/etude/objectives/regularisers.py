@@ -1,4 +1,4 @@
-"""What keeps the policy near its reference, and its answers short."""
+"""The optional parts of an objective: KL term, reference sync, length penalty and importance correction."""
 
 from typing import Literal, Self
 
@@ -56,11 +56,8 @@ class LengthPenalty(Settings):
         return self.weight * min(excess, 1.0) + self.truncated * rollout.finish.truncated
 
 
-# Importance weights for the gap between the sampler's log-probs and the trainer's.
-
-
 class Correction(Settings):
-    """Multiplies each token's loss by w = old / sampler."""
+    """Corrects for the gap between sampler and trainer: multiplies each token's loss by w = old / sampler."""
 
     mode: Literal["truncate", "mask", "sequence_mask"] = "truncate"
     """Outside [low, high]: clamp w (TIS), drop the token (IcePop), or judge by w's geometric mean and drop the row."""

@@ -67,7 +67,7 @@ class Surrogate(Component):
         return True
 
     def reweigh(self, rows: Sequence[Row]) -> Sequence[Row]:
-        """The rows that share a backward pass, as `losses` is to see them."""
+        """Changes the rows that share a backward pass, such as their advantages, before `losses` sees them."""
         return rows
 
 

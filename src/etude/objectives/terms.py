@@ -25,7 +25,7 @@ class Loss:
     """Each is reported as the mean of its elements over the step."""
 
 
-def joined(losses: Sequence[Loss]) -> Loss:
+def sum_losses(losses: Sequence[Loss]) -> Loss:
     if len(losses) == 1:
         return losses[0]
     metrics = defaultdict(list)
@@ -38,20 +38,20 @@ def joined(losses: Sequence[Loss]) -> Loss:
 
 @dataclass(frozen=True, slots=True)
 class Term:
-    """A share of the loss that cannot be cut further: its views go through one backward pass."""
+    """A part of the loss that cannot be split further: its views go through one backward pass."""
 
     views: Sequence[View]
     loss: Callable[[Mapping[View, Scores]], Loss]
 
 
 @dataclass(frozen=True, slots=True)
-class Deferred:
-    """A term whose views depend on what the old or the reference weights say, as a student's do on its teacher."""
+class LazyTerm:
+    """A term that can be built only once `views` are scored, as a student's needs its teacher's scores."""
 
     views: Sequence[View]
-    """None of them is under the current weights."""
-    settle: Callable[[Mapping[View, Scores]], Term]
+    """Under the old or the reference weights."""
+    build: Callable[[Mapping[View, Scores]], Term]
 
 
-Update = Sequence[Term | Deferred]
+Update = Sequence[Term | LazyTerm]
 """The terms of one optimiser step."""

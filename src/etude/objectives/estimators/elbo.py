@@ -42,7 +42,7 @@ class Quadrature(Estimator):
     """The ELBO's integral over the share t of masks, by Gauss-Legendre quadrature (arXiv:2510.08554)."""
 
     needs: ClassVar[Needs] = Needs(whole_canvas=True)
-    sums_tokens: ClassVar[bool] = True
+    sequence_level = "sum"
 
     name: str = "quadrature"
     nodes: int = Field(3, ge=1, le=64)
@@ -58,7 +58,7 @@ class Coupled(Estimator):
     """Pairs of views, one masking what the other shows (arXiv:2512.03759). A group's mask counts are spread evenly."""
 
     needs: ClassVar[Needs] = Needs(whole_canvas=True)
-    sums_tokens: ClassVar[bool] = True
+    sequence_level = "sum"
 
     name: str = "coupled"
     draws: int = Field(2, ge=1)
@@ -97,6 +97,8 @@ class BlockBounds(Estimator):
 
     A view masks part of one of the rollout's own blocks, all that follows it, and a little of what precedes it.
     """
+
+    sequence_level = "mean"
 
     name: str = "block_bounds"
     draws: int = Field(2, ge=1)

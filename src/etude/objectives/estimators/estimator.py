@@ -1,9 +1,11 @@
-"""What every estimator gives, and the exact one of autoregressive models."""
+"""The base class of estimators, what they return, and the exact estimator of autoregressive models."""
 
+import functools
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -21,7 +23,10 @@ Combine = Callable[[list[Tensor]], Tensor]
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
-    """The current, old and reference weights all score these same views, so a ratio never holds two draws of noise."""
+    """Views to score, and how their log-probs combine into an estimate.
+
+    The current, old and reference weights all score the same views, so a ratio never holds two draws of noise.
+    """
 
     views: list[View]
     tokens: int
@@ -32,13 +37,13 @@ class Estimate:
     """How many positions each number sums over. Log-ratios are divided by it."""
     kl_weight: float = 1.0
     weights: Tensor | None = None
-    """Of each number's loss."""
+    """Multiplies each number's loss."""
     advantage: float | None = None
-    """In place of the rollout's."""
+    """Replaces the rollout's advantage."""
     upper: Combine | None = None
-    """From the same log-probs to an upper bound."""
+    """Combines the same log-probs into an upper bound."""
     old: "Estimate | None" = None
-    """Other noise for the old weights, for those who ask for it."""
+    """An estimate with other noise, for the old weights to score instead."""
     teacher: Tensor | None = None
     """See `Row.teacher`."""
     is_separable: bool = False
@@ -46,7 +51,7 @@ class Estimate:
 
 
 @dataclass(frozen=True, slots=True)
-class Lesson:
+class Distillation:
     """An estimate that can be made only once a teacher has scored its own view."""
 
     teacher: View
@@ -56,8 +61,8 @@ class Lesson:
 class Estimator(Component):
     denoises: ClassVar[bool] = True
     """Whether it is for diffusion models, or else autoregressive ones."""
-    sums_tokens: ClassVar[bool] = False
-    """Whether its numbers are sums over a whole canvas."""
+    sequence_level: ClassVar[Literal["sum", "mean"] | None] = None
+    """Set if it gives one number for a sequence: whether that is a sum or a mean over the tokens."""
     replays: ClassVar[bool] = False
     """Whether it reads the sampler's passes, which a worked solution lacks."""
     has_teacher: ClassVar[bool] = False
@@ -69,14 +74,49 @@ class Estimator(Component):
     @abstractmethod
     def estimate(
         self, rollout: Rollout, temperature: float, random: np.random.Generator
-    ) -> Sequence[Estimate | Lesson]:
-        """One estimate, or several whose losses add up and so need not share a backward pass."""
+    ) -> Sequence[Estimate | Distillation]:
+        """One estimate, or several whose losses add up and so need not share a backward pass.
+
+        `rollout` has one segment. A rollout of several is split, and `join` puts its estimates together again.
+        """
 
     def estimate_group(
         self, rollouts: Sequence[Rollout], temperature: float, random: np.random.Generator
-    ) -> Sequence[Sequence[Estimate | Lesson]]:
+    ) -> Sequence[Sequence[Estimate | Distillation]]:
         """`estimate` for each rollout. An estimator that spreads its noise over a group does so here."""
         return [self.estimate(rollout, temperature, random) for rollout in rollouts]
+
+    def join(self, parts: Sequence[tuple[Rollout, Estimate]]) -> Estimate:
+        """One estimate of a rollout, from each of its segments and that segment's estimate."""
+        estimates = [estimate for _, estimate in parts]
+        scored = [estimate for estimate in estimates if estimate.views]
+        lengths = [sum(segment.trained) for segment, estimate in parts if estimate.views]
+
+        def merged(combines: Sequence[Combine], logprobs: list[Tensor]) -> Tensor:
+            unread = iter(logprobs)
+            values = [
+                combine(list(itertools.islice(unread, len(estimate.views))))
+                for combine, estimate in zip(combines, scored, strict=True)
+            ]
+            if self.sequence_level == "mean":
+                values = [value * length / sum(lengths) for value, length in zip(values, lengths, strict=True)]
+            return torch.stack(values).sum(0) if self.sequence_level else torch.cat(values)
+
+        first = estimates[0]
+        span = sum(estimate.span for estimate in estimates) if self.sequence_level == "sum" else first.span
+        weights = [estimate.weights for estimate in scored if estimate.weights is not None]
+        uppers = [estimate.upper for estimate in scored if estimate.upper]
+        olds = [(segment, estimate.old) for segment, estimate in parts if estimate.old]
+        return Estimate(
+            [view for estimate in scored for view in estimate.views],
+            1 if self.sequence_level else sum(estimate.tokens for estimate in estimates),
+            functools.partial(merged, [estimate.combine for estimate in scored]),
+            span=span,
+            kl_weight=first.kl_weight * first.span / span,
+            weights=torch.cat(weights) if weights else None,
+            upper=functools.partial(merged, uppers) if uppers else None,
+            old=self.join(olds) if olds else None,
+        )
 
 
 class Exact(Estimator):

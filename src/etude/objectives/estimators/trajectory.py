@@ -17,7 +17,7 @@ from etude.core.records import Finish, Rollout
 from etude.core.views import MASK, Parameters, View
 from etude.models.readout import Scores
 from etude.objectives.canvas import Canvas, Flags, exactly, some
-from etude.objectives.estimators.estimator import Estimate, Estimator, Lesson
+from etude.objectives.estimators.estimator import Distillation, Estimate, Estimator
 
 
 class OneStep(Estimator):
@@ -33,17 +33,17 @@ class OneStep(Estimator):
     """Draw one prompt mask for a group, whose prompt is then computed once. Each row's chances stay the same."""
 
     def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Estimate]:
-        return self._behind(rollout, some(random, len(rollout.prompt), self.prompt_masking))
+        return self._with_prompt_mask(rollout, some(random, len(rollout.prompt), self.prompt_masking))
 
     def estimate_group(
         self, rollouts: Sequence[Rollout], temperature: float, random: np.random.Generator
-    ) -> Sequence[Sequence[Estimate | Lesson]]:
+    ) -> Sequence[Sequence[Estimate | Distillation]]:
         if not self.shared_mask:
             return super().estimate_group(rollouts, temperature, random)
         hidden = some(random, max((len(rollout.prompt) for rollout in rollouts), default=0), self.prompt_masking)
-        return [self._behind(rollout, hidden[: len(rollout.prompt)]) for rollout in rollouts]
+        return [self._with_prompt_mask(rollout, hidden[: len(rollout.prompt)]) for rollout in rollouts]
 
-    def _behind(self, rollout: Rollout, hidden_prompt: Flags) -> list[Estimate]:
+    def _with_prompt_mask(self, rollout: Rollout, hidden_prompt: Flags) -> list[Estimate]:
         canvas = Canvas(rollout, hidden_prompt)
         view = canvas.noised(np.ones(canvas.length, bool), canvas.answer)
         return [Estimate([view], len(view.positions))]
@@ -82,7 +82,7 @@ class StepMerge(Estimator):
             if self.padding or canvas.answer[place]:
                 index = bisect.bisect_right(bounds, step)
                 revealed[range(bounds[index - 1], bounds[index])].append(place)
-        return [Estimate(canvas.segments(revealed), sum(map(len, revealed.values())), is_separable=True)]
+        return [Estimate(canvas.merged_steps(revealed), sum(map(len, revealed.values())), is_separable=True)]
 
 
 class RecordedSteps(Estimator):
@@ -93,7 +93,7 @@ class RecordedSteps(Estimator):
 
     name: str = "recorded_steps"
     kept: int = Field(8, ge=1)
-    """How many passes of each rollout. Of equals, the later are taken."""
+    """How many passes of each canvas. Of equals, the later are taken."""
 
     def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Estimate]:
         canvas, record = Canvas(rollout, temperature=temperature), rollout.extra(Predictions)
@@ -141,8 +141,8 @@ class Hindsight(Estimator):
     def needs(self) -> Needs:
         return Needs(whole_canvas=self.shown > 0, teacher_prompt=self.teacher_prompt)
 
-    def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Lesson]:
-        canvas, lessons = Canvas(rollout), []
+    def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Distillation]:
+        canvas, steps = Canvas(rollout), []
         counts = Counter(canvas.trace.revealed_at)
         for step, block in enumerate(canvas.trace.open_blocks):
             state = canvas.trace.seen_by(step)
@@ -152,8 +152,8 @@ class Hindsight(Estimator):
             if counts[step] and (block.stop < canvas.length or self.teacher_prompt):
                 student = canvas.state(step, [place for place in block if state[place] == MASK], ())
                 teacher = self._teacher(rollout, canvas, student, block, random)
-                lessons.append(Lesson(teacher, functools.partial(self._lesson, student, counts[step])))
-        return lessons
+                steps.append(Distillation(teacher, functools.partial(self._student, student, counts[step])))
+        return steps
 
     def _teacher(
         self, rollout: Rollout, canvas: Canvas, student: View, block: range, random: np.random.Generator
@@ -168,7 +168,7 @@ class Hindsight(Estimator):
         earlier = (end for end in canvas.trace.causal_ends if end <= block.start)
         return replace(view, tokens=(*view.tokens[: block.stop], *shown), block_ends=(*earlier, canvas.length))
 
-    def _lesson(self, student: View, count: int, teacher: Scores) -> Estimate:
+    def _student(self, student: View, count: int, teacher: Scores) -> Estimate:
         assert teacher.tokens is not None
         assert teacher.top_logits is not None
         certainty = teacher.top_logits if self.rank_by == "logit" else teacher.logprobs[:, 0]

@@ -1,1 +1,1 @@
-"""One module per objective, named as in a recipe."""
+"""The built-in objectives, which a recipe selects by name."""
