@@ -101,8 +101,12 @@ def _reference_to(kind: type) -> str:
     return f"{file or kind.__module__}:{kind.__name__}"
 
 
-@functools.cache
 def members_in(package: str) -> dict[str, str]:
     """Each built-in member's name and module. They are read from the source, since importing may take torch along."""
-    files = sorted(Path(importlib.import_module(package).__path__[0]).glob("*.py"))
+    return _read_members(package, *importlib.import_module(package).__path__)
+
+
+@functools.cache
+def _read_members(package: str, *folders: str) -> dict[str, str]:
+    files = [file for folder in folders for file in Path(folder).glob("*.py")]
     return {name: f"{package}.{file.stem}" for file in files for name in _NAME.findall(file.read_text("utf-8"))}
