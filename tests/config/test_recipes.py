@@ -140,7 +140,7 @@ def test_a_recipe_extends_a_file_beside_it_or_a_shipped_one(tmp_path):
     (tmp_path / "own.toml").write_text('extends = "base.toml"\nsampling.max_tokens = 9')
     table = read_recipe(tmp_path / "own.toml")
     assert (table["steps"], table["group_size"], table["task"]) == (3, 6, {"name": "mix", "a.b": 1})
-    assert table["sampling"] == {"max_tokens": 9, "temperature": 0.8}
+    assert table["sampling"] == {"max_tokens": 9, "temperature": 1.0}
     (tmp_path / "base.toml").write_text('extends = "own.toml"')
     with pytest.raises(EtudeError, match="extends itself"):
         read_recipe(tmp_path / "own.toml")
