@@ -1,4 +1,4 @@
-"""A schedule at work."""
+"""Planners, which choose each completion's blocks, and what they learn from and report."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -21,14 +21,14 @@ class Occasion:
     problem: Problem
     prompt: Tokens
     length: int
-    """Of a completion."""
+    """The most tokens in a completion."""
     count: int = 1
-    """Of completions."""
+    """The number of completions."""
     draw: int | None = None
     """The id of a draw in training. None in evaluation."""
 
     def rotation(self, choices: int) -> list[int]:
-        """For each completion, its turn among so many choices. Each draw takes up where the one before left off."""
+        """An index below `choices` for each completion, in round-robin order that continues from draw to draw."""
         assert self.draw is not None
         return [(self.draw * self.count + sample) % choices for sample in range(self.count)]
 
@@ -40,13 +40,13 @@ class Choice:
     plan: BlockPlan | None
     """None leaves the blocks to the model."""
     sizes: tuple[int, ...] = ()
-    """Those that it was chosen among."""
+    """The sizes that it was chosen among."""
     embedding: Vector | None = None
-    """Of the prompt."""
+    """The prompt's embedding."""
 
 
 class Planner(ABC):
-    """Only `update` changes its state, so groups may be planned in any order and by any process."""
+    """Chooses blocks for a schedule. Only `update` changes its state, so any process may plan groups in any order."""
 
     model: Lexicon
     instruction: str | None = None
@@ -56,7 +56,7 @@ class Planner(ABC):
 
     @abstractmethod
     def plan(self, occasion: Occasion) -> Sequence[Choice]:
-        """One for each completion."""
+        """A choice for each completion."""
 
     def instruct(self, prompt: Prompt) -> Prompt:
         """The prompt with the instruction after its last user message, in training and in evaluation alike."""
@@ -73,7 +73,7 @@ class Planner(ABC):
         return solution
 
     def answer(self, tokens: Tokens) -> tuple[str, Tokens]:
-        """What a verifier is shown of a completion: nothing that only serves the schedule."""
+        """The text and ids that a verifier is shown, without the schedule's own markers or labels."""
         return self.model.decode(tokens), tokens
 
     def shape(self, rollout: Rollout) -> None:  # noqa: B027
@@ -91,7 +91,7 @@ class Planner(ABC):
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """How the sizes that were tried on one prompt fared."""
+    """The block sizes that were tried on one prompt, and their results."""
 
     domain: str
     embedding: Vector
@@ -101,7 +101,7 @@ class Trial:
 
 
 def trials(groups: Sequence[Group]) -> list[Trial]:
-    """Of the completions that were sampled and judged. Advantages are the group's z-scores under any objective."""
+    """A trial for each group, from its sampled and judged completions. Advantages are z-scores under any objective."""
     own = ([rollout for rollout in group.judged if any(rollout.sampled)] for group in groups)
     sampled = [replace(group, rollouts=rollouts) for group, rollouts in zip(groups, own, strict=True) if rollouts]
     found = []
@@ -121,7 +121,7 @@ def answer_blocks(segment: Segment) -> int:
 
 
 def block_measures(groups: Sequence[Group]) -> dict[str, float]:
-    """Empty for an autoregressive model."""
+    """A step's metrics of blocks. Empty for an autoregressive model."""
     rollouts = [rollout for group in groups for rollout in group.rollouts if rollout.segment_extras(Denoising)]
     if not rollouts:
         return {}
@@ -135,14 +135,11 @@ def block_measures(groups: Sequence[Group]) -> dict[str, float]:
     }
 
 
-# Prompts' embeddings, compared by direction.
-
-
-def lengths(vectors: Vector) -> Vector:
-    """Along the last axis, which is kept. Never 0, so that a zero vector has a cosine of 0 with any other."""
-    norms: Vector = np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
-    return norms
+def norms(vectors: Vector) -> Vector:
+    """Norms along the last axis, which is kept. Never 0, so that a zero vector has a cosine of 0 with any other."""
+    found: Vector = np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return found
 
 
 def unit(vectors: Vector) -> Vector:
-    return vectors / lengths(vectors)
+    return vectors / norms(vectors)

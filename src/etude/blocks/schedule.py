@@ -18,7 +18,37 @@ from etude.core.errors import EtudeError
 from etude.core.records import Group, Problem, Rollout, Tokens
 from etude.core.settings import Settings, several
 
-# b1's dynamic blocks (arXiv:2605.02263), laid over any schedule: the size that it chooses becomes the window.
+MOST_SIZES = 64
+
+
+def _ordered(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    if not 0 < len(sizes) <= MOST_SIZES:
+        raise ValueError(f"needs from 1 to {MOST_SIZES} sizes, such as 4,8,16.")
+    return tuple(sorted(set(sizes)))
+
+
+Sizes = Annotated[tuple[PositiveInt, ...], BeforeValidator(several), AfterValidator(_ordered)]
+"""Candidate block sizes, smallest first."""
+
+
+class Schedule(Component):
+    """The settings of a block schedule, which build its `Planner`."""
+
+    package: ClassVar[str] = "etude.blocks.named"
+    embeds: ClassVar[bool] = False
+    """Whether it reads the model's embeddings."""
+
+    @abstractmethod
+    def build(self, model: Lexicon, seed: int) -> Planner: ...
+
+    @property
+    def only_sets_sizes(self) -> bool:
+        """Whether it leaves prompts, tokens and rewards alone."""
+        return True
+
+    def warning(self, problems: Sequence[Problem], length: int) -> str | None:
+        """A warning if it would have nothing to choose in training on these problems, at this completion length."""
+        return None
 
 
 class Marking(Settings):
@@ -46,6 +76,8 @@ class Marking(Settings):
 
 
 class Marked(Planner):
+    """b1's dynamic blocks (arXiv:2605.02263) over another planner, whose size becomes the longest block."""
+
     def __init__(self, windows: Planner, settings: Marking) -> None:
         super().__init__(model := windows.model)
         self._windows, self._settings = windows, settings
@@ -68,7 +100,7 @@ class Marked(Planner):
         ]
 
     def teach(self, solution: str) -> str:
-        """A solution without markers of its own has a step on each line."""
+        """Puts a marker at the end of each line, unless the solution has markers already."""
         marker = self._settings.marker
         return solution if marker in solution else re.sub(r"(?<=\S)(?=[ \t\r]*\n)", lambda _: marker, solution)
 
@@ -90,36 +122,3 @@ class Marked(Planner):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._windows.load_state_dict(state)
-
-
-# The `blocks` table of a recipe.
-
-MOST_SIZES = 64
-
-
-def _ordered(sizes: tuple[int, ...]) -> tuple[int, ...]:
-    if not 0 < len(sizes) <= MOST_SIZES:
-        raise ValueError(f"needs from 1 to {MOST_SIZES} sizes, such as 4,8,16.")
-    return tuple(sorted(set(sizes)))
-
-
-Sizes = Annotated[tuple[PositiveInt, ...], BeforeValidator(several), AfterValidator(_ordered)]
-"""Candidate block sizes, smallest first."""
-
-
-class Schedule(Component):
-    package: ClassVar[str] = "etude.blocks.named"
-    embeds: ClassVar[bool] = False
-    """Whether it reads the model's embeddings."""
-
-    @abstractmethod
-    def build(self, model: Lexicon, seed: int) -> Planner: ...
-
-    @property
-    def only_sets_sizes(self) -> bool:
-        """Whether it leaves prompts, tokens and rewards alone."""
-        return True
-
-    def warning(self, problems: Sequence[Problem], length: int) -> str | None:
-        """Why it would have nothing to choose in training on these problems, with completions this long."""
-        return None

@@ -1,4 +1,4 @@
-"""Credit: how much better each rollout did than the others for the same draw."""
+"""Advantages: how much better each rollout did than the others in its group."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from etude.core.settings import Settings
 ROUNDING = 1e-6
 """Rewards that differ by less than this share of their size (or of 1) are equal."""
 LARGEST_LEAD = 20
-"""A rollout this many of the others' deviations away from them is not measured in those deviations."""
+"""Under `leave_one_out`, the others' standard deviation does not divide if that would give a larger advantage."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class StepAdvantages:
 
 
 class Best(Settings):
-    """Credits one rollout of a group, the best, with 1. Sampling stops at the first that is correct."""
+    """Gives the best rollout of a group an advantage of 1, and the rest 0. Sampling stops at the first correct one."""
 
     least_score: float | None = None
     """Where none is correct, the best still counts if the verifier gave it this much."""
@@ -64,21 +64,21 @@ class Advantage(Settings):
         return self
 
     def assign(self, groups: Sequence[Group]) -> list[Group]:
-        """The groups with their advantages. Rollouts that were not judged neither get credit nor affect it."""
+        """The groups with their advantages. Rollouts that were not judged get 0, and do not affect the others."""
         rewards = [np.array([rollout.reward for rollout in group.judged], dtype=float) for group in groups]
-        batch_spread = _spread(np.concatenate(rewards))
+        batch_std = _std(np.concatenate(rewards))
         credited = []
         for group, own in zip(groups, rewards, strict=True):
             advantages = np.zeros(len(group.rollouts))
             if group.has_mixed_outcomes or not self.outcome_filter:
                 judged = [rollout.judged for rollout in group.rollouts]
-                advantages[judged] = self.best.among(group.judged) if self.best else self._within(own, batch_spread)
-                self._assign_steps([each for each in group.judged if each.segment_extras(StepRewards)], batch_spread)
+                advantages[judged] = self.best.among(group.judged) if self.best else self._within(own, batch_std)
+                self._assign_steps([each for each in group.judged if each.segment_extras(StepRewards)], batch_std)
             credited.append(replace(group, advantages=advantages.tolist()))
         return credited
 
-    def _assign_steps(self, rollouts: Sequence[Rollout], batch_spread: float) -> None:
-        """MDPO's credit: a pass's gain plus the mean score after it, compared across the group pass by pass."""
+    def _assign_steps(self, rollouts: Sequence[Rollout], batch_std: float) -> None:
+        """MDPO's advantages: a pass's gain plus the mean score after it, compared across the group pass by pass."""
         if not rollouts:
             return
         own = [sum((each.scores for each in rollout.segment_extras(StepRewards)), ()) for rollout in rollouts]
@@ -88,20 +88,20 @@ class Advantage(Settings):
         ahead = np.column_stack([later[:, :-1] / np.arange(passes - 1, 0, -1), scores[:, -1]])
         shaping = np.array([[sum(rollout.shaping.values())] for rollout in rollouts])
         returns = np.diff(scores, prepend=0) + ahead + shaping
-        advantages = np.column_stack([self._within(column, batch_spread) for column in returns.T])
+        advantages = np.column_stack([self._within(column, batch_std) for column in returns.T])
         for rollout, row in zip(rollouts, map(iter, advantages.tolist()), strict=True):
             for segment in rollout.segments:
                 count = len(segment.extras[StepRewards].scores)
                 segment.extras[StepAdvantages] = StepAdvantages(tuple(itertools.islice(row, count)))
 
-    def _within(self, rewards: NDArray[np.float64], batch_spread: float) -> NDArray[np.float64]:
-        advantages = self._standardised(rewards, batch_spread)
+    def _within(self, rewards: NDArray[np.float64], batch_std: float) -> NDArray[np.float64]:
+        advantages = self._standardised(rewards, batch_std)
         return _softmax(advantages) - _softmax(-advantages) if self.softmax else advantages
 
-    def _standardised(self, rewards: NDArray[np.float64], batch_spread: float) -> NDArray[np.float64]:
+    def _standardised(self, rewards: NDArray[np.float64], batch_std: float) -> NDArray[np.float64]:
         if self.baseline == "none":
             return rewards
-        if not _spread(rewards):
+        if not _std(rewards):
             return np.zeros_like(rewards)
         size = len(rewards)
         centred: NDArray[np.float64] = rewards - rewards.mean()
@@ -110,12 +110,12 @@ class Advantage(Settings):
         if self.scale == "none":
             return centred
         if self.scale == "batch":
-            return centred / (batch_spread + self.epsilon)
+            return centred / (batch_std + self.epsilon)
         if self.baseline == "mean":
-            return centred / (_spread(rewards) + self.epsilon)
+            return centred / (_std(rewards) + self.epsilon)
         # The others may agree, or differ only by a length penalty, while this rollout stands far apart.
-        # Their spread is then no scale at all. With 0/1 rewards this is the case only when it is exactly 0.
-        others = np.array([_spread(np.delete(rewards, place)) for place in range(size)])
+        # Their deviation is then too small to divide by. With 0/1 rewards this is the case only when it is exactly 0.
+        others = np.array([_std(np.delete(rewards, place)) for place in range(size)])
         return centred / np.where(others * LARGEST_LEAD > np.abs(centred), others + self.epsilon, 1.0)
 
 
@@ -124,7 +124,7 @@ def _softmax(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return shares
 
 
-def _spread(rewards: NDArray[np.float64]) -> float:
+def _std(rewards: NDArray[np.float64]) -> float:
     """The sample standard deviation, or exactly 0 where it is only rounding."""
     if len(rewards) < 2 or np.ptp(rewards) <= ROUNDING * max(1.0, np.abs(rewards).max()):
         return 0.0

@@ -14,12 +14,13 @@ Vector = NDArray[np.float64]
 
 
 class Lexicon(Protocol):
-    """All that a block schedule may ask of a model."""
+    """The model's tokenizer and input embeddings, which are all that a block schedule may use."""
 
     def token(self, text: str) -> int | None:
         """The one token that spells `text`, if there is one."""
 
-    def tokens_ending(self, text: str) -> frozenset[int]: ...
+    def tokens_ending(self, text: str) -> frozenset[int]:
+        """The tokens whose spelling ends with `text`."""
 
     def decode(self, tokens: Tokens) -> str: ...
 
@@ -36,7 +37,7 @@ class Label(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class BlockPlan:
-    """One row's blocks."""
+    """How to cut one completion into blocks."""
 
     size: int
     """The last block is shorter if this does not divide the canvas."""
@@ -77,10 +78,10 @@ class Withdrawn(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Denoising:
-    """How a completion was unmasked: an extra of its rollout. Positions count from the prompt's end, passes from 0."""
+    """How a completion was unmasked: an extra of its segment. Positions count from the prompt's end, passes from 0."""
 
     canvas: Tokens
-    """What follows the stop token too. It holds `MASK` where decoding stopped early."""
+    """The whole canvas, with what follows the stop token. It holds `MASK` where decoding stopped early."""
     revealed_at: tuple[int | None, ...]
     """For each position, the pass that last unmasked it. An edit does not change it."""
     block_ends: tuple[int, ...]
@@ -90,7 +91,7 @@ class Denoising:
     steps: int | None
     """The budget of passes, after rounding to whole steps per block. None if confidence alone sets the pace."""
     approximations: tuple[str, ...] = ()
-    """Those of `prefix_cache`, `dual_cache`, `threshold` and `editing` that were in use."""
+    """Which of `prefix_cache`, `dual_cache`, `threshold` and `editing` were in use."""
     withdrawn: tuple[Withdrawn, ...] = ()
     open_blocks: tuple[range, ...] = ()
     """For each pass, the block that it worked on, which a closing token may have shortened since."""
@@ -105,7 +106,7 @@ class Denoising:
 
     @classmethod
     def given(cls, canvas: Tokens, plan: BlockPlan) -> "Denoising":
-        """Of a worked solution after the plan's `opening`, in the blocks that `plan` would have decoded it in."""
+        """The trace of a worked solution, which follows the plan's `opening`, as if `plan` had decoded it."""
         ends = [len(plan.opening)]
         while (start := ends[-1]) < len(canvas):
             ends.append(plan.closed(canvas, range(start, min(start + plan.size, len(canvas)))).stop)

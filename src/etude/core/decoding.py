@@ -7,9 +7,9 @@ from pydantic import Field, model_validator
 from etude.core.settings import Settings
 
 TRUNCATION_KEYS = ("min_p", "top_k", "top_p")
-"""In the order in which they act, which is vLLM's."""
+"""The filters, in the order in which they apply, which is vLLM's."""
 COMMON_KEYS = {"max_tokens", "temperature", *TRUNCATION_KEYS}
-"""Those of every model. The rest are for diffusion."""
+"""The keys that every model uses. The rest are for diffusion."""
 _ONLY_FOR = {
     "order_temperature": "dream",
     "edit_threshold": "llada2.1",
@@ -71,7 +71,7 @@ class Decoding(Settings):
 
     @property
     def step_budget(self) -> int | None:
-        """None where confidence alone sets the pace."""
+        """The number of denoising passes, or None where a confidence threshold decides it."""
         if self.sampler == "llada2.1" or (self.sampler == "reference" and self.threshold):
             return None
         return self.steps or max(1, self.max_tokens // 2)

@@ -41,7 +41,7 @@ class Reply:
     """One message of the policy."""
 
     text: str
-    """What stands before its first call."""
+    """The text before its first call."""
     calls: Sequence[Call] = ()
 
     def message(self) -> Message:
@@ -68,7 +68,7 @@ class ToolUse:
 
     calls: int = 0
     failures: int = 0
-    """For any reason, bad arguments included."""
+    """Calls that failed for any reason, bad arguments included."""
     errors: list[str] = field(default_factory=list)
     """The text of each failure in which the tool raised."""
 
@@ -78,7 +78,7 @@ class Transcript:
     """An extra of a rollout: its episode as a person would read it."""
 
     messages: Sequence[Message]
-    """All that followed the prompt."""
+    """The messages after the prompt."""
     artefacts: Mapping[str, str]
     tools: Mapping[str, ToolUse] = field(default_factory=dict)
     prompt_suffix: str = ""
@@ -104,7 +104,7 @@ class Limits(Settings):
 
 
 class Environment(ABC):
-    """One episode's world. It is used once: entered, called, graded, left.
+    """The environment of one episode. It is used once: entered, called, graded, left.
 
     Making one must cost nothing, since supervised training reads `tools` without entering. Many run on one event
     loop beside the sampler, so nothing here may block, and any `await` may be cancelled.
@@ -156,11 +156,11 @@ class EpisodeResult:
     """An episode that its environment has graded, as the user's reward functions see it."""
 
     reply: str
-    """The last one."""
+    """The last reply."""
     tokens: Tokens
     verdict: Verdict
     messages: Sequence[Message] = ()
-    """All that followed the prompt, if the environment allows several turns."""
+    """The messages after the prompt, if the environment allows several turns."""
     has_answer: bool = True
     environment: object | None = None
     """The user's own object, for functions that take TRL's `environments`."""

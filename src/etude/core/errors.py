@@ -1,4 +1,4 @@
-"""Errors that are the user's to mend, and the wording they share."""
+"""Errors that the user can fix, and helpers for their messages."""
 
 import difflib
 import os
@@ -32,7 +32,7 @@ def nearest(word: str, candidates: Iterable[str]) -> str | None:
 
 
 def suggest(word: str, candidates: Iterable[str]) -> str:
-    """The sentence that follows "there is no such thing": a near miss, or else the choices."""
+    """A sentence that suggests the nearest candidate to an unknown name, or else lists them all."""
     choices = sorted(candidates)
     match = nearest(word, choices)
     return f"Did you mean '{match}'?" if match else f"The choices are: {', '.join(choices)}."
@@ -54,7 +54,7 @@ def without_secrets(text: str) -> str:
 
 
 def error_number(error: Exception) -> int:
-    """The system's, or 0. Libraries written in Rust, such as tokenizers and safetensors, give it only in a message."""
+    """The errno, or 0. Libraries written in Rust, such as tokenizers and safetensors, give it only in the message."""
     if isinstance(error, OSError) and error.errno:
         return error.errno
     found = re.search(r"\(os error (\d+)\)", str(error))

@@ -7,7 +7,7 @@ from etude.core.records import Tokens
 
 @dataclass(frozen=True, slots=True)
 class Needs:
-    """The loop supplies these in training, and turns off any fast path that would lose them."""
+    """Requirements on sampling. Training meets them, and turns off any fast path that would not."""
 
     whole_canvas: bool = False
     """Denoising goes on past a stop token until no mask is left."""
@@ -30,23 +30,25 @@ NO_NEEDS = Needs()
 
 @dataclass(frozen=True, slots=True)
 class Predictions:
-    """What each denoising pass proposed: an extra of its rollout. Every field has an entry for each pass."""
+    """What each denoising pass proposed: an extra of its segment. Every field has an entry for each pass."""
 
     states: tuple[Tokens, ...]
     """The canvas that the pass saw."""
     filled: tuple[Tokens, ...]
     """That canvas with the proposals in place of its masks."""
     logprobs: tuple[tuple[float, ...], ...]
-    """Of each proposal, at the sampling temperature; 0 where there was no mask."""
+    """The log-prob of each proposal, at the sampling temperature; 0 where there was no mask."""
 
 
 @dataclass(frozen=True, slots=True)
 class StepRewards:
-    """The verifier's score for the prediction of each denoising pass."""
+    """The verifier's score for the prediction of each denoising pass: an extra of its segment."""
 
     scores: tuple[float, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class TeacherPrompt:
+    """The prompt that a teacher is shown in place of its student's."""
+
     tokens: Tokens

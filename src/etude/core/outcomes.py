@@ -6,7 +6,7 @@ from etude.core.errors import EtudeError
 from etude.core.records import Success, Verdict
 
 State = Mapping[str, Iterable[str]]
-"""The kinds of verdict that each domain has had."""
+"""For each domain, the kinds of verdict seen so far: `correct`, `partial` and `unknown`."""
 
 
 class Outcomes:
@@ -16,7 +16,7 @@ class Outcomes:
     """
 
     def __init__(self, state: State | None = None, prior: State | None = None) -> None:
-        """`prior` is what the same reward gave elsewhere. It counts only where the reward is still a bare number."""
+        """`prior` is the state from an earlier use of the reward. It counts only for rewards that are bare numbers."""
         self._seen = {domain: set(kinds) for domain, kinds in (state or {}).items()}
         self._prior = prior or {}
 
@@ -41,7 +41,7 @@ class Outcomes:
         return [domain for domain in sorted(self._seen) if not self.has_pass_rate(domain)]
 
     def require(self, user: str, is_final: bool = False) -> None:
-        """Refuses `user`, which counts right answers, once no verdict to come could give every domain a pass rate."""
+        """Raises if some domain can no longer get a pass rate. `user` names the feature that needs one."""
         for domain in self.without_pass_rate():
             if is_final or "unknown" in self._seen[domain]:
                 raise EtudeError(self.explain(user, domain))

@@ -1,4 +1,4 @@
-"""The seams between packages that may not import each other."""
+"""The interfaces between packages that may not import each other: state, chat rendering and sampling."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from etude.core.records import Finish, Prompt, Tokens
 
 
 class Stateful(Protocol):
-    """Whatever a run must remember. The state is JSON, so that opening it runs no code."""
+    """Anything with state that a checkpoint saves. The state is JSON, so that opening it runs no code."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -20,7 +20,7 @@ class Stateful(Protocol):
 
 
 class ChatRenderer(Protocol):
-    """A model's text format."""
+    """Turns messages into a model's token ids, and ids back into text."""
 
     stop_tokens: frozenset[int]
     describes_tools: bool
@@ -34,13 +34,13 @@ class ChatRenderer(Protocol):
         """Whether its template lists tools and writes calls and results, in a format that etude reads or not."""
 
     def encode_prompt(self, prompt: Prompt, *, raw: bool = False, tools: Sequence[Tool] = ()) -> Tokens:
-        """The ids that a reply follows. Of a prompt that fills the context, only the first `context`."""
+        """The prompt's ids, up to the start of the reply. At most the first `context` ids are returned."""
 
     def check_turns(self) -> None:
-        """Refuses a model that would not see what follows its replies."""
+        """Raises if the chat template would not show the model what follows its replies."""
 
     def extend(self, tokens: Tokens, calls: Sequence[Call], observations: Sequence[Message]) -> Tokens:
-        """Ids that end in a reply with these calls, then the observations and the start of the next reply."""
+        """`tokens`, which end in a reply with `calls`, then the observations and the start of the next reply."""
 
     def as_written(self, reply: Message) -> str:
         """A worked reply as the model would write it, with any calls and reasoning as its template spells them."""
@@ -55,10 +55,10 @@ class ChatRenderer(Protocol):
         """A reply as transformers reads it by the tokenizer's `response_template`."""
 
     def pad(self, tokens: Tokens, length: int) -> Tokens:
-        """An answer as it stands on a diffusion model's finished canvas."""
+        """An answer padded to `length`, as on a diffusion model's finished canvas."""
 
     def decode(self, tokens: Tokens) -> str:
-        """All that the model wrote, special tokens too, but for those that end a turn or pad."""
+        """The text of the ids, with all special tokens except those that end a turn or pad."""
 
     def opens_reasoning(self, prompt: Tokens) -> bool:
         """Whether the reply to these ids starts inside a `<think>` that they opened."""
@@ -70,18 +70,20 @@ class ChatRenderer(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """Asks a sampler for one completion."""
+
     prompt: Tokens
     """Shorter than the model's context."""
     decoding: Decoding
     seed: int
-    """Of this request's own random stream."""
+    """The seed of this request's own random stream."""
     plan: BlockPlan | None = None
     """A diffusion model's blocks. By default they have the model's own size; Dream's sampler uses a single block."""
     needs: Needs = field(default_factory=Needs)
     watch: Callable[[Tokens], None] | None = None
-    """Is shown the canvas after each denoising pass, with `MASK` where nothing is revealed yet."""
+    """Called with the canvas after each denoising pass, with `MASK` where nothing is revealed yet."""
     episode: int | None = None
-    """Shared by requests of which each extends the last. The sampler may keep their cache until told to `forget`."""
+    """An id shared by an episode's requests. The sampler may keep their cache until told to `forget`."""
 
     @property
     def records_supports(self) -> bool:
@@ -108,7 +110,7 @@ class Sampler(Protocol):
         """Drops whatever was kept for an episode's next request."""
 
     async def refresh(self, version: int) -> None:
-        """Takes up the policy's present weights, under this version number. Requests may be under way."""
+        """Loads the policy's current weights, under this version number. Requests may be under way."""
 
     async def aclose(self) -> None:
-        """Lets go of caches, connections and files."""
+        """Releases caches, connections and files."""

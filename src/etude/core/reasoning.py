@@ -15,7 +15,7 @@ END = re.compile("|".join(map(re.escape, TAGS.values())))
 
 
 def unclosed(text: str) -> str:
-    """The reasoning in which `text` ends, from its tag on. Empty if it ends outside any."""
+    """The reasoning that is still open at the end of `text`, from its opening tag on. Empty if there is none."""
     last = END.split(text)[-1]
     start = START.search(last)
     return last[start.start() :] if start else ""

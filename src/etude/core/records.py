@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 
 
 def with_metrics(figures: Mapping[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """etude's `figures`, and beside them `metrics` that may be a user's. A name that is taken gains a suffix."""
+    """Merges `metrics`, which may be a user's, into etude's `figures`. A name that is taken gains a suffix."""
     merged = dict(figures)
     for name, value in metrics.items():
         while name in merged:
@@ -65,14 +65,14 @@ class Problem:
 
 
 class Success(StrEnum):
-    """What a verdict's `correct` rests on."""
+    """Where a verdict's `correct` comes from."""
 
     STATED = "stated"
     """A verifier, a bool, or a threshold that the user set."""
     INFERRED = "inferred"
     """A bare reward from 0 to 1, with 1 taken as correct. It may yet turn out to leave that range, or never reach 1."""
     UNKNOWN = "unknown"
-    """Nothing: the reward is on some other scale. `correct` is False and must not be counted."""
+    """Nowhere: the reward is on some other scale. `correct` is False and must not be counted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,7 +196,7 @@ class Rollout:
 
     @property
     def judged(self) -> bool:
-        """Whether its reward says something about the policy."""
+        """Whether it has a usable reward: the verifier worked, and the prompt fitted."""
         return self.verdict.error is None and self.finish is not Finish.PROMPT_TOO_LONG
 
     def extra(self, kind: type[Extra]) -> Extra:
@@ -220,9 +220,9 @@ class Draw:
     """One choice of a problem. A problem drawn twice makes two draws, and two groups."""
 
     id: int
-    """Counts the run's draws."""
+    """Its number among the run's draws."""
     index: int
-    """The problem's place in its split."""
+    """The problem's index in its split."""
 
 
 @dataclass(frozen=True, slots=True)

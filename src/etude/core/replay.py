@@ -7,15 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-# The experts that a mixture chose in sampling, for training to choose again.
-
 Experts = tuple[bytes, ...]
 """For each of a run of tokens: its experts in one layer after another, as 16-bit integers."""
 
 
 @dataclass(frozen=True, slots=True)
 class Routes:
-    """The experts of every token but the last, which is drawn and never fed.
+    """The experts that a mixture chose in sampling, for every token but the last, which is drawn and never fed.
 
     A segment's begin with its prompt. A generation's begin after the tokens that a kept cache already held.
     """
@@ -31,11 +29,6 @@ class Routes:
         return Routes(self.experts[: length - 1 - len(later.experts)] + later.experts)
 
 
-# The tokens that `top_p`, `top_k` and `min_p` kept at each draw, for training to score over the same ones.
-#
-# This is the sampling mask of DeepSeek-V3.2 (arXiv:2512.02556). Applying the filters again in training would not do:
-# rounding or an update moves their edge, and a sampled token beyond it would have probability 0.
-
 Support = bytes
 """A set of tokens, as the nonzero 32-bit words of a bitmap of the vocabulary, each with its place.
 
@@ -49,7 +42,11 @@ _WORD = np.dtype([("place", "<u2"), ("bits", "<u4")])
 
 @dataclass(frozen=True, slots=True)
 class Supports:
-    """An extra of a generation or a segment."""
+    """The tokens that `top_p`, `top_k` and `min_p` kept at each draw, for training to score over the same ones.
+
+    This is the sampling mask of DeepSeek-V3.2 (arXiv:2512.02556). Applying the filters again in training would not do:
+    rounding or an update moves their edge, and a sampled token beyond it would have probability 0.
+    """
 
     each: tuple[Support, ...] = ()
     """One for each sampled token."""

@@ -37,7 +37,7 @@ class Settings(BaseModel):
             raise EtudeError("\n".join(faults)) from None
 
     def overlaid_with(self, table: Mapping[str, Any]) -> dict[str, Any]:
-        """What a nested table means when these settings are its default."""
+        """`table`, with the values that were set here for the keys that it lacks."""
         return {**{name: getattr(self, name) for name in self.model_fields_set}, **table}
 
     def is_changed(self, key: str) -> bool:
@@ -73,7 +73,7 @@ class Settings(BaseModel):
 
 
 def several(value: Any) -> Any:
-    """A list may be written with commas alone, which needs no quotes in a shell."""
+    """Reads a list, also from comma-separated text, which needs no quotes in a shell."""
     return value if isinstance(value, list | tuple) else re.split(r"\s*,\s*", str(value).strip("[], "))
 
 

@@ -1,4 +1,4 @@
-"""What an objective asks of a model."""
+"""Views: the inputs that an objective asks a model to score."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -11,6 +11,8 @@ MASK = -1
 
 
 class Parameters(StrEnum):
+    """Which weights score a view."""
+
     CURRENT = "current"
     """The weights being trained. Only these views carry a gradient."""
     OLD = "old"
@@ -46,7 +48,7 @@ class View:
     block_ends: tuple[int, ...] = ()
     """Where its attention blocks end in `tokens`, if they are uneven. The prompt then has the model's own blocks."""
     experts: Experts = ()
-    """Those that a mixture chose in sampling, from the prompt's first token on, if it is to choose them again."""
+    """For routing replay: the experts that were chosen in sampling, from the prompt's first token on."""
     supports: tuple[Support, ...] = ()
     """For each position, the tokens that its log-prob is normalised over. By default, the whole vocabulary."""
     untruncated: bool = False

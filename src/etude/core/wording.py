@@ -1,4 +1,4 @@
-"""Figures and outside text, as a person is shown them."""
+"""Formatting of counts, percentages, tables and untrusted text for the terminal."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a model or a data set, with nothing left in it that a terminal would obey."""
+    """Text from a model or a data set, with its control characters escaped."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -19,7 +19,7 @@ def percent(share: float | None) -> str:
 
 
 def aligned(rows: Sequence[dict[str, str]], labels: int = 1) -> list[str]:
-    """The first `labels` columns are set to the left, and figures to the right.
+    """The lines of a table. The first `labels` columns are aligned left, and the rest right.
 
     Leaves out empty columns. Nothing is wrapped or cut to a terminal's width, so that scripts can read it.
     """

@@ -13,7 +13,7 @@ from etude.core.errors import EtudeError
 from etude.core.outcomes import Outcomes
 from etude.core.records import Finish
 from etude.core.settings import flatten
-from etude.report.measures import ToolTally, commonest, mean
+from etude.report.measures import ToolCounts, commonest, mean
 from etude.runs.attempts import verdict_of
 from etude.runs.evaluation import Cell, EvaluationFolder
 from etude.runs.logs import Record
@@ -102,7 +102,7 @@ class _DomainStats:
         self._long_prompts: set[str] = set()
         self._samples = 0
         self._usage, self._metrics, self._rewards = _Means(), _Means(), _Means()
-        self._errors, self._tools = Counter[str](), ToolTally()
+        self._errors, self._tools = Counter[str](), ToolCounts()
 
     def add(self, attempt: Record) -> None:
         problem, finish, error = self._problems[attempt["problem"]], Finish(attempt["finish"]), attempt["error"]

@@ -9,7 +9,7 @@ from typing import Self
 
 from etude.core.wording import counted
 from etude.report.headline import reward_text, rough_percent
-from etude.report.measures import ToolTally, mean
+from etude.report.measures import ToolCounts, mean
 from etude.runs.logs import Record
 
 WINDOW = 5
@@ -74,7 +74,7 @@ class Diagnosis:
         is_urgent, is_due = _lost_share(now) > 0.5, self._seen >= WINDOW or step == self._steps
         found = dict(_lost_rollouts(now)) if is_urgent or is_due else {}
         urgent = set(found) if is_urgent else set()
-        if failing := " ".join(ToolTally.of(now).failing()):
+        if failing := " ".join(ToolCounts.of(now).failing()):
             found["tools"] = failing
         if is_due:
             found |= self._check()
@@ -186,7 +186,7 @@ def _no_signal(now: Sequence[Record], long: Sequence[Record], is_mastered: bool)
     # The rollouts that were lost may be just those that differed from the rest.
     lost = "Some rollouts crashed or broke the verifier, which can cause this. Mend that first."
     has_losses = _total(now, "verifier_errors") or _total(now, "crashes_scored")
-    if not has_losses and not _is_solved(now) and (names := ToolTally.of(now).suspects()):
+    if not has_losses and not _is_solved(now) and (names := ToolCounts.of(now).suspects()):
         lost = f"Calls of {', '.join(names)} failed, which can cause this. Read the transcripts, and mend that first."
         has_losses = True
     if _average(now, "no_signal") < 1 or _average(now, "long_prompts"):

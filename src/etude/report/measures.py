@@ -28,7 +28,7 @@ def metric_key(name: str) -> str:
 
 
 def step_measures(groups: Sequence[Group], supervised: bool, outcomes: Outcomes) -> Record:
-    """Covers every group that was sampled, whether or not it gave a gradient. `outcomes` has seen their verdicts."""
+    """The metrics of all sampled groups, with or without a gradient. `outcomes` must have seen their verdicts."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     judged = [] if supervised else [rollout for rollout in rollouts if rollout.judged]
     measures: Record = {
@@ -59,7 +59,7 @@ def step_measures(groups: Sequence[Group], supervised: bool, outcomes: Outcomes)
         measures["crashes_scored"] = sum(rollout.finish is Finish.CRASHED for rollout in judged)
     if causes := Counter(cause for group in groups for cause in _causes(group)):
         measures["commonest_error"] = commonest(causes)
-    tools = ToolTally()
+    tools = ToolCounts()
     for group in groups:
         for rollout in group.rollouts:
             tools.add(tool_records(group.problem, rollout))
@@ -67,7 +67,7 @@ def step_measures(groups: Sequence[Group], supervised: bool, outcomes: Outcomes)
 
 
 def _means_by_name(groups: Sequence[Group], outcomes: Outcomes) -> Record:
-    """Each reward, and each domain's figures."""
+    """The mean of each named reward, and of each domain's figures."""
     values = defaultdict[str, list[float]](list)
     for group in groups:
         domain = domain_key(group.problem.domain)
@@ -111,23 +111,23 @@ def mean(values: Iterable[float]) -> float | None:
     return fmean(listed) if listed else None
 
 
-# Each tool's calls and failures in a step or an evaluation, and which tools mostly fail.
-
 FEWEST_FAILURES = 3
-"""Fewer are a model's ordinary slips."""
+"""A tool is reported as failing only from this many failures on. Fewer are a model's ordinary mistakes."""
 
 _COUNTS = ("calls", "failures", "errors")
 _KEY = re.compile(r"tools/(?P<name>.+)/(?P<figure>calls|failures|errors|commonest_error)")
 
 
-class ToolTally:
+class ToolCounts:
+    """Each tool's calls and failures in a step or an evaluation."""
+
     def __init__(self) -> None:
         self.counts = defaultdict[str, Counter[str]](Counter)
         self._causes = defaultdict[str, Counter[str]](Counter)
 
     @classmethod
-    def of(cls, records: Iterable[Record]) -> "ToolTally":
-        """The sum of the `figures` that are among these."""
+    def of(cls, records: Iterable[Record]) -> "ToolCounts":
+        """Adds up the tools' `figures` in these logged records."""
         tally = cls()
         for record in records:
             for key, value in record.items():
@@ -136,7 +136,7 @@ class ToolTally:
         return tally
 
     def add(self, tools: Mapping[str, Record]) -> None:
-        """Takes an attempt's `tools`."""
+        """Adds the `tools` of a stored attempt."""
         for name, use in tools.items():
             self.counts[name].update({key: use.get(key, 0) for key in _COUNTS})
             if "commonest_error" in use:

@@ -13,7 +13,7 @@ from etude.report.headline import (
     named_rewards,
     reward_text,
 )
-from etude.report.measures import ToolTally
+from etude.report.measures import ToolCounts
 from etude.runs.evaluation import Cell
 from etude.runs.logs import Record
 
@@ -91,6 +91,6 @@ def _notes(row: Record) -> Iterator[str]:
     if count := row["long_prompts"]:
         fate = "scores 0" if lacks_pass_rate(row) else "counts as wrong"
         yield f"{cell}: {count} of {counted(problems, 'problem')} filled the model's context, which {fate}."
-    yield from (f"{cell}: {note}" for note in ToolTally.of([row]).failing())
+    yield from (f"{cell}: {note}" for note in ToolCounts.of([row]).failing())
     if not is_mostly_broken([row]):  # else it is told above the table
         yield from (f"{cell}: {note}" for note in _losses(row))

@@ -64,6 +64,7 @@ class EpisodeFormat:
             self.format = FORMATS[renderer.tool_format](tools)
 
     def opening(self, prompt: Prompt) -> Tokens:
+        """The ids of the first turn's context, with the tools described."""
         messages = messages_of(prompt)
         if isinstance(self.format, Plain):
             return self.renderer.encode_prompt(in_plain_format(messages, self.format, bool(self._described)))
@@ -120,7 +121,7 @@ class EpisodeFormat:
         return tokens, is_own, "\n".join(texts)
 
     def before(self, tokens: Tokens, prompt: Tokens, begun: str) -> str:
-        """What stands before the text of `tokens` in a reply that the prompt began."""
+        """The start of the reply that the prompt already held, with any space needed before the text of `tokens`."""
         if not begun:
             return ""
         # Some tokenizers drop a text's first space, which here parts two words.
@@ -201,5 +202,5 @@ def in_plain_format(messages: Sequence[Message], plain: Plain, with_instructions
 
 
 def as_one_message(observations: Sequence[Message]) -> Message:
-    """For templates without a role for tools, many of which insist that roles alternate."""
+    """One user message, for templates without a role for tools, many of which insist that roles alternate."""
     return {"role": "user", "content": "\n".join(message["content"] for message in observations)}

@@ -72,7 +72,7 @@ def _denoising_record(trace: Denoising, renderer: ChatRenderer | None) -> Record
 
 
 def tool_records(problem: Problem, rollout: Rollout) -> dict[str, Record]:
-    """How the calls of each tool that was called went."""
+    """The counts of calls, failures and errors for each tool that was called."""
     records: dict[str, Record] = {}
     for name, use in rollout.extra(Transcript).tools.items() if Transcript in rollout.extras else ():
         records[name] = {"calls": use.calls, "failures": use.failures, "errors": len(use.errors)}
@@ -90,7 +90,7 @@ def training_attempts(groups: Sequence[Group], renderer: ChatRenderer) -> list[R
 
 
 def verdict_of(attempt: Record) -> Verdict:
-    """As much of a stored attempt's verdict as says whether it was right."""
+    """A stored attempt's verdict, without its metrics and separate rewards."""
     success = Success(attempt.get("success", Success.STATED))
     return Verdict(attempt["correct"], attempt["score"], error=attempt["error"], success=success)
 

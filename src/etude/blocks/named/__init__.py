@@ -1,1 +1,1 @@
-"""One module per block schedule, named as in a recipe."""
+"""The built-in block schedules, which a recipe selects by name."""

@@ -1,3 +1,5 @@
+"""The block_grpo schedule: the model's first token names the block size."""
+
 from pydantic import Field
 
 from etude.blocks.planner import Choice, Occasion, Planner

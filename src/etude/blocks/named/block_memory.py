@@ -1,3 +1,5 @@
+"""The block_memory schedule: a memory bank that learns a block size for each kind of prompt."""
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -5,7 +7,7 @@ import numpy as np
 from pydantic import Field
 from scipy.special import log_softmax, softmax
 
-from etude.blocks.planner import Choice, Occasion, Planner, Trial, lengths, trials, unit
+from etude.blocks.planner import Choice, Occasion, Planner, Trial, norms, trials, unit
 from etude.blocks.schedule import Schedule, Sizes
 from etude.core.blocks import BlockPlan, Lexicon, Vector
 from etude.core.randomness import stream
@@ -30,7 +32,7 @@ class BlockMemory(Schedule):
     temperature: float = Field(0.1, gt=0)
     """Divides the cosines between a prompt and the slots' keys."""
     lr: float = Field(0.05, gt=0)
-    """Of the bank's own Adam."""
+    """The learning rate of the bank's own Adam."""
     entropy_bonus: float = Field(0.01, ge=0)
 
     def build(self, model: Lexicon, seed: int) -> Planner:
@@ -86,7 +88,7 @@ class Bank(Planner):
         return weights, log_softmax(weights @ logits)
 
     def _gradient(self, trial: Trial) -> Vector:
-        """Of the sum, over the trial's completions, of -advantage * log p(size) - entropy_bonus * entropy(p)."""
+        """The gradient, summed over completions, of -advantage * log p(size) - entropy_bonus * entropy(p)."""
         settings, query = self._settings, unit(trial.embedding - self._mean)
         keys, logits = np.hsplit(self.slots, [self._width])
         weights, logprobs = self._read(query)
@@ -97,4 +99,4 @@ class Bank(Planner):
         by_weight = logits @ by_logit
         by_cosine = weights * (by_weight - weights @ by_weight) / settings.temperature
         across = query - unit(keys) * (unit(keys) @ query)[:, None]  # only a turn of a key changes its cosine
-        return np.hstack([by_cosine[:, None] * across / lengths(keys), np.outer(weights, by_logit)])
+        return np.hstack([by_cosine[:, None] * across / norms(keys), np.outer(weights, by_logit)])

@@ -1,3 +1,5 @@
+"""The block_r1 schedule: each training row names its own block size."""
+
 from collections.abc import Sequence
 
 from pydantic import Field

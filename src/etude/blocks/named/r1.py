@@ -1,3 +1,5 @@
+"""The r1 schedule: a bandit over block sizes for each domain or cluster of prompts."""
+
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -21,7 +23,7 @@ class Prototypes(Settings):
     deviations: float = Field(2.5, ge=0)
     """A prompt opens a cluster if it is this much less like the nearest one than that one's members were."""
     rate: float = Field(0.1, gt=0, le=1)
-    """Of the moving mean and variance of a cluster's similarities."""
+    """The rate of the moving mean and variance of a cluster's similarities."""
     least_members: int = Field(3, ge=2)
     """A cluster with fewer takes any prompt."""
 
@@ -33,9 +35,9 @@ class R1(Schedule):
 
     name: str = "r1"
     sizes: Sizes = (16, 32, 64, 128)
-    """Those that divide the completion's length are tried."""
+    """The candidates. Those that divide the completion's length are tried."""
     size: int = Field(32, ge=1)
-    """For when none does, and for evaluation before anything is learnt."""
+    """Used when no candidate divides it, and for evaluation before anything is learnt."""
     rate: float = Field(0.1, gt=0, le=1)
     """How far each completion moves its size's value."""
     efficiency: float = Field(0.1, ge=0)
@@ -43,7 +45,7 @@ class R1(Schedule):
     domains: tuple[str, ...] | None = Field(None, min_length=1)
     """Only these get values of their own. By default, all."""
     prototypes: Prototypes | None = None
-    """In place of domains."""
+    """Learn values for clusters of prompts, in place of domains."""
     b1: Marking | None = None
     """Makes the size b1's window."""
 
@@ -81,7 +83,7 @@ class Cluster:
     values: list[float]
     counts: list[int]
     total: list[float]
-    """Of the embeddings of its completions' prompts."""
+    """The sum of the embeddings of its completions' prompts."""
     members: int = 0
     similarity: float = 0.0
     variance: float = 0.0
@@ -95,7 +97,7 @@ class Cluster:
         return self.sizes[self.values.index(max(self.values))]
 
     def admit(self, similarity: float, rate: float) -> None:
-        """Plain averages come first, until there are enough members for moving ones not to lean on their start."""
+        """Adds a member's similarity. Plain averages serve until there are enough members for moving averages."""
         rate, gap = max(rate, 1 / self.members), similarity - self.similarity
         self.similarity += rate * gap
         self.variance = (1 - rate) * (self.variance + rate * gap**2)
