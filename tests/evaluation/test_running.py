@@ -215,6 +215,20 @@ def test_the_default_folder_resumes_the_same_evaluation_and_keeps_others_apart(m
     assert edited["out"] != json.loads(first.stdout)["out"]
 
 
+def test_a_default_folder_from_before_a_setting_existed_is_found_and_resumed(model):
+    arguments = [model(), "task.name=custom", f"task.test={write_rows('rows.jsonl', ROWS[:1])}", "lengths=2", "--json"]
+    made = Path(json.loads(command(*arguments).stdout)["out"])
+    older = made.rename(made.with_name(f"{made.name[:-8]}0123abcd"))  # other keys give another digest
+    config = tomllib.loads((older / "config.toml").read_text())
+    del config["seed"], config["model"]["describe_tools"], config["tasks"]["custom"]["holdout"]
+    (older / "config.toml").write_text(tomli_w.dumps(config))
+
+    assert json.loads(command(*arguments, "seed=1").stdout)["out"] != str(older)
+    resumed = command(*arguments)
+    assert json.loads(resumed.stdout)["out"] == str(older)
+    assert "Loading" not in resumed.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
