@@ -58,7 +58,8 @@ def test_a_server_that_holds_another_model_is_sent_the_one_evaluated(model, serv
 
 
 def test_a_server_follows_the_evaluations_context_and_block_sizes(server, evals, monkeypatch):
-    settings = {"block_sizes": [2, 4], "model.chat": False, "model.context": 12}
+    task = TASK | {"template": "{question}"}
+    settings = {"task": task, "block_sizes": [2, 4], "model.chat": False, "model.context": 10}
     by_step = assert_as_in_process(LLADA, evals / "diffusion", server, monkeypatch, **settings)
     assert 0 < max(map(len, by_step[None])) < 8
 
