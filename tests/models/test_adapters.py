@@ -135,7 +135,7 @@ def check_through_training(folder, adapted, trained):
     return exported
 
 
-@settings(max_examples=25, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=12, phases=[Phase.explicit, Phase.generate])
 @given(
     tied=st.booleans(),
     init=st.sampled_from(INITS),

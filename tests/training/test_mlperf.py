@@ -171,7 +171,7 @@ def test_in_lockstep_a_resumed_run_equals_an_unbroken_one_however_long_its_turns
         "        await asyncio.sleep(random.SystemRandom().random() / 50)\n"
         "        return Observation(text[:3], ends='b' in text)\n"
         "    async def grade(self, text, tokens):\n"
-        "        return Verdict.of('a' in text)\n"
+        "        return Verdict('a' in text, len(set(text)))\n"
     )
     limits = {"turns": 3, "at_once": 6, "lockstep": True}
     task = {"name": "agent", "train": recipe.parent / "rows.jsonl", "world": f"{recipe.parent}/world.py:Slow"}

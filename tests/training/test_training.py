@@ -125,9 +125,9 @@ def test_evaluation_does_not_disturb_training(recipe):
 
 def test_the_sampled_ids_reach_the_loss_even_where_their_text_would_encode_otherwise(recipe):
     folder, tokenizer = tiny.save_model(recipe.parent / "model"), tiny.tokenizer()
-    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Replace("a", "b")
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Replace(tokenizers.Regex("[0-9]"), "b")
     tokenizer.save_pretrained(folder)
-    run = train(recipe, steps=2, model={"name": folder})
+    run = train(recipe, steps=2, model={"name": folder}, reward=lambda completion, row: len(set(completion)))
     renderer = tiny.policy(folder).renderer
     attempts = [attempt for step in (1, 2) for attempt in RunFolder(run.path).rollouts(step) if attempt["advantage"]]
     assert any(set(each["tokens"][:-1]) - set(renderer.encode_answer(each["completion"])) for each in attempts)
