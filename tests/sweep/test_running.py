@@ -15,7 +15,7 @@ from etude.cli import app
 from etude.launch import slurm
 from etude.report.comparison import Comparison
 from etude.runs.sweep import GridCell, Outcome, SweepFolder
-from etude.sweep import workers
+from etude.sweep import running
 from etude.sweep.cell import fault_in
 from etude.sweep.grid import Job, read_grid, shipped_sweeps
 
@@ -100,7 +100,7 @@ def test_an_edited_reward_is_refused_in_a_cell_that_was_done_unless_it_is_accept
                 patch.setattr(stream, "fileno", lambda: 0, raising=False)
             yield from [(job, work(job)) for job in jobs]
 
-    monkeypatch.setattr(workers, "run_all", in_this_process)
+    monkeypatch.setattr(running, "run_all", in_this_process)
     assert "100.0" in command(grid, "--cells", FIRST).stdout
     (grid.parent / "reward.py").write_text("def reward(completion, row): return False")
     refused = command(grid, "--cells", FIRST)
@@ -159,11 +159,11 @@ def work(job):
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     jobs = [Job(GridCell(name, {}, ""), {}) for name in ("first", "second", "crash", "last")]
-    ended = workers.run_all(jobs, __import__("work").work, workers.slots(None))
+    ended = running.run_all(jobs, __import__("work").work, running.slots(None))
     notes = {job.cell.name: outcome.error for job, outcome in ended}
     assert (notes["first"], notes["second"], notes["last"] in "35") == ("3", "5", True)
     assert "SIGKILL" in notes["crash"]
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in workers.slots(3)] == ["3", "5", "3"]
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in running.slots(3)] == ["3", "5", "3"]
     del sys.modules["work"]
 
 

@@ -1,7 +1,8 @@
-"""A pool of processes that call one trusted function on untrusted input, and are killed when it costs too much.
+"""Worker processes, and a pool of them: they run maths checks, users' reward functions and the cells of a sweep.
 
-A worker is a fresh interpreter that imports only the function's module. It has a session of its own, out of reach of
-a terminal's Ctrl-C, and ends with everything it started when its owner does, however that happens.
+Each calls one trusted function, and is killed when a call costs too much. It is a fresh interpreter that imports
+only the function's module. It has a session of its own, out of reach of a terminal's Ctrl-C, and ends with everything
+it started when its owner does, however that happens.
 """
 
 import atexit
@@ -17,7 +18,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO, Any
@@ -65,9 +66,11 @@ class Workers:
     def __call__(self, *arguments: Any, wait: float | None = None) -> Any:
         """`wait` is the most seconds on the clock for the call itself."""
         with self._slots:
-            worker = self._idle_worker() or _Worker(self.function, self.seconds, self.memory, self.user_code)
+            worker = self._idle_worker() or WorkerProcess(self.function, self.seconds, self.memory, self.user_code)
             try:
-                result = worker.call(arguments, wait or self.seconds * STALL_FACTOR)
+                wait = wait or self.seconds * STALL_FACTOR
+                worker.submit(arguments, max(START_SECONDS, wait))
+                result = worker.result(wait)
             except BaseException:
                 worker.kill()
                 raise
@@ -83,9 +86,9 @@ class Workers:
 
     def _forget(self) -> None:
         self._slots = threading.Semaphore(self.size)
-        self._idle: list[_Worker] = []
+        self._idle: list[WorkerProcess] = []
 
-    def _idle_worker(self) -> "_Worker | None":
+    def _idle_worker(self) -> "WorkerProcess | None":
         with contextlib.suppress(IndexError):
             # An idle worker sends nothing, so there is something to read only if it has died.
             while (worker := self._idle.pop()).connection.poll():
@@ -94,18 +97,24 @@ class Workers:
         return None
 
 
-def _dismiss(workers: Collection["_Worker"]) -> None:
+def _dismiss(workers: Collection["WorkerProcess"]) -> None:
     for worker in workers:
-        worker.connection.close()
+        worker.connection.close()  # All first, so that they exit side by side.
     for worker in workers:
-        if worker.user_code is not None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                worker.process.wait(EXIT_SECONDS)
-        worker.kill()
+        worker.close(0 if worker.user_code is None else EXIT_SECONDS)
 
 
-class _Worker:
-    def __init__(self, function: str, seconds: float, memory: int, user_code: tuple[Any, ...] | None) -> None:
+class WorkerProcess:
+    """One process, for one call at a time. The arguments are those of `Workers`, and more environment `variables`."""
+
+    def __init__(
+        self,
+        function: str,
+        seconds: float = 0,
+        memory: int = resource.RLIM_INFINITY,
+        user_code: tuple[Any, ...] | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         self.seconds, self.user_code, self.is_ready = seconds, user_code, False
         self._first_usage: tuple[int, int] | None = None
         # A file, unlike a pipe, never makes the worker wait, and keeps what it printed before it hung or died.
@@ -113,6 +122,7 @@ class _Worker:
         self.connection, connection = Pipe()
         lifeline, self.lifeline = Pipe(duplex=False)
         descriptors = connection.fileno(), lifeline.fileno()
+        python = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONHASHSEED": "0"}
         with connection, lifeline:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-u", __file__, function, *map(str, (seconds, memory, *descriptors))],
@@ -121,22 +131,36 @@ class _Worker:
                 stderr=subprocess.STDOUT,
                 pass_fds=descriptors,
                 start_new_session=True,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONHASHSEED": "0"},
+                env={**os.environ, **python, **(variables or {})},
             )
 
-    def call(self, arguments: tuple[Any, ...], wait: float) -> Any:
-        try:
+    def submit(self, arguments: tuple[Any, ...], start_seconds: float = START_SECONDS) -> None:
+        """Starts a call, once the worker is ready. `connection` becomes readable when the call ends."""
+        with contextlib.suppress(EOFError, ConnectionError):  # It has died, as `result` will find.
             if not self.is_ready:
                 self.connection.send(None if self.user_code is None else (self.user_code, _open_paths()))
-                self.is_ready = self._receive(max(START_SECONDS, wait))
+                self.is_ready = self._receive(start_seconds)
             self.connection.send(arguments)
+
+    def result(self, wait: float | None = None) -> Any:
+        try:
             result = self._receive(wait)
         except (EOFError, ConnectionError):
-            if (status := self.kill()) == -signal.SIGPROF:
+            if (status := self.close(EXIT_SECONDS)) == -signal.SIGPROF:
                 raise LimitError(f"took more than {self.seconds:g} s") from None
-            raise WorkerError(f"a worker ended with status {status}") from None
+            if status >= 0:
+                raise WorkerError(f"a worker ended with status {status}") from None
+            hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
+            raise WorkerError(f"a worker was ended by {signal.Signals(-status).name}{hint}") from None
         self._show_output()
         return result
+
+    def close(self, wait: float | None = None) -> int:
+        """Gives it `wait` seconds to exit by itself, or any time, then kills whatever is left. Returns its status."""
+        self.connection.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(wait)
+        return self.kill()
 
     def is_leaking(self) -> bool:
         try:
@@ -167,7 +191,7 @@ class _Worker:
             sys.stderr.write(self._output.read().decode(errors="replace"))
             self._output.truncate(self._output.seek(0))
 
-    def _receive(self, seconds: float) -> Any:
+    def _receive(self, seconds: float | None) -> Any:
         if not self.connection.poll(seconds):
             raise NoReplyError(f"a worker gave no reply in {seconds:g} s")
         match self.connection.recv():

@@ -1,1 +1,1 @@
-"""`etude sweep`: `grid` reads the cells, and `running` hands each `cell` to one of the `workers`."""
+"""`etude sweep`: `grid` reads the cells, and `running` hands each `cell` to a worker process."""

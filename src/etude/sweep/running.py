@@ -1,10 +1,14 @@
 """Runs a grid's unfinished cells here, or writes a Slurm array that does."""
 
 import functools
-from collections.abc import Sequence
+import os
+import signal
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from multiprocessing.connection import wait
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from etude.core.errors import EtudeError
 from etude.core.wording import counted
@@ -14,8 +18,13 @@ from etude.report.comparison import Comparison
 from etude.report.terminal import Display
 from etude.runs import atomic
 from etude.runs.sweep import Outcome, SweepFolder
-from etude.sweep import workers
+from etude.sandbox.workers import LimitError, WorkerError, WorkerProcess
 from etude.sweep.grid import Grid, Job
+
+Slot = Mapping[str, str]
+"""The environment variables that give a worker its share of the machine."""
+
+_VISIBLE = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 def faults_in(jobs: Sequence[Job], chosen: int) -> dict[str, str]:
@@ -36,10 +45,10 @@ def run(grid: Grid, chosen: Sequence[Job], folder: SweepFolder, at_once: int | N
     jobs = _prepare(grid, chosen, folder, display)
     if not jobs:
         return
-    free = workers.slots(at_once)
+    free = slots(at_once)
     cells = counted(len(chosen), "cell")
     display.note(f"Running {len(jobs)} of {cells}, {len(free)} at a time. Logs: {folder.path}/cells/*/log.txt")
-    outcomes = workers.run_all(jobs, functools.partial(_work, folder=folder), free)
+    outcomes = run_all(jobs, functools.partial(_work, folder=folder), free)
     try:
         with handling_stop_signals(_stop), closing(outcomes):
             for count, (job, outcome) in enumerate(outcomes, 1):
@@ -94,8 +103,62 @@ def _prepare(grid: Grid, chosen: Sequence[Job], folder: SweepFolder, display: Di
 def _work(job: Job, folder: SweepFolder) -> Outcome:
     from etude.sweep.cell import run_evaluation  # imports torch, which must wait until the worker has its device
 
-    return run_evaluation(job, folder)
+    try:
+        return run_evaluation(job, folder)
+    except KeyboardInterrupt:  # the run has saved, and its log needs no traceback
+        raise SystemExit from None
 
 
 def _stop(number: int) -> NoReturn:
+    # Only Ctrl-C cuts short the wait for the cells to save. A closing terminal may well send SIGHUP twice.
+    for other in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(other, signal.SIG_IGN)
     raise Interrupted(number)
+
+
+def slots(count: int | None) -> list[Slot]:
+    """By default one per visible GPU, or one in all. More than there are GPUs take them in turn."""
+    import torch  # not at the top, since a worker must get its variables before it imports torch
+
+    variable = next((name for name in _VISIBLE if name in os.environ), _VISIBLE[-1])
+    listed = os.environ[variable].split(",") if variable in os.environ else map(str, range(torch.cuda.device_count()))
+    gpus = [gpu for gpu in map(str.strip, listed) if gpu not in ("", "-1")]
+    count = count or len(gpus) or 1
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))}
+    return [threads | ({variable: gpus[index % len(gpus)]} if gpus else {}) for index in range(count)]
+
+
+def run_all(
+    jobs: Sequence[Job], work: Callable[[Job], Outcome], free: Sequence[Slot]
+) -> Generator[tuple[Job, Outcome], None, None]:
+    """Runs the jobs in one worker process for each slot, so that a crash costs one cell, and yields each as it ends.
+
+    Closing the generator stops the workers, and waits for them to save.
+    """
+    waiting, idle = deque(jobs), deque(range(len(free)))
+    workers: dict[int, WorkerProcess] = {}
+    busy: dict[Any, tuple[int, Job]] = {}  # by the worker's connection
+    try:
+        while waiting or busy:
+            while waiting and idle:
+                slot, job = idle.popleft(), waiting.popleft()
+                if slot not in workers:
+                    workers[slot] = WorkerProcess("operator:call", variables=free[slot])
+                busy[workers[slot].connection] = slot, job
+                workers[slot].submit((work, job))
+            slot, job = busy.pop(wait(busy)[0])
+            # On a CPU a worker goes on to the next cell, to import torch once. On a GPU it ends, to free the memory.
+            is_reusable = free[slot].keys().isdisjoint(_VISIBLE)
+            try:
+                outcome = workers[slot].result()
+            except (WorkerError, LimitError) as error:
+                outcome, is_reusable = Outcome("failed", error=f"Its process failed: {error}."), False
+            if not is_reusable:
+                workers.pop(slot).close()
+            yield job, outcome
+            idle.append(slot)
+    finally:
+        for slot, _ in busy.values():
+            workers[slot].process.terminate()
+        for worker in workers.values():
+            worker.close()
