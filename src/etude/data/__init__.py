@@ -1,1 +1,1 @@
-"""Users' files and the hub: paths, text, rows and their cells."""
+"""Users' files, the hub and HTTP: paths, text, rows and their cells, and requests to servers."""

@@ -3,17 +3,18 @@
 import json
 import os
 import re
-import time
-import urllib.error
-import urllib.request
 from typing import Annotated
 
+import httpx2
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from etude.core.errors import EtudeError
 from etude.core.settings import Settings
+from etude.core.threads import run_blocking
+from etude.data import http
 
-_RETRY_SECONDS = (0.5, 2.0)
+_PATH = "/chat/completions"
+_RETRIES = 3
 _MAX_REPLY = 1 << 22
 
 _INSTRUCTION = (
@@ -46,7 +47,7 @@ class Judge(Settings):
         case = json.dumps({"question": question, "reference": gold, "candidate": answer}, ensure_ascii=False)
         messages = [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": case}]
         body = {"model": self.model, "messages": messages, "temperature": 0, "max_tokens": self.max_tokens}
-        reply = self._post(json.dumps(body).encode())
+        reply = run_blocking(self._post(json.dumps(body).encode()))
         try:
             verdict = _VERDICT.search(json.loads(reply)["choices"][0]["message"]["content"].rstrip())
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -55,19 +56,24 @@ class Judge(Settings):
             raise EtudeError(f"The judge at {self.url} ended without a verdict. Raise its max_tokens.")
         return verdict[1].upper() == "RIGHT"
 
-    def _post(self, body: bytes) -> bytes:
+    async def _post(self, body: bytes) -> bytes:
         self.check()
-        request = urllib.request.Request(f"{self.url.rstrip('/')}/chat/completions", body)
-        request.add_header("Content-Type", "application/json")
-        if self.key_variable:
-            request.add_unredirected_header("Authorization", f"Bearer {os.environ[self.key_variable]}")
-        pauses = iter(_RETRY_SECONDS)
-        while True:
-            try:
-                with urllib.request.urlopen(request, timeout=self.seconds) as response:
-                    return bytes(response.read(_MAX_REPLY))
-            except OSError as error:
-                is_lasting = isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code != 429
-                if is_lasting or (pause := next(pauses, None)) is None:
-                    raise EtudeError(f"The judge at {self.url} failed: {error}. Check its url and model.") from None
-                time.sleep(pause)
+        key = os.environ[self.key_variable].strip() if self.key_variable else None
+
+        async def send() -> httpx2.Response:
+            async with client.stream(
+                "POST", _PATH, content=body, headers={"Content-Type": "application/json"}
+            ) as reply:
+                content = bytearray()
+                async for chunk in reply.aiter_bytes():
+                    content += chunk
+                    if len(content) > _MAX_REPLY:
+                        break
+            return httpx2.Response(reply.status_code, content=bytes(content))
+
+        try:
+            # A judge is often a hosted service, which a cluster reaches only through its proxy.
+            async with http.new_client(self.url, key, self.seconds, use_proxy=True) as client:
+                return await http.with_retries(_PATH, send, lambda response: response.content, _RETRIES)
+        except (http.HttpError, httpx2.InvalidURL) as error:
+            raise EtudeError(f"The judge at {self.url} failed: {error}. Check its url and model.") from None

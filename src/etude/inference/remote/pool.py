@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import re
 import time
 from collections import Counter
@@ -13,15 +14,15 @@ import httpx2
 from etude.core.distributed import ProcessGroup
 from etude.core.errors import DivergedError, EtudeError
 from etude.core.protocols import Request
-from etude.inference.remote.settings import TOKEN_VARIABLE, Servers, authorisation
+from etude.data import http
+from etude.inference.remote.settings import TOKEN_VARIABLE, Servers, read_token
 from etude.inference.remote.wire import Json
 
 Result = TypeVar("Result")
 
 OLDEST_VLLM = (0, 33)
 """The oldest release whose source etude was checked against."""
-_FIRST_PAUSE = 0.25
-_IDLE_SECONDS = 2.0  # under the 5 after which uvicorn closes a connection
+_POLL_SECONDS = 0.25
 _REMEDIES = {
     401: f"Set {TOKEN_VARIABLE} to the server's token.",
     404: "vLLM needs VLLM_SERVER_DEV_MODE=1 and, for an adapter, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora.",
@@ -48,13 +49,7 @@ class Server:
         self._warn = warn
         self._open: set[asyncio.Task[httpx2.Response]] = set()
         self._semaphore = asyncio.Semaphore(settings.concurrency)
-        self._client = httpx2.AsyncClient(
-            base_url=address,
-            headers=authorisation(),
-            timeout=httpx2.Timeout(None, connect=settings.timeout),
-            limits=httpx2.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS),
-            trust_env=False,  # a proxy meant for the internet must not see the token or the prompts
-        )
+        self._client = http.new_client(address, read_token(), httpx2.Timeout(None, connect=settings.timeout))
 
     async def connect(self) -> None:
         """Waits for the server to start, and learns whether it is etude or vLLM."""
@@ -64,7 +59,7 @@ class Server:
             while not await self._is_healthy():
                 if time.monotonic() > deadline:
                     raise self.drop("it did not start within servers.timeout")
-                await asyncio.sleep(_FIRST_PAUSE)
+                await asyncio.sleep(_POLL_SECONDS)
         version, self.is_etude = await self.get("/version", lambda about: (str(about["version"]), "etude" in about))
         if not self.is_etude and tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_VLLM:
             oldest = ".".join(map(str, OLDEST_VLLM))
@@ -101,19 +96,14 @@ class Server:
     async def _call(
         self, method: str, path: str, body: Json | None, read: Callable[[httpx2.Response], Result], retries: int
     ) -> Result:
-        for attempt in range(retries + 1):
-            if attempt:
-                await asyncio.sleep(_FIRST_PAUSE * 2 ** (attempt - 1))
-            try:
-                response = await self._send(method, path, body)
-                if response.is_success:
-                    return read(response)
-                fault = self._passing_fault(path, response)
-            except httpx2.RequestError as error:
-                fault = f"{path} got no answer ({str(error) or type(error).__name__})"
-            except (ValueError, TypeError, LookupError) as error:
-                fault = f"its answer to {path} is unusable ({error})"
-        raise self.drop(fault)
+        send = functools.partial(self._send, method, path, body)
+        lost_adapter = [404] if path == "/v1/completions" else []  # which may be this server's fault alone
+        try:
+            return await http.with_retries(path, send, read, retries, lost_adapter)
+        except http.RejectedError as error:
+            raise self._explain(path, error) from None
+        except http.HttpError as error:
+            raise self.drop(str(error)) from None
 
     async def _send(self, method: str, path: str, body: Json | None) -> httpx2.Response:
         """Waits for as long as the server stays healthy."""
@@ -137,27 +127,15 @@ class Server:
             return not (await self._client.get("/health", timeout=self._settings.timeout)).is_server_error
         return False
 
-    def _passing_fault(self, path: str, response: httpx2.Response) -> str:
-        """Describes a failure that may be this server's alone. One that any server would repeat is raised."""
-        status, (kind, message) = response.status_code, _error(response)
-        if kind == DivergedError.__name__:
-            raise DivergedError(message)
-        has_lost_adapter = status == 404 and path == "/v1/completions"
-        if response.is_server_error or status in (408, 429) or has_lost_adapter:
-            return f"{path} answered {status} ({message})"
-        remedy = _REMEDIES.get(status, "") if status == 401 or not self.is_etude else ""
-        if "sample logprobs" in message:
+    def _explain(self, path: str, error: http.RejectedError) -> EtudeError:
+        """For a refusal that any server would repeat, and that therefore stops the run."""
+        if error.kind == DivergedError.__name__:
+            return DivergedError(error.message)
+        remedy = _REMEDIES.get(error.status, "") if error.status == 401 or not self.is_etude else ""
+        if "sample logprobs" in error.message:
             remedy = "Start vLLM with --max-logprobs at twice sampling.top_k, or more."
-        raise EtudeError(f"The server {self.address} refuses {path} with {status}: {message} {remedy}".strip())
-
-
-def _error(response: httpx2.Response) -> tuple[str | None, str]:
-    """Its type and its message. vLLM's control routes, and proxies, answer in other shapes than OpenAI's."""
-    try:
-        error = response.json()["error"]
-        return error["type"], str(error["message"])[:1000]
-    except (ValueError, TypeError, LookupError):
-        return None, response.text[:300]
+        refusal = f"The server {self.address} refuses {path} with {error.status}: {error.message} {remedy}"
+        return EtudeError(refusal.strip())
 
 
 PROMPT_AFFINITY = 16

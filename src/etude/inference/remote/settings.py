@@ -55,11 +55,6 @@ def read_token() -> str | None:
     return token or None
 
 
-def authorisation() -> dict[str, str]:
-    """The header that carries the token, if there is one."""
-    return {"Authorization": f"Bearer {token}"} if (token := read_token()) else {}
-
-
 def _url(address: str) -> str:
     address = address.strip()
     parts = urlsplit(address if "://" in address else f"http://{address}")
