@@ -14,6 +14,8 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from etude.core.compat import outside_event_loop, running_loop
+
 Result = TypeVar("Result")
 
 _DEADLINE_SIGNAL = signal.SIGVTALRM  # The work may use SIGALRM itself, as math-verify does.
@@ -22,7 +24,7 @@ _main_thread_queue = contextvars.ContextVar[SimpleQueue[Callable[[], None] | Non
 
 def run_blocking(job: Coroutine[Any, Any, Result]) -> Result:
     """`asyncio.run`, also in a notebook, whose own event loop holds the main thread."""
-    if asyncio._get_running_loop() is None:
+    if running_loop() is None:
         return asyncio.run(job)
     calls = SimpleQueue[Callable[[], None] | None]()
     context = contextvars.copy_context()
@@ -35,7 +37,7 @@ def run_blocking(job: Coroutine[Any, Any, Result]) -> Result:
 
 
 async def on_own_thread(work: Callable[[], Result]) -> Result:
-    """If the work hangs, it holds up neither other work nor the process's exit."""
+    """Runs `work` on a new daemon thread. If it hangs, it holds up neither other work nor the process's exit."""
     outcome: Future[Result] = Future()
     outcome.set_running_or_notify_cancel()
     threading.Thread(target=contextvars.copy_context().run, args=(_settle, outcome, work), daemon=True).start()
@@ -49,7 +51,7 @@ async def to_thread(work: Callable[..., Result], *arguments: Any) -> Result:
 
 
 class Worker:
-    """One thread for many calls, so that each can use what an earlier one tied to it. It ends with this object."""
+    """One thread for many calls, for objects that only their own thread may use. It ends when this is collected."""
 
     def __init__(self) -> None:
         self._calls = SimpleQueue[Callable[[], None] | None]()
@@ -64,7 +66,7 @@ class Worker:
 
 
 def ordinarily(work: Callable[[], Result]) -> Result:
-    """What `work` gives, with a `RuntimeError` in place of the exceptions that cannot cross into a coroutine."""
+    """Calls `work`, and raises `RuntimeError` in place of the exceptions that cannot cross into a coroutine."""
     try:
         return work()
     except (SystemExit, StopIteration) as error:
@@ -144,7 +146,7 @@ class _MainThread:
                 outcome.cancel()
 
     def _interruptibly(self, work: Callable[[], Result], seconds: float) -> Result:
-        with _outside_event_loop(), _signalling_after(seconds, self._interrupt):
+        with outside_event_loop(), _signalling_after(seconds, self._interrupt):
             try:
                 self._is_busy = True
                 return work()
@@ -161,17 +163,6 @@ main_thread = _MainThread()
 
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-@contextlib.contextmanager
-def _outside_event_loop() -> Iterator[None]:
-    """So that the work can call `asyncio.run`."""
-    loop = asyncio._get_running_loop()
-    asyncio._set_running_loop(None)
-    try:
-        yield
-    finally:
-        asyncio._set_running_loop(loop)
 
 
 @contextlib.contextmanager

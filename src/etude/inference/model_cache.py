@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 from etude.core.errors import EtudeError
 from etude.core.records import Tokens
 from etude.core.replay import Experts
+from etude.models import compat
 from etude.models.causal.network import BodyOutput, CausalNetwork
 from etude.models.network import agree
 
@@ -115,7 +116,7 @@ class ModelCache:
         if self._layer_types == {"linear_attention"}:
             return self._mask[:, -tokens:]
         is_hybrid = self._layer_types == {"linear_attention", "full_attention"}
-        if tokens == 1 and is_hybrid and self._network.config._attn_implementation == "sdpa":
+        if tokens == 1 and is_hybrid and compat.attention_implementation(self._network.config) == "sdpa":
             return self._mask[:, None, None].bool()  # to make it, transformers would first wait to see any padding
         return self._mask
 

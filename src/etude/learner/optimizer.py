@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from etude.core.distributed import SINGLE_PROCESS, ProcessGroup
 from etude.core.settings import Settings
+from etude.models import compat
 from etude.models.policy import Policy
 from etude.models.sharding import own_slice, placed_like, split_by_slicing
 
@@ -71,7 +72,7 @@ class Optimizer:
         norm = math.hypot(*norms) / denominator if denominator else 0.0
         if 0 < norm < math.inf:
             gradients = sliced | copied
-            torch._foreach_mul_(list(gradients.values()), min(1.0, self._max_norm / norm) / denominator)
+            compat.multiply_in_place(list(gradients.values()), min(1.0, self._max_norm / norm) / denominator)
             for name, weight in self._weights.items():
                 self._slices[name].grad = gradients[weight]
             self._adam.param_groups[0]["lr"] = rate

@@ -216,9 +216,14 @@ def _untied(network: Network) -> Iterator[None]:
     """
     layers = _embedding_and_head(network)
     shared = {id(weight) for weight in layers[0].parameters()} if layers else set()
-    tied = [part for part in layers[1].modules() if id(part._parameters.get("weight")) in shared] if layers else []
-    for part in tied:
-        part._parameters["weight"] = nn.Parameter(part._parameters["weight"].clone())
+    tied = [
+        (part, weight)
+        for part in (layers[1].modules() if layers else ())
+        for name, weight in part.named_parameters(recurse=False)
+        if name == "weight" and id(weight) in shared
+    ]
+    for part, weight in tied:
+        part.register_parameter("weight", nn.Parameter(weight.clone()))
     yield
     if tied:
         assert isinstance(network, CausalNetwork)

@@ -4,9 +4,10 @@ import ctypes
 import platform
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from etude.core.errors import EtudeError
+from etude.models import compat
 
 
 def choose_device(name: str) -> torch.device:
@@ -63,19 +64,9 @@ def keep_freed_memory() -> None:
         libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
 
 
-class _PackedLinear(nn.Linear):
-    packed: Tensor
-
-    def forward(self, input: Tensor) -> Tensor:
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(input, self.packed, self.bias, "none", [], "")
-        return output
-
-
 def pack_for_decoding(layers: list[nn.Linear]) -> None:
     """Lays frozen bfloat16 weights out as oneDNN reads them. It otherwise does so anew for every token."""
     layers = [layer for layer in layers if layer.weight.is_cpu and layer.weight.dtype is torch.bfloat16]
-    is_supported = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if is_supported and sum(layer.weight.nbytes for layer in layers) <= LARGEST_PACKED_MODEL:
+    if compat.can_pack_bfloat16() and sum(layer.weight.nbytes for layer in layers) <= LARGEST_PACKED_MODEL:
         for layer in layers:
-            layer.__class__ = _PackedLinear
-            layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 32)
+            compat.PackedLinear.convert(layer)

@@ -1,6 +1,5 @@
 """Spreads a model's weights over the processes, with FSDP2. Each layer is gathered only while it runs."""
 
-import logging
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from etude.core.errors import EtudeError
 from etude.core.settings import Settings
+from etude.models import compat
 
 Result = TypeVar("Result")
 
@@ -35,8 +35,7 @@ class Sharding:
         self.expert_mesh: DeviceMesh | None = None
         """`ep` holds different experts, and `efsdp` slices of the same ones. transformers also asks for a `tp`."""
         if expert_processes > 1:
-            # torch would advise, at each gathering of experts, on a mesh that FSDP2 itself made.
-            logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+            compat.silence_redistribution_advice()
             shape = (processes // expert_processes, expert_processes, 1)
             self.expert_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("efsdp", "ep", "tp"))
         self._root: Any = None

@@ -13,10 +13,10 @@ import transformers
 from peft import PeftConfig
 from safetensors import SafetensorError, safe_open
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, Qwen2Tokenizer
-from transformers.utils.hub import cached_file
 
 from etude.core.errors import EtudeError
 from etude.data.paths import follow_move
+from etude.models import compat
 from etude.models.diffusion.families import is_diffusion
 
 MOST_STACKED_ADAPTERS = 64
@@ -74,7 +74,7 @@ def load_config(name: str) -> dict[str, Any]:
 
 def find_file(name: str, file: str) -> str | None:
     repository, revision = split_revision(name)
-    return cached_file(repository, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return compat.optional_file(repository, file, revision)
 
 
 def split_revision(name: str) -> tuple[str, str | None]:

@@ -116,7 +116,7 @@ _SHOWN = ("problem_statement", "repo")
 class _Unprintable(jinja2.Undefined):
     """A missing value can be tested and given a default, but a misspelt one must not leave the issue out."""
 
-    __str__ = jinja2.Undefined._fail_with_undefined_error
+    __str__ = jinja2.StrictUndefined.__str__
 
 
 def render_prompt(template: Path, row: Row) -> str:

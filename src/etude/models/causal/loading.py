@@ -1,16 +1,16 @@
 """Opens a transformers causal LM. Only safetensors are read."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.distributed.configuration_utils import DistributedConfig
+from transformers import AutoModelForCausalLM
 from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.core.errors import EtudeError
+from etude.models import compat
 from etude.models.causal.network import CausalNetwork
 from etude.models.sharding import Sharding
 from etude.models.source import reading, split_revision
@@ -20,7 +20,9 @@ def load_network(
     name: str, device: torch.device, dtype: torch.dtype, share_prompts: bool, sharding: Sharding | None = None
 ) -> CausalNetwork:
     repository, revision = split_revision(name)
-    with reading(name), _slicing_first(sharding) as options:
+    loading: AbstractContextManager[dict[str, Any]]
+    loading = compat.sharding_before_loading(partial(shard, sharding=sharding)) if sharding else nullcontext({})
+    with reading(name), loading as options:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             repository,
             revision=revision,
@@ -45,32 +47,8 @@ def shard(model: Any, sharding: Sharding) -> None:
     """Shards a transformers model layer by layer, after dividing its experts if `sharding` asks for that."""
     plan = {}
     if mesh := sharding.expert_mesh:
-        plan = model._expand_parallel_plan(model.ep_plan)
+        plan = compat.expert_parallel_plan(model)
         apply_expert_parallelism(model, mesh["ep"], mesh["tp"], plan, ep_implementation="all_to_all")
     experts = [model.get_submodule(name) for name, style in plan.items() if style == "ep_dispatch_experts"]
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
     sharding.apply(model, layers, experts)
-
-
-@contextmanager
-def _slicing_first(sharding: Sharding | None) -> Iterator[dict[str, Any]]:
-    """Options under which transformers reads only this process's slice of each weight.
-
-    It offers no way to choose FSDP2's units, and its own would make each chunk of the head an exchange. So etude's
-    step stands in for its own, between building the empty model and filling it.
-    """
-    if not sharding:
-        yield {}
-        return
-
-    def distribute(model: Any, *_: object) -> Any:
-        del model.config.distributed_config  # or `save_pretrained` would wait for the other processes
-        model.tie_weights()
-        shard(model, sharding)
-        return model
-
-    PreTrainedModel.maybe_distribute_model = staticmethod(distribute)  # type: ignore[method-assign, assignment]
-    try:
-        yield {"distributed_config": DistributedConfig()}
-    finally:
-        del PreTrainedModel.maybe_distribute_model  # the inherited one shows again

@@ -15,18 +15,16 @@ from etude.core.errors import EtudeError
 from etude.core.records import Tokens
 from etude.core.replay import Experts
 from etude.core.views import Parameters, View
+from etude.models import compat
 from etude.models.causal.attention import IMPLEMENTATION, Kernel, UnsupportedAttentionError
 from etude.models.causal.pack import Pack
 from etude.models.causal.routers import ROUTERS, Choices, RoutedTokens, as_bytes, hook_routers
 from etude.models.network import Network, agree, declared_stops, probe_tokens
 
-# Runs a causal LM's own head on given hidden states.
-#
-# Architectures scale, cap, normalise or trim their logits inside `forward`, each in its own way. Calling that `forward`
-# with the body left out gets all of them right without a table of cases.
-
 
 class _Passthrough:
+    """Takes the place of a body's `forward`: its output is its input."""
+
     def __init__(self, *args: Any, inputs_embeds: Tensor, **kwargs: Any) -> None:
         self.last_hidden_state = inputs_embeds
 
@@ -38,14 +36,17 @@ class _Passthrough:
 
 
 def without_body(module: nn.Module, body_name: str) -> nn.Module:
-    """A twin of `module`, on the same weights, whose body and its wrappers return their `inputs_embeds`."""
-    twin = copy.copy(module)
-    if body_name:
-        name, _, rest = body_name.partition(".")
-        child = without_body(module.get_submodule(name), rest)
-        child.forward = _Passthrough
-        twin._modules = {**module._modules, name: child}
-    return twin
+    """A shallow copy of `module` whose body returns its `inputs_embeds`, so that calling it runs only the head.
+
+    Architectures scale, cap, normalise or trim their logits inside `forward`, each in its own way. Calling that
+    `forward` with the body left out gets all of them right without a table of cases.
+    """
+    if not body_name:
+        return copy.copy(module)
+    name, _, rest = body_name.partition(".")
+    child = without_body(module.get_submodule(name), rest)
+    child.forward = _Passthrough
+    return compat.with_child(module, name, child)
 
 
 class BodyOutput(NamedTuple):
@@ -182,7 +183,7 @@ class CausalNetwork(Network):
         """Switches to etude's attention, if attention alone mixes tokens and the probe's results stay the same."""
         layer_types = set(getattr(self.config, "layer_types", None) or ())
         is_recurrent = layer_types - {"full_attention", "sliding_attention"}
-        if is_recurrent or not self.module._supports_attention_backend:
+        if is_recurrent or not self.module.is_backend_compatible():
             return False
         windows = []
 
@@ -197,7 +198,7 @@ class CausalNetwork(Network):
         probe = self.probe
         sequences = [(probe[:1], probe[1:6]), (probe[:1], probe[6:10]), (probe[:1], probe[10:13]), (probe[13:], ())]
         plain = in_order(*self._run_padded(sequences))
-        own_implementation = self._body.config._attn_implementation
+        own_implementation = compat.attention_implementation(self._body.config)
         self._body.set_attn_implementation(IMPLEMENTATION)
         try:
             is_exact = agree(in_order(*self._run_packed(sequences, kind=Watched)), plain, self.module.dtype)

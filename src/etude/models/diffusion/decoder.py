@@ -4,13 +4,11 @@ States are [tokens, width], and a `Layout` knows the rows. Modules have Llama's 
 same for every model.
 """
 
-from collections.abc import Callable
-from typing import Self
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from etude.models import compat
 from etude.models.diffusion.attention import Layout
 from etude.models.diffusion.families import Architecture, Routing
 
@@ -27,7 +25,7 @@ class Mlp(nn.Module):
         return output
 
 
-class Router(nn.Module):
+class Router(compat.UncastBuffers):
     """Chooses each token's experts among the best groups, in float32. The bias sways the choice, not the weights."""
 
     expert_bias: Tensor
@@ -52,12 +50,6 @@ class Router(nn.Module):
         if routing.chosen > 1:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return experts, weights * routing.scale
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        bias = self.expert_bias  # follows the module to a device, but to no lower precision
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self.expert_bias = bias.to(self.expert_bias.device)
-        return self
 
 
 class Mixture(nn.Module):

@@ -1,0 +1,96 @@
+"""Every use of a private name of torch or transformers. Check each before raising their bounds in pyproject.toml."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.distributed.configuration_utils import DistributedConfig
+from transformers.utils.hub import cached_file
+
+
+def multiply_in_place(tensors: list[Tensor], factor: float) -> None:
+    """With a few kernel launches for all of them."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def with_child(module: nn.Module, name: str, child: nn.Module) -> nn.Module:
+    """A shallow copy of `module` in which one child is replaced. `module` itself keeps its own."""
+    twin = copy.copy(module)
+    twin._modules = {**module._modules, name: child}
+    return twin
+
+
+class UncastBuffers(nn.Module):
+    """A module whose own buffers follow it to a device, but keep their precision when it is cast."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        buffers = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, buffer in buffers.items():
+            setattr(self, name, buffer.to(self.get_buffer(name).device))
+        return self
+
+
+def can_pack_bfloat16() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+class PackedLinear(nn.Linear):
+    """A frozen CPU layer that keeps a copy of its weight in oneDNN's own layout."""
+
+    packed: Tensor
+
+    @classmethod
+    def convert(cls, layer: nn.Linear) -> None:
+        layer.__class__ = cls
+        layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 32)
+
+    def forward(self, input: Tensor) -> Tensor:
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(input, self.packed, self.bias, "none", [], "")
+        return output
+
+
+def silence_redistribution_advice() -> None:
+    """torch would advise, at each gathering of experts, on a mesh that FSDP2 itself made."""
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+
+
+def optional_file(repository: str, file: str, revision: str | None) -> str | None:
+    """The local path of a file in a folder or on the hub, or None if there is no such file."""
+    return cached_file(repository, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def attention_implementation(config: PreTrainedConfig) -> Any:
+    """What `set_attn_implementation` last set. There is no public way to read it."""
+    return config._attn_implementation
+
+
+def expert_parallel_plan(model: Any) -> dict[str, str]:
+    """The model's `ep_plan`, with an entry for each module in place of its wildcards."""
+    return dict(model._expand_parallel_plan(model.ep_plan))
+
+
+@contextmanager
+def sharding_before_loading(shard: Callable[[PreTrainedModel], None]) -> Iterator[dict[str, Any]]:
+    """Yields options under which `from_pretrained` calls `shard` on the empty model, and reads only local shards.
+
+    transformers offers no way to choose FSDP2's units, and its own would make each chunk of the head an exchange. So
+    its step between building the model and filling it is patched.
+    """
+
+    def distribute(model: Any, *_: object) -> Any:
+        del model.config.distributed_config  # or `save_pretrained` would wait for the other processes
+        model.tie_weights()
+        shard(model)
+        return model
+
+    PreTrainedModel.maybe_distribute_model = staticmethod(distribute)  # type: ignore[method-assign, assignment]
+    try:
+        yield {"distributed_config": DistributedConfig()}
+    finally:
+        del PreTrainedModel.maybe_distribute_model  # the inherited one shows again
