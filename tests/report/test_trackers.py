@@ -74,7 +74,7 @@ def test_wandb_gets_the_recipe_and_the_figures_but_no_rollout(recipe, capsys):
 def test_a_client_that_raises_crashes_or_hangs_does_not_stop_the_run(recipe, monkeypatch, capsys, client):
     (recipe.parent / "site").mkdir()
     (recipe.parent / "site/wandb.py").write_text(client)
-    monkeypatch.setenv("PYTHONPATH", str(recipe.parent / "site"))
+    monkeypatch.setenv("PYTHONPATH", str(recipe.parent / "site"), prepend=":")
     monkeypatch.chdir(recipe.parent)
     if "sleep" in client:
         monkeypatch.setattr(trackers, "PATIENCE", 0.5)
