@@ -32,13 +32,13 @@ shared_network = functools.cache(load)
 
 
 @functools.cache
-def codec_of(kind, context=None):
+def renderer_of(kind, context=None):
     name = str(FOLDER / ("sdar" if kind == "adapted" else kind))
     return TokenizerRenderer(load_tokenizer(name), InferenceSettings(name=name), (), context)
 
 
 def sample(kind, requests, batch_size=64, network=None, context=None):
-    start = functools.partial(DenoisingEngine, network or shared_network(kind), codec_of(kind, context), batch_size)
+    start = functools.partial(DenoisingEngine, network or shared_network(kind), renderer_of(kind, context), batch_size)
 
     async def together():
         return await asyncio.gather(*map(Scheduler(None, start).sample, requests))
@@ -238,7 +238,7 @@ def test_a_groups_prompt_is_computed_once_even_for_rows_that_join_later():
 
 
 def test_a_batch_grows_while_it_runs():
-    engine = DenoisingEngine(shared_network("sdar"), codec_of("sdar"), batch_size=8, version=3)
+    engine = DenoisingEngine(shared_network("sdar"), renderer_of("sdar"), batch_size=8, version=3)
     requests = [ask(seed=seed, temperature=1, max_tokens=8 + 16 * seed, steps=6) for seed in range(4)]
     finished = {}
     with torch.inference_mode():

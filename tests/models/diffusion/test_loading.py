@@ -45,7 +45,7 @@ def altered(family, folder, file="config.json", **changes):
     return str(folder)
 
 
-def codec_of(tokenizer):
+def renderer_of(tokenizer):
     return TokenizerRenderer(tokenizer, InferenceSettings(name="model"), (), None)
 
 
@@ -60,7 +60,7 @@ def test_real_sizes_give_the_published_weight_files(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tokenizers_give_the_chat_format_and_both_stops(family):
     chat, special = expected(family)["chat"], expected(family)["special_ids"]
-    renderer = codec_of(load_tokenizer(str(FOLDER / family)))
+    renderer = renderer_of(load_tokenizer(str(FOLDER / family)))
     assert renderer.encode_prompt(chat["messages"]) == tuple(chat["ids"])
     assert renderer.stop_tokens == {special["eos"], special["end_of_turn"]}
 
@@ -176,7 +176,7 @@ def test_a_model_from_scratch_is_seeded_learns_and_loads_again(block_size, tmp_p
     byte_tokenizer().save_pretrained(tmp_path)
     assert torch.equal(logits(load_network(str(tmp_path), CPU, torch.float32)), logits(network))
     tokenizer = load_tokenizer(str(tmp_path))
-    renderer, text = codec_of(tokenizer), " 1 + é\n"
+    renderer, text = renderer_of(tokenizer), " 1 + é\n"
     assert len(renderer.encode_prompt(text)) == len(text.encode()) + 1
     assert renderer.decode(renderer.encode_answer(text)) == text
     assert (tokenizer.mask_token_id, renderer.stop_tokens) == (network.mask_token, set(network.stop_tokens))
