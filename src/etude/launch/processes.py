@@ -115,3 +115,6 @@ def _run_process(rank: int, job: Callable[[], None], count: int, folder: Path) -
         with atomic.replacing(folder / f"{time.monotonic_ns()}.error") as draft:
             draft.write_bytes(pickle.dumps(report))
         raise SystemExit(1) from None
+    if dist.is_initialized():  # One of gloo's threads would abort the process if it were still at work as Python exits.
+        join_process_group.cache_clear()
+        dist.destroy_process_group()
