@@ -151,7 +151,7 @@ def test_over_several_turns_the_first_ratio_is_one_and_the_kl_zero(model):
     async def play():
         firsts = (Request(episode_format.opening("hi"), DECODING, seed, needs=NEEDS) for seed in range(2))
         return await asyncio.gather(
-            *(EpisodeRunner().play(Chatter(), scripted.dialogue(episode_format, sampler, f)) for f in firsts)
+            *(EpisodeRunner().play(Chatter(), scripted.token_conversation(episode_format, sampler, f)) for f in firsts)
         )
 
     rollouts = [replace(each, verdict=Verdict.of(bool(place))) for place, each in enumerate(asyncio.run(play()))]

@@ -22,7 +22,7 @@ from etude.rollout.conversation import EpisodeFormat
 from etude.rollout.episode import EpisodeRunner
 from tests import tiny
 from tests.distributed import jobs
-from tests.rollout.scripted import dialogue
+from tests.rollout.scripted import token_conversation
 
 PREAMBLE = tuple(range(10, 20))
 PROMPTS = [(*PREAMBLE, 5, 6)] * 3 + [(*PREAMBLE, 7)] * 2
@@ -158,7 +158,7 @@ class Chat(Environment):
 
 def play(policy, sampler, between_turns):
     environment = Chat(between_turns)
-    conversation = dialogue(
+    conversation = token_conversation(
         EpisodeFormat(policy.renderer, environment), sampler, Request(PREAMBLE, Decoding(max_tokens=5), 0)
     )
     rollout = asyncio.run(EpisodeRunner().play(environment, conversation))

@@ -66,7 +66,7 @@ class Script:
         self.kept.discard(episode)
 
 
-def dialogue(episode_format, sampler, first, prompt=""):
+def token_conversation(episode_format, sampler, first, prompt=""):
     return TokenConversation(
         episode_format, sampler, first, lambda tokens: (episode_format.renderer.decode(tokens), tokens), prompt
     )
@@ -76,7 +76,9 @@ async def episode(environment, replies, prompt="Go.", *, using=None, runner=None
     episode_format = EpisodeFormat(using or renderer(), environment)
     first = Request(episode_format.opening(prompt), Decoding(), 0)
     script = Script(episode_format, replies)
-    rollout = await (runner or EpisodeRunner()).play(environment, dialogue(episode_format, script, first, prompt))
+    rollout = await (runner or EpisodeRunner()).play(
+        environment, token_conversation(episode_format, script, first, prompt)
+    )
     assert script.kept <= {None}
     return rollout
 

@@ -103,7 +103,7 @@ class Size(BaseModel):
     width: int
 
 
-EpisodeSlots = enum.StrEnum("EpisodeSlots", {"first": "1", "second": "2"})
+Storey = enum.StrEnum("Storey", {"first": "1", "second": "2"})
 
 
 @pytest.mark.parametrize("name", ["qwen3_xml", "glm", "plain"])
@@ -119,7 +119,7 @@ EpisodeSlots = enum.StrEnum("EpisodeSlots", {"first": "1", "second": "2"})
         (int | None, None),
         (bool | None, False),
         (list[str] | str, ["a"]),
-        (EpisodeSlots, "1"),
+        (Storey, "1"),
         (Literal[1, "all"] | None, "all"),
         (Literal[1, 2], 2),
         (Any, {"a": [1]}),

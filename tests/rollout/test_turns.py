@@ -28,7 +28,7 @@ from tests.rollout import scripted, templates
 from tests.rollout.scripted import play
 
 VECTORS = json.loads((Path(__file__).parents[1] / "fixtures/grpo-loss.json").read_text())
-CODEC, TOKENIZER = scripted.renderer(), scripted.tokenizer()
+RENDERER, TOKENIZER = scripted.renderer(), scripted.tokenizer()
 
 
 class Echo(Environment):
@@ -93,13 +93,13 @@ def test_an_episode_reads_as_the_template_writes_it_and_only_replies_are_trained
     results = "\n<tool_response>\none\n</tool_response>\n<tool_response>\npay\n</tool_response>"
     assert TOKENIZER.decode(part(rollout, False)) == f"\n<|open|>user{results}{between}\n<|open|>user\nGo on.{between}"
     assert TOKENIZER.decode(part(rollout, True)).endswith("</tool_call><|close|>Hmm.<|close|>yes<|close|>")
-    assert "Says it back." in CODEC.decode(rollout.prompt)
+    assert "Says it back." in RENDERER.decode(rollout.prompt)
     assert (rollout.finish, rollout.verdict, rollout.reward) == (Finish.STOP, Verdict(True, 1.0, {"turns": 4}), 1.25)
     assert rollout.extra(Transcript).artefacts == {"log": "open one pay close"}
 
 
 def test_a_reply_that_was_cut_short_is_closed_without_loss():
-    cut = CODEC.encode_answer("Hm")[:-1]
+    cut = RENDERER.encode_answer("Hm")[:-1]
     rollout = play(Echo(), [cut, "yes"])
     assert TOKENIZER.decode(rollout.tokens[:3]) == "Hm<|close|>"
     assert rollout.trained[:3] == [True, True, False]
@@ -108,7 +108,7 @@ def test_a_reply_that_was_cut_short_is_closed_without_loss():
 @given(st.lists(st.sampled_from([*TOKENIZER.get_added_vocab(), "<", "<|", "close|>", "\ufdd0", "é\n"])).map("".join))
 def test_tool_output_never_becomes_a_control_token(text):
     def extended(content):
-        return CODEC.extend(CODEC.encode_answer("a"), echo("").calls, [{"role": "tool", "content": content}])
+        return RENDERER.extend(RENDERER.encode_answer("a"), echo("").calls, [{"role": "tool", "content": content}])
 
     control = {token for token, added in TOKENIZER.added_tokens_decoder.items() if added.content.startswith("<")}
     assert [token for token in extended(text) if token in control] == [t for t in extended("") if t in control]
@@ -201,7 +201,7 @@ def test_episodes_share_their_places_and_wait_for_each_other_only_in_lockstep(lo
     async def together():
         limits = {"at_once": 2, "lockstep": lockstep}
         await asyncio.gather(
-            *(scripted.episode(Echo(log, **limits), own, using=CODEC, runner=runner) for own in scripts)
+            *(scripted.episode(Echo(log, **limits), own, using=RENDERER, runner=runner) for own in scripts)
         )
 
     asyncio.run(together())
@@ -216,9 +216,9 @@ def test_each_reply_is_scored_under_the_context_that_it_was_sampled_in(tmp_path)
     policy, decoding = tiny.policy(name, describe_tools=False), Decoding(max_tokens=12, temperature=0.7)
     environment = Echo(turns=3)
     episode_format = EpisodeFormat(policy.renderer, environment)
-    first = Request(episode_format.opening("Go.") + CODEC.encode_answer("<think>hm</think>")[:-1], decoding, 0)
+    first = Request(episode_format.opening("Go.") + RENDERER.encode_answer("<think>hm</think>")[:-1], decoding, 0)
     rollout = asyncio.run(
-        EpisodeRunner().play(environment, scripted.dialogue(episode_format, local_sampler(policy, 4), first))
+        EpisodeRunner().play(environment, scripted.token_conversation(episode_format, local_sampler(policy, 4), first))
     )
 
     [[term]] = Grpo().updates(
@@ -234,6 +234,6 @@ def test_each_reply_is_scored_under_the_context_that_it_was_sampled_in(tmp_path)
 
 
 def test_the_format_follows_the_template(model):
-    assert (CODEC.tool_format, tiny.policy(model()).renderer.tool_format) == ("hermes", "plain")
+    assert (RENDERER.tool_format, tiny.policy(model()).renderer.tool_format) == ("hermes", "plain")
     with pytest.raises(EtudeError, match="template that takes tools"):
         tiny.policy(model(), tool_format="hermes")

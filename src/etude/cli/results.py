@@ -3,19 +3,17 @@
 import functools
 import json
 import sys
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from etude.cli.options import Model, Nodes, Overrides, Processes, Slurm, run_here, write_for_slurm
-from etude.core.errors import EtudeError
-from etude.core.outcomes import Outcomes
-from etude.core.records import Success, Verdict
+from etude.core.records import Verdict
 from etude.core.wording import counted
 
 
@@ -62,10 +60,6 @@ def _evaluate(
         print(json.dumps(results.to_dict()) if as_json else results)
 
 
-if TYPE_CHECKING:
-    from etude.data.rows import PlacedRow
-
-
 def score(
     file: Annotated[Path, typer.Argument(help='Lines of {"task", "row", "completion"}, or - for standard input.')],
     jobs: Annotated[int | None, typer.Option(min=1, help="Verifiers at once.", show_default="one a core")] = None,
@@ -73,51 +67,17 @@ def score(
     """Judge completions: one line of {"correct", "score"} for each, in order."""
     from etude.data.rows import json_rows, read_rows
     from etude.data.text import decoded
+    from etude.evaluation.score import labelled_verdicts
 
     with ExitStack() as stack:
         if str(file) == "-":
             cases = json_rows(stack.enter_context(decoded(sys.stdin.buffer, "standard input")), "standard input")
         else:
             cases = read_rows(file, default=".jsonl")
-        _print(_labelled(_judged(cases, jobs)))
+        _print_verdicts(labelled_verdicts(cases, jobs))
 
 
-def _judged(cases: Iterable["PlacedRow"], jobs: int | None) -> Iterator[tuple[str, Verdict]]:
-    """Each verdict, with the task that gave it."""
-    from etude.evaluation.score import score as judge
-
-    tasks = deque[str]()
-
-    def noted() -> Iterator["PlacedRow"]:
-        for place, case in cases:
-            tasks.append(json.dumps(case.get("task"), default=str))
-            yield place, case
-
-    for verdict in judge(noted(), jobs):
-        yield tasks.popleft(), verdict
-
-
-def _labelled(verdicts: Iterable[tuple[str, Verdict]]) -> Iterator[tuple[Verdict, bool | None]]:
-    """Whether each is correct, or None if its task has no pass rate. Bare rewards wait for those that decide it."""
-    outcomes, waiting = Outcomes(), list[tuple[str, Verdict]]()
-
-    def release() -> Iterator[tuple[Verdict, bool | None]]:
-        yield from ((own, own.correct if outcomes.has_pass_rate(task) else None) for task, own in waiting)
-        waiting.clear()
-
-    try:
-        for task, verdict in verdicts:
-            outcomes.add(task, verdict)
-            waiting.append((task, verdict))
-            if len(waiting) == 1 and verdict.success is not Success.INFERRED:
-                yield from release()
-    except EtudeError:  # the lines before a bad case are still printed
-        yield from release()
-        raise
-    yield from release()
-
-
-def _print(verdicts: Iterable[tuple[Verdict, bool | None]]) -> None:
+def _print_verdicts(verdicts: Iterable[tuple[Verdict, bool | None]]) -> None:
     scores, errors = defaultdict[bool | None, list[float]](list), Counter[str]()
     for verdict, correct in verdicts:
         line: dict[str, Any] = {"correct": correct, "score": verdict.score}

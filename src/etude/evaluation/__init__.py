@@ -1,1 +1,1 @@
-"""`etude eval`: `resolving` decides what is asked, and `running` carries it out."""
+"""`etude eval`: `resolving` works out the settings, `running` opens the folder, and `evaluator` makes the attempts."""

@@ -58,13 +58,13 @@ def run_evaluation(
     """Without `out`, it resumes the folder under `evals/` that has the same settings, rows, code and weights."""
     ranks = join_process_group(settings.model.device)
     display, are_several = Display(quiet or not ranks.is_leader), bool(settings.tasks)
-    settings = _spelt_out(settings)
+    settings = _with_explicit_settings(settings)
     if settings.servers:
         settings.servers.check()
     if out:
         ranks.on_leader(lambda: EvaluationFolder(out).check(settings))
     eval_sets = suite.load(settings.tasks, settings.split, settings.problems, are_several, display)
-    leaks = _leaks(subject, eval_sets, display) if settings.split == "test" else None
+    overlaps = _overlap_counts(subject, eval_sets, display) if settings.split == "test" else None
     fingerprints = {f"the rows of {label}": fingerprint(eval_set.split) for label, eval_set in eval_sets.items()}
     fingerprints |= ranks.on_leader(lambda: code_digests([settings.tasks, settings.blocks]))
     weights = {step: model_fingerprint(name) for step, name in subject.models.items() if not settings.endpoint}
@@ -88,7 +88,7 @@ def run_evaluation(
             evaluator.evaluate(step, name)
             gc.collect()  # frees this model before the next loads
         cells = [cell for step in subject.models for cell in evaluator.cells(step)]
-        rows = ranks.on_leader(lambda: list(_rows(cells, eval_sets, folder, subject, leaks)))
+        rows = ranks.on_leader(lambda: list(_rows(cells, eval_sets, folder, subject, overlaps)))
         skipped = [label for label in settings.tasks if label not in eval_sets]
         results = Results(folder.path, stored, rows, skipped, cells)
         ranks.on_leader(lambda: folder.write_results(results.to_dict()))
@@ -99,7 +99,7 @@ def run_evaluation(
     return results
 
 
-def _spelt_out(settings: EvaluationSettings) -> EvaluationSettings:
+def _with_explicit_settings(settings: EvaluationSettings) -> EvaluationSettings:
     """With each task under its label and its rows found, and with the precision that `auto` stands for here."""
     model = settings.model
     if not settings.endpoint:
@@ -134,7 +134,7 @@ def _default_folder(settings: EvaluationSettings, fingerprints: Mapping[str, str
     return EVALS / f"{name}-{digest((_shared_settings(settings.to_table()), fingerprints)) >> 32:08x}"
 
 
-def _leaks(
+def _overlap_counts(
     subject: Subject, eval_sets: Mapping[str, EvaluationSet], display: Display
 ) -> dict[str, Counter[str]] | None:
     """For each task and domain, how many of the problems the run trained on. None where that is not known."""
@@ -145,11 +145,11 @@ def _leaks(
     if trained is None:
         display.warn("The run's training rows cannot be read as they were, so overlap with them is not checked.")
         return None
-    leaks = {}
+    overlaps = {}
     for label, eval_set in eval_sets.items():
         leaked = set(overlap(trained, eval_set.split))
-        leaks[label] = Counter(problem.domain for problem in eval_set.problems if problem.id in leaked)
-    return leaks
+        overlaps[label] = Counter(problem.domain for problem in eval_set.problems if problem.id in leaked)
+    return overlaps
 
 
 def _rows(
@@ -157,12 +157,12 @@ def _rows(
     eval_sets: Mapping[str, EvaluationSet],
     folder: EvaluationFolder,
     subject: Subject,
-    leaks: Mapping[str, Counter[str]] | None,
+    overlaps: Mapping[str, Counter[str]] | None,
 ) -> Iterator[Record]:
     for cell, domains in accuracy_by_cell(folder, cells).items():
         own = domain_of(eval_sets[cell.task].task.name)
         for figures in domains:
             domain = figures["task"]
             task = cell.task if domain == own else domain if cell.task == own else f"{cell.task}/{domain}"
-            leaked = None if leaks is None else leaks[cell.task][domain]
+            leaked = None if overlaps is None else overlaps[cell.task][domain]
             yield {"model": subject.models[cell.step], **asdict(cell), **figures, "task": task, "overlap": leaked}

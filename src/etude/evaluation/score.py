@@ -11,7 +11,8 @@ from typing import Any
 
 from etude.core.environment import EpisodeResult
 from etude.core.errors import EtudeError
-from etude.core.records import Problem, Verdict
+from etude.core.outcomes import Outcomes
+from etude.core.records import Problem, Success, Verdict
 from etude.core.threads import ordinarily
 from etude.data.cells import ROW_FAULTS, bad_row
 from etude.data.rows import PlacedRow
@@ -39,8 +40,37 @@ def score(cases: Iterable[PlacedRow], jobs: int | None = None) -> Iterator[Verdi
         yield from (verdict for result in pending for verdict in result.get())
 
 
+def labelled_verdicts(cases: Iterable[PlacedRow], jobs: int | None) -> Iterator[tuple[Verdict, bool | None]]:
+    """Each case's verdict, and whether it is correct, or None if its task has no pass rate.
+
+    For a bare reward that depends on the task's other rewards, so from the first one on, verdicts wait for the end.
+    """
+    tasks, outcomes, waiting = deque[str](), Outcomes(), list[tuple[str, Verdict]]()
+
+    def noting_tasks() -> Iterator[PlacedRow]:
+        for place, case in cases:
+            tasks.append(json.dumps(case.get("task"), default=str))
+            yield place, case
+
+    def release() -> Iterator[tuple[Verdict, bool | None]]:
+        yield from ((own, own.correct if outcomes.has_pass_rate(task) else None) for task, own in waiting)
+        waiting.clear()
+
+    try:
+        for verdict in score(noting_tasks(), jobs):
+            task = tasks.popleft()
+            outcomes.add(task, verdict)
+            waiting.append((task, verdict))
+            if len(waiting) == 1 and verdict.success is not Success.INFERRED:
+                yield from release()
+    except EtudeError:  # the lines before a bad case are still printed
+        yield from release()
+        raise
+    yield from release()
+
+
 def _groups(cases: Iterable[PlacedRow]) -> Iterator[tuple[Task, Problem, list[str]]]:
-    """Each case alone, but for a reward that takes groups: there, adjacent cases of one task and row go together."""
+    """One group for each case. For a reward that takes groups, adjacent cases of one task and row form one."""
     tasks: dict[str, Task] = {}
     group: tuple[Task, Problem, list[str]] | None = None
     try:

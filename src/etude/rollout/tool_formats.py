@@ -21,7 +21,7 @@ Found = tuple[Sequence[Call], int]
 
 
 class ToolFormat:
-    """By itself, a template's own format that etude does not read: it finds no calls."""
+    """The base of all formats. Used as it is, it stands for one that etude cannot read, and finds no calls."""
 
     is_native: ClassVar[bool] = True
     """Whether the chat template lists the tools and has a role for their results."""
@@ -55,14 +55,14 @@ class ToolFormat:
         return schemas
 
     def _typed_call(self, name: str, pairs: Sequence[tuple[str, str]]) -> Call:
-        """From each argument's name and raw text."""
+        """A call, from each argument's name and raw text."""
         schemas, definitions = self._parameters(name), self._parameters(name, "$defs")
         arguments = {key: typed(text, schemas[key], definitions) if key in schemas else text for key, text in pairs}
         return Call(name, arguments) if len(arguments) == len(pairs) else UNREADABLE
 
 
 class WrittenFormat(ToolFormat):
-    """One that etude also writes, so that any model can be taught it. The chat template writes the others."""
+    """A format that etude also writes, so that any model can be taught it. The chat template writes the others."""
 
     def write(self, reply: Reply) -> str:
         return "\n".join(filter(None, [reply.text, *map(self._spell, reply.calls)]))
@@ -262,7 +262,7 @@ FORMATS: dict[str, type[ToolFormat]] = {
     "harmony": Harmony,
     "plain": Plain,
 }
-"""Those that need nothing but the tools."""
+"""The formats that are made from the tools alone, by name."""
 
 
 def json_call(name: str, arguments: object) -> Call:
@@ -272,7 +272,7 @@ def json_call(name: str, arguments: object) -> Call:
 
 
 def reply_of(message: Message) -> Reply:
-    """From an assistant's message in OpenAI's form."""
+    """The reply that an assistant's message in OpenAI's form holds."""
     functions: Iterable[Any] = (call["function"] for call in message.get("tool_calls") or ())
     return Reply(message.get("content") or "", [json_call(own["name"], own["arguments"]) for own in functions])
 

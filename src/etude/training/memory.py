@@ -33,7 +33,7 @@ class Estimate:
     processes: int
     on_cpu: bool
     element: int
-    """Bytes in a number of the matrix work."""
+    """Bytes per number in matrix products."""
 
     def parts(self) -> dict[str, float]:
         training, sampling = self._activations() + self._gathered(), self._sampling()
@@ -148,9 +148,9 @@ def _turns(task: Task) -> int:
 
 def estimate(recipe: Recipe, processes: int, for_gpu: bool = False) -> Estimate:
     device = choose_device(recipe.model.device)
-    is_narrow = recipe.model.dtype != "float32" if for_gpu else choose_dtype(recipe.model.dtype, device).itemsize == 2
+    is_bfloat16 = recipe.model.dtype != "float32" if for_gpu else choose_dtype(recipe.model.dtype, device).itemsize == 2
     return Estimate(
-        recipe, outline(recipe.model), processes, device.type == "cpu" and not for_gpu, 2 if is_narrow else 4
+        recipe, outline(recipe.model), processes, device.type == "cpu" and not for_gpu, 2 if is_bfloat16 else 4
     )
 
 

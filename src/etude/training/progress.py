@@ -39,7 +39,7 @@ class Progress:
         return is_periodic or self.step == self.best_step or self.is_finished(recipe)
 
     def record_evaluation(self, settings: Evaluation, domains: Sequence[Record]) -> float:
-        """Returns the pass rate that the target goes by, in which a domain that has no right answer yet counts as 0."""
+        """Returns the pass rate that is compared with the target. A domain with no right answer yet counts as 0."""
         judged = [domain for domain in domains if domain["score"] is not None]
         pass_rate = fmean(domain[settings.metric] or 0.0 for domain in judged)
         reward = fmean(domain["score"] for domain in judged)
