@@ -103,6 +103,8 @@ class Generation:
 
 
 class Sampler(Protocol):
+    """Samples token ids from the policy: `Scheduler` in this process, or `RemoteSampler` on servers."""
+
     async def sample(self, request: Request) -> Generation:
         """One completion. Concurrent calls are batched."""
 

@@ -51,6 +51,8 @@ class LossTotals:
 
 
 class Learner:
+    """Owns the optimiser and the reference weights, and turns each update's terms into one optimiser step."""
+
     def __init__(
         self,
         policy: Policy,
@@ -80,9 +82,11 @@ class Learner:
             self._past.append(policy.copy_weights())
         own = [split_among_processes(each, ranks.size, policy.network.shares_prompts)[ranks.rank] for each in updates]
 
+        # A lazy term is built from a teacher's scores, so those come first.
         lazy = (term for update in own for term in update if isinstance(term, LazyTerm))
-        awaited = self._score_fixed((view for term in lazy for view in term.views), old)
-        built = [[term.build(awaited) if isinstance(term, LazyTerm) else term for term in each] for each in own]
+        teacher_scores = self._score_fixed((view for term in lazy for view in term.views), old)
+        built = [[term.build(teacher_scores) if isinstance(term, LazyTerm) else term for term in each] for each in own]
+        # Old and reference views are scored once for all the updates, before the first changes the weights.
         free = set() if old else _old_views_for_free(built[0])
         views = (view for update in built for term in update for view in term.views)
         fixed = self._score_fixed((view for view in views if view not in free), old)

@@ -132,7 +132,7 @@ class Objective(Component):
 
     def terms(self, group: Group, decoding: Decoding, random: np.random.Generator) -> list[Term | LazyTerm]:
         """The group's loss, in terms as small as the surrogate allows."""
-        counted = [pair for pair in zip(group.rollouts, group.advantages, strict=True) if self._counts(*pair)]
+        counted = [pair for pair in zip(group.rollouts, group.advantages, strict=True) if self._is_in_loss(*pair)]
         segments = [[segment for segment in rollout.split() if any(segment.trained)] for rollout, _ in counted]
         estimated = iter(self.estimator.estimate_group([*itertools.chain(*segments)], decoding.temperature, random))
         rows, distillations = [], []
@@ -155,7 +155,7 @@ class Objective(Component):
             return [Parameters.CURRENT, *[Parameters.OLD] * self.needs_old, *[Parameters.REFERENCE] * bool(self.kl)]
         return [Parameters.OLD] if self.max_mismatch else []  # no gradient, but the mismatch decides whether it counts
 
-    def _counts(self, rollout: Rollout, advantage: float) -> bool:
+    def _is_in_loss(self, rollout: Rollout, advantage: float) -> bool:
         is_dropped = (self.mask_truncated and rollout.finish.truncated) or (self.mask_flat and not advantage)
         return rollout.judged and any(rollout.trained) and not is_dropped
 

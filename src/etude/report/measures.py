@@ -128,12 +128,12 @@ class ToolCounts:
     @classmethod
     def of(cls, records: Iterable[Record]) -> "ToolCounts":
         """Adds up the tools' `figures` in these logged records."""
-        tally = cls()
+        totals = cls()
         for record in records:
             for key, value in record.items():
                 if found := _KEY.fullmatch(key):
-                    tally.add({found["name"]: {found["figure"]: value}})
-        return tally
+                    totals.add({found["name"]: {found["figure"]: value}})
+        return totals
 
     def add(self, tools: Mapping[str, Record]) -> None:
         """Adds the `tools` of a stored attempt."""

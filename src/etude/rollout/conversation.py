@@ -99,21 +99,21 @@ class EpisodeFormat:
         tokens: Tokens = ()
         is_own: list[bool] = []
         calls: Sequence[Call] = ()
-        texts, told = [], []
+        texts, observations = [], []
         last = max((place for place, own in enumerate(transcript) if own["role"] == "assistant"), default=0)
         if last:
             self.renderer.check_turns()
         for place, message in enumerate(transcript):
             if message["role"] != "assistant":
                 content = message["content"]
-                told.append(
+                observations.append(
                     {**message, "content": clipped(content, self.limits.observation) if self.limits else content}
                 )
                 continue
-            if bool(tokens) != bool(told):
+            if bool(tokens) != bool(observations):
                 raise EtudeError("A transcript starts with a reply, and has a result or a message between any two.")
-            if told:
-                tokens, told, begun = self.extend(tokens, calls, told), [], ""
+            if observations:
+                tokens, observations, begun = self.extend(tokens, calls, observations), [], ""
             own, calls = self.write(message, begun, is_last=place == last), reply_of(message).calls
             texts.append(begun + self.renderer.decode(own))
             is_own += [False] * (len(tokens) - len(is_own)) + [True] * len(own)

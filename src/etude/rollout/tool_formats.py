@@ -262,7 +262,10 @@ FORMATS: dict[str, type[ToolFormat]] = {
     "harmony": Harmony,
     "plain": Plain,
 }
-"""The formats that are made from the tools alone, by name."""
+"""The formats that are made from the tools alone, by name.
+
+A new name also goes in `models/settings.py` and, for `auto` to choose it, in `_FORMAT_SIGNS` of `models/renderer.py`.
+"""
 
 
 def json_call(name: str, arguments: object) -> Call:

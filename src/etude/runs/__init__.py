@@ -1,1 +1,1 @@
-"""The run folder: its settings, logs and checkpoints."""
+"""The folders of runs, evaluations and sweeps: their settings, logs and checkpoints."""

@@ -1,1 +1,1 @@
-"""What is asked and how it is checked: rows, prompts and verifiers."""
+"""What is asked and how it is rewarded: rows and prompts, judged by the rules in `verifiers`."""

@@ -24,6 +24,8 @@ from etude.training.recipe import Evaluation, Recipe
 
 @dataclass
 class Loop:
+    """Takes steps until the run is finished, with evaluations and checkpoints between them. `Trainer` builds it."""
+
     recipe: Recipe
     held_out: Sequence[Problem]
     progress: Progress

@@ -19,6 +19,8 @@ _ACCOUNTING = re.compile(r"\([$€£]?\d+(?:\.\d+)?\)")
 
 
 class Case(NamedTuple):
+    """What a verifier needs of a row. `gold` is the right answer."""
+
     gold: str
     question: str
     options: Mapping[str, str]
@@ -27,7 +29,10 @@ class Case(NamedTuple):
 
 @dataclass(frozen=True)
 class Builtin:
+    """A verifier that `task.verifier` can name, once it is listed in `BUILTINS`."""
+
     instruction: str
+    """Tells the model, in the prompt, how to mark its answer."""
     check: Callable[[Case], object]
     """Raises if no completion could be right."""
     is_correct: Callable[[str, Case], bool]
