@@ -17,8 +17,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 SHORT = {
     "quickstart": "steps=2 prompts_per_step=3 eval.problems=4",
-    "quickstart-diffusion": "steps=3 stages.sft.steps=30 eval.problems=16 task.generate.train=200",
-    "mlperf-grpo-mini": "steps=2 stages.sft.steps=120 stages.sft.eval=false eval.first=2 eval.problems=4 mllog=false",
+    "quickstart-diffusion": "steps=3 stages.sft.steps=160 eval.problems=16 task.generate.train=200",
+    "mlperf-grpo-mini": "steps=2 stages.sft.steps=300 stages.sft.eval=false eval.first=2 eval.problems=4 mllog=false",
 }
 TIMINGS = ("seconds", "rollout_seconds", "tokens_per_second")
 
@@ -55,6 +55,7 @@ def main() -> None:
             after = results(ROOT / "src", recipe, folder / "after" / recipe)
             different = [key for key in before | after if before.get(key) != after.get(key)]
             summary[recipe] = {"compared": len(before | after), "different": len(different), "first": different[:5]}
+            print(recipe, summary[recipe], file=sys.stderr)
     print(json.dumps(summary))
     sys.exit(any(each["different"] for each in summary.values()))
 

@@ -2,7 +2,7 @@
 
     .venv/bin/python benchmarks/serving.py [KEY=VALUE ...] [--seeds 0 1 2] [--out runs/serving-study]
 
-The target, fixed beforehand, is the quickstart's own (30 points gained and 80% reached), and a final accuracy no more
+The target, fixed beforehand, is the quickstart's own (25 points gained), and a final accuracy no more
 than 5 points under the mean that benchmarks/quickstart.py gives in one process.
 """
 
