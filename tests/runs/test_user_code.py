@@ -17,12 +17,26 @@ from dataclasses import dataclass
 import etude
 import cleaning
 from pack.parse import number
+from config import WEIGHTS as PAY, SCALE
+from words import *
+import limits
 
 STARTED = time.time()
 BASE = 3
 CONFIG = {"steps": 100, "bonus": BASE * 0.5}
 WORD = re.compile("[a-z]+")
 seen, calls = [], 0
+rate = 1e-5
+
+def make_table(size):
+    rate = "own"
+    return {rate: size * OFFSET}
+
+OFFSET = 0.125
+TABLE = make_table(SCALE + limits.MOST)
+
+def from_tables(completion, row):
+    return PAY["format"] + TABLE["own"] + (completion in BANNED)
 
 def unused():
     return "unused"
@@ -68,9 +82,12 @@ def main():
 
 if False:
     etude.train(steps=CONFIG["steps"])
-HELD = [plain, scaled(2), functools.partial(capped, cap=40), Judge(0.75), Mine(), *main()[0]]
+HELD = [plain, scaled(2), functools.partial(capped, cap=40), Judge(0.75), Mine(), from_tables, *main()[0]]
 """,
     "cleaning.py": "from deeper import SPACE\ndef clean(text):\n    return text.strip(SPACE)\n",
+    "config.py": "EPOCHS = 5\nSCALE = 6\nWEIGHTS = {'format': 0.2}\n",
+    "words.py": "BANNED = ['sorry']\n",
+    "limits.py": "MOST = 9\n",
     "deeper.py": "SPACE = ' '\n",
     "late.py": "VALUE = 'late'\n",
     "pack/__init__.py": "",
@@ -98,7 +115,7 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "pack").mkdir()
 
     def forget():
-        for name in ("cleaning", "deeper", "late", "pack", "pack.parse"):
+        for name in ("cleaning", "deeper", "late", "config", "words", "limits", "pack", "pack.parse"):
             sys.modules.pop(name, None)
 
     def run(old="", new="", in_notebook=False):
@@ -136,6 +153,14 @@ def project(tmp_path, monkeypatch):
         ('"yes" in', '"yes" not in', ["train.py"]),
         ('{"short": 7}', '{"short": 8}', ["train.py"]),
         ('"inline"', '"other"', ["train.py"]),
+        ("rate = 1e-5", "rate = 1e-4", []),
+        ("EPOCHS = 5", "EPOCHS = 6", []),
+        ("size * OFFSET", "size + OFFSET", ["train.py"]),
+        ("0.125", "0.375", ["train.py"]),
+        ("'format': 0.2", "'format': 0.9", ["config.py"]),
+        ("SCALE = 6", "SCALE = 7", ["config.py"]),
+        ("'sorry'", "'alas'", ["words.py"]),
+        ("MOST = 9", "MOST = 8", ["limits.py"]),
         ("cap=40", "cap=50", [WITHOUT_FILE]),
         ("text.strip", "text.lstrip", ["cleaning.py"]),
         ("SPACE = ' '", "SPACE = '_'", ["deeper.py"]),

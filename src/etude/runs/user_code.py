@@ -29,6 +29,7 @@ MOST_FILES = 500
 WITHOUT_FILE = "the code passed from Python"
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):\w+")
+_Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 def code_digests(settings: object) -> dict[str, str]:
@@ -160,13 +161,10 @@ class _Walk:
         self.assigned |= {name for kind, name in instructions if kind == "STORE_DEREF" and name in enclosed}
         read = {name: scope[name] for kind, name in instructions if kind == "LOAD_GLOBAL" and name in scope}
         file = Path(scope.get("__file__") or "")
-        source = PythonFile.of(file)
-        for variables, within in ((read, [""]), (enclosed, function.__code__.co_qualname.split("."))):
+        for variables, within in ((read, ("",)), (enclosed, tuple(function.__code__.co_qualname.split(".")))):
             for name, value in variables.items():
                 # Its definition is steadier than its value, which may be the time, a path or a key.
-                definition = source.definition(name, within) if source else []
-                self.parts[owner] += definition
-                self._variables({name: value}, owner, is_data=not definition)
+                self._variables({name: value}, owner, is_data=not self._add_definition(file, name, within))
 
         # Modules that it imports as it runs, and submodules that it reaches through a package.
         modules = [name for kind, name in instructions if kind == "IMPORT_NAME"]
@@ -179,6 +177,34 @@ class _Walk:
                     own for name in dict.fromkeys(members) for own in locate_module(f"{module}.{name}", file.parent)
                 ]
                 self._add_files(list(filter(is_users, found + inner)))
+
+    def _add_definition(self, file: Path, variable: str, within: tuple[str, ...]) -> bool:
+        """Adds the statements that assign a variable in these functions ("" is the module), and all that they read.
+
+        Imports are followed into the user's other files. Returns whether an assignment was found.
+        """
+        wanted, is_assigned = [(file, variable, within, False)], False
+        for file, name, scopes, is_read in wanted:  # the list grows
+            source = PythonFile.of(file)
+            for statement, alias in source.bindings(name, scopes) if source else ():
+                further = []
+                if isinstance(statement, ast.ImportFrom) and alias:
+                    package, member = _package(statement), name if alias.name == "*" else alias.name
+                    outer = list(filter(is_users, locate_module(package, file.parent)))
+                    further = [(own, member, ("",), is_read) for own in outer[-1:]]
+                    if is_read:  # the member may be a module
+                        inner = filter(is_users, locate_module(package + member, file.parent))
+                        self._add_files([own for own in inner if own not in outer])
+                elif alias:
+                    self._add_files(list(filter(is_users, locate_module(alias.name, file.parent))) if is_read else [])
+                elif is_read or not isinstance(
+                    statement, _Scope
+                ):  # a function that is used directly counts by its code
+                    is_assigned = True
+                    self.parts[_name_of(file)].append(ast.unparse(statement))
+                    further = [(file, own, scopes if "" in scopes else (*scopes, ""), True) for own in _read(statement)]
+                wanted += [own for own in further if own not in wanted]
+        return is_assigned
 
 
 def _owner(scope: Mapping[str, Any]) -> str | None:
@@ -238,7 +264,7 @@ class PythonFile:
             isinstance(node, ast.Call) and re.search(r"\btrain$", ast.unparse(node.func)) for node in ast.walk(tree)
         ):
             _blank_steps(tree)
-        self._assignments = list(_assignments(tree, ""))
+        self._bindings = list(_bindings(tree, ""))
         tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if __name__ == '__main__':")]
         self.text = ast.unparse(tree)
         self.imports: list[str] = []
@@ -246,8 +272,7 @@ class PythonFile:
             if isinstance(node, ast.Import):
                 self.imports += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
-                package = "." * node.level + (f"{node.module}." if node.module else "")
-                self.imports += [package + alias.name for alias in node.names]
+                self.imports += [_package(node) + alias.name for alias in node.names]
 
     @staticmethod
     def of(file: Path) -> "PythonFile | None":
@@ -256,31 +281,46 @@ class PythonFile:
             return _parsed(file.read_bytes())
         return None
 
-    def definition(self, name: str, within: Sequence[str]) -> list[str]:
-        """The statements that assign a variable in these functions ("" is the module), and those that they read."""
-        names, found = [name], []
-        for wanted in names:
-            for scope, target, statement in self._assignments:
-                if target == wanted and (scope in within or (not scope and wanted != name)):
-                    found.append(ast.unparse(statement))
-                    read = (node.id for node in ast.walk(statement) if isinstance(node, ast.Name))
-                    names += [other for other in dict.fromkeys(read) if other not in names]
-        return found
+    def bindings(self, name: str, scopes: Sequence[str]) -> list[tuple[ast.AST, ast.alias | None]]:
+        """The statements that assign, define or import a name in these scopes. An import comes with its alias."""
+        return [
+            (statement, alias)
+            for scope, target, statement, alias in self._bindings
+            if target in (name, "*") and scope in scopes
+        ]
 
 
 _parsed = functools.lru_cache(1024)(PythonFile)
 
 
-def _assignments(parent: ast.AST, scope: str) -> Iterator[tuple[str, str, ast.AST]]:
+def _bindings(parent: ast.AST, scope: str) -> Iterator[tuple[str, str, ast.AST, ast.alias | None]]:
     for node in ast.iter_child_nodes(parent):
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 while isinstance(target, ast.Subscript | ast.Attribute):
                     target = target.value
-                yield from ((scope, name.id, node) for name in ast.walk(target) if isinstance(name, ast.Name))
+                yield from ((scope, name.id, node, None) for name in ast.walk(target) if isinstance(name, ast.Name))
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            yield from ((scope, alias.asname or alias.name.partition(".")[0], node, alias) for alias in node.names)
+        elif isinstance(node, _Scope):
+            yield scope, node.name, node, None
+            yield from _bindings(node, node.name)
         elif not isinstance(node, ast.expr):
-            is_scope = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-            yield from _assignments(node, getattr(node, "name", "") if is_scope else scope)
+            yield from _bindings(node, scope)
+
+
+def _read(statement: ast.AST) -> list[str]:
+    """The names that a statement takes from outside itself."""
+    nodes = list(ast.walk(statement))
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    local = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    local |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return [name for name in dict.fromkeys(name.id for name in names) if name not in local]
+
+
+def _package(statement: ast.ImportFrom) -> str:
+    """What comes before a member's name, such as `..parse.`."""
+    return "." * statement.level + (f"{statement.module}." if statement.module else "")
 
 
 def _blank_steps(script: ast.AST) -> None:
@@ -296,7 +336,7 @@ def _blank_steps(script: ast.AST) -> None:
 
 def locate_module(module: str, folder: Path) -> list[Path]:
     """The files that importing `module` from `folder` would run, outermost first. A last part may be no module."""
-    parts, level = module.lstrip(".").split("."), len(module) - len(module.lstrip("."))
+    parts, level = list(filter(None, module.split("."))), len(module) - len(module.lstrip("."))
     folders = [(folder / ("../" * (level - 1))).resolve() if level else folder]
     if not level:
         with suppress(ImportError, ValueError):
