@@ -150,6 +150,14 @@ def test_a_run_that_lists_no_places_resumes_in_a_moved_project_but_not_on_anothe
         train(moved / "recipe.toml", steps=3, eval=False, model={"lora": False, "name": "./second/final"})
 
 
+def test_a_lora_run_that_lists_no_places_finds_its_base_in_a_moved_project(project, monkeypatch):
+    settings = {"model": {"lora": True}, "eval": False}
+    unbroken = outcome(train(project / "recipe.toml", "unbroken", steps=2, **settings).path)
+    (train(project / "recipe.toml", steps=1, **settings).path / "places.json").unlink()
+    monkeypatch.chdir(moved := project.rename(project.parent / "b"))
+    assert outcome(train(moved / "recipe.toml", steps=2, **settings).path) == unbroken
+
+
 @pytest.fixture
 def publish(tmp_path, monkeypatch):
     """Makes a model the newest commit of `someone/tiny`, in a cache that stands in for the hub."""

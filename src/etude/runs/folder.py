@@ -119,6 +119,22 @@ class Folder:
         atomic.write_text(self.path / PLACES, json.dumps([*places, str(self.path)]) + "\n")
         atomic.write_text(self._config, tomli_w.dumps(settings))
 
+    def note_move(self, settings: Settings) -> None:
+        """Lists the former place of a folder that is older than its list of places, given settings that it accepts.
+
+        Its checkpoints name their base by its former path, which can then be followed.
+        """
+        if not self.has_begun or places_of(self.path):
+            return
+        before, now = flatten(self.config()), flatten(settings.to_table())
+        gone = [key for key, path in before.items() if str(path).startswith("/") and not is_there(path)]
+        moves = {move_between(before[key], now[key]) for key in gone if isinstance(now.get(key), str)}
+        places = [
+            old / self.path.relative_to(new) for old, new in moves if old != new and self.path.is_relative_to(new)
+        ]
+        if places:
+            atomic.write_text(self.path / PLACES, json.dumps(sorted(map(str, places))) + "\n")
+
     def mark(self, fingerprints: Mapping[str, str], **facts: Any) -> None:
         marker = {"format": FORMAT, **self._facts(), "data": {**self._fingerprints(), **fingerprints}, **facts}
         atomic.write_text(self._marker, json.dumps(marker, indent=2) + "\n")

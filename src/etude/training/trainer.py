@@ -132,6 +132,7 @@ class Trainer:
         if start not in ("", str(run.start)) and (recipe.model.lora or recipe.objective.needs_reference):
             data["the starting model"] = model_fingerprint(start)  # checkpoints do not hold it
         run.check_data(data)
+        ranks.on_leader(lambda: run.note_move(recipe))
         saved_step = ranks.on_leader(run.resumable_step)
         components = {key: value for key, value in recipe if isinstance(value, Component)}
         code = ranks.on_leader(lambda: {key: code_digests(component) for key, component in components.items()})
