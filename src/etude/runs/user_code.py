@@ -26,6 +26,8 @@ from etude.data.paths import anchor_reference
 
 MOST_FILES = 500
 """Imports are followed no further, since a large library may be installed from its sources."""
+MOST_NAMES = 500
+"""Nor is a variable's definition followed through more names."""
 WITHOUT_FILE = "the code passed from Python"
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):\w+")
@@ -187,7 +189,7 @@ class _Walk:
         for file, name, scopes, is_read in wanted:  # the list grows
             source = PythonFile.of(file)
             for statement, alias in source.bindings(name, scopes) if source else ():
-                further = []
+                further: list[tuple[Path, str, tuple[str, ...], bool]] = []
                 if isinstance(statement, ast.ImportFrom) and alias:
                     package, member = _package(statement), name if alias.name == "*" else alias.name
                     outer = list(filter(is_users, locate_module(package, file.parent)))
@@ -203,7 +205,7 @@ class _Walk:
                     is_assigned = True
                     self.parts[_name_of(file)].append(ast.unparse(statement))
                     further = [(file, own, scopes if "" in scopes else (*scopes, ""), True) for own in _read(statement)]
-                wanted += [own for own in further if own not in wanted]
+                wanted += [own for own in further if len(wanted) < MOST_NAMES and own not in wanted]
         return is_assigned
 
 
