@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test gpu benchmark-tools
+.PHONY: quickstart test test-integration gpu benchmark-tools
 
 quickstart: .venv/.installed
 	$(BIN)/etude train quickstart
@@ -13,7 +13,11 @@ test: .venv/.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile --ignore=tests/integration
+
+# Against real outside programs. A test whose program is absent is skipped, and says what it needs.
+test-integration: .venv/.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/integration
 
 # It installs nothing, so that it runs in any image with torch, transformers, peft, pydantic and pytest.
 gpu: export PYTHONPATH := src:$(PYTHONPATH)
