@@ -47,7 +47,6 @@ def weightless(model, tmp_path, monkeypatch):
         ("llama", {"model.tool_format": "hermes"}, "template that takes tools"),
         ("llama", {"model.chat_options.enable_thinking": False}, "does not use it"),
         ("llama", {"model.context": 999}, "holds 256 tokens"),
-        ("llama", {"model.quantise": True}, "is for diffusion models"),
     ],
 )
 def test_in_training_evaluation_and_generation(weightless, kind, settings, message):

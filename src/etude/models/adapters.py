@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from etude.core.errors import EtudeError, suggest
 from etude.core.views import View
+from etude.models.causal.experts import apply_unmerged, fused_experts, stacks_of
 from etude.models.causal.network import CausalNetwork
 from etude.models.network import Network, agree, probe_tokens
 from etude.models.settings import Lora
@@ -23,6 +24,7 @@ from etude.models.source import SavedAdapter, reading
 
 _PLAIN_OPTIONS = {
     *("r", "lora_alpha", "target_modules", "init_lora_weights"),
+    *("target_parameters", "rank_pattern", "alpha_pattern"),  # if they are as `_config` sets them for experts
     *("lora_dropout", "fan_in_fan_out", "eva_config", "inference_mode", "task_type"),
     *("base_model_name_or_path", "revision", "auto_mapping", "peft_version"),
 }
@@ -51,9 +53,7 @@ class _AccumulatingLinear(lora.Linear):
 
 def attach(network: Network, settings: Lora, seed: int) -> PeftModel:
     """Adds a new adapter, which changes nothing until it is trained, and freezes everything else."""
-    config = LoraConfig(
-        task_type="CAUSAL_LM", r=settings.rank, lora_alpha=settings.alpha, target_modules=_targets(network, settings)
-    )
+    config = _config(network, settings)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it itself, for GPT-2's transposed layers
         torch.default_generator.manual_seed(seed)
@@ -67,6 +67,7 @@ def attach(network: Network, settings: Lora, seed: int) -> PeftModel:
     for layer in adapter.modules():
         if type(layer) is lora.Linear:
             layer.__class__ = _AccumulatingLinear
+    apply_unmerged(network.module)
     return adapter.eval()
 
 
@@ -78,7 +79,8 @@ def form_of(saved: PeftConfig) -> Lora | None:
     changed = {key for key, default in LoraConfig().to_dict().items() if options[key] not in (default, [], {})}
     if changed - _PLAIN_OPTIONS or saved.init_lora_weights not in _PLAIN_INITS:
         return None
-    return Lora(rank=saved.r, alpha=saved.lora_alpha, targets=tuple(sorted(saved.target_modules)))
+    experts = {name.rpartition(".")[0] for name in saved.target_parameters or ()}
+    return Lora(rank=saved.r, alpha=saved.lora_alpha, targets=tuple(sorted(saved.target_modules | experts)))
 
 
 def continues(network: Network, settings: Lora, saved: SavedAdapter) -> bool:
@@ -87,14 +89,39 @@ def continues(network: Network, settings: Lora, saved: SavedAdapter) -> bool:
     if form is None or (form.rank, form.alpha) != (settings.rank, settings.alpha):
         return False
     every_layer = [name for name, _ in network.module.named_modules()]
-    names = _ending_in(network.projections(), settings.targets) if settings.targets else network.projections()
-    # Its file can hold more than its options say, such as resized embeddings.
-    keys = {f"base_model.model.{name}.lora_{matrix}.weight" for name in names for matrix in "AB"}
-    return _ending_in(every_layer, form.targets) == names and saved.shapes().keys() == keys
+    names, experts = _targets(network, settings), fused_experts(network.module)
+    wanted = _config(network, settings)
+    if any((getattr(saved.config, key) or {}) != getattr(wanted, key) for key in ("rank_pattern", "alpha_pattern")):
+        return False
+    # Its file can hold more than its options say, such as resized embeddings. peft wraps experts once for each stack.
+    wrappers = [*names, *(f"{name}.base_layer" for name in names if name in experts)]
+    keys = {f"base_model.model.{name}.lora_{matrix}.weight" for name in wrappers for matrix in "AB"}
+    return {*_ending_in(every_layer, form.targets)} == {*names} and saved.shapes().keys() == keys
+
+
+def expert_rank(network: Network, settings: Lora) -> int:
+    """Each fused expert's, so that the adapters on a token's way add up to the rank, as in "LoRA Without Regret"."""
+    assert isinstance(network, CausalNetwork)
+    return max(1, settings.rank // (getattr(network.config, "num_experts_per_tok", None) or 1))
+
+
+def _config(network: Network, settings: Lora) -> LoraConfig:
+    names, experts = _targets(network, settings), fused_experts(network.module)
+    stacks = [f"{name}.{stack}" for name in names if name in experts for stack in stacks_of(experts[name])]
+    ranks = {".".join(stack.split(".")[-2:]): expert_rank(network, settings) for stack in stacks}
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        target_modules=[name for name in names if name not in experts],
+        target_parameters=stacks or None,
+        rank_pattern=ranks,
+        alpha_pattern={ending: settings.alpha * rank / settings.rank for ending, rank in ranks.items()},
+    )
 
 
 def _targets(network: Network, settings: Lora) -> list[str]:
-    names = network.projections()
+    names = [*network.projections(), *fused_experts(network.module)]
     for target in settings.targets:
         if not _ending_in(names, (target,)):
             endings = {name.rpartition(".")[2] for name in names}

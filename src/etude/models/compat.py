@@ -70,6 +70,18 @@ def attention_implementation(config: PreTrainedConfig) -> Any:
     return config._attn_implementation
 
 
+def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
+    """The activation of transformers' fused experts, which differs by architecture."""
+    output: Tensor = experts._apply_gate(gate_and_up)
+    return output
+
+
+def normalise_experts(experts: Any, rows: Tensor, expert_of_row: Callable[[], Tensor]) -> Tensor:
+    """The norm that a few architectures put on each expert's output."""
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    return experts._apply_post_expert_norm(rows, expert_of_row()) if has_norm else rows
+
+
 def expert_parallel_plan(model: Any) -> dict[str, str]:
     """The model's `ep_plan`, with an entry for each module in place of its wildcards."""
     return dict(model._expand_parallel_plan(model.ep_plan))

@@ -54,6 +54,14 @@ def reopened(settings: ModelSettings, name: str) -> ModelSettings:
     return settings.model_copy(update={"name": name}) if still_to_adapt else saved
 
 
+def with_saved_targets(settings: ModelSettings, checkpoint: str) -> ModelSettings:
+    """The settings to resume with. A run that began when the default left fused experts alone goes on without them."""
+    if not settings.lora or settings.lora.targets or denoises(reopened(settings, checkpoint)):
+        return settings
+    form = next((adapters.form_of(saved.config) for saved in unstack(checkpoint)[1][-1:]), None)
+    return settings.model_copy(update={"lora": form or settings.lora})
+
+
 def load_policy(
     settings: InferenceSettings, seed: int = 0, ranks: ProcessGroup = SINGLE_PROCESS, sharding: Sharding | None = None
 ) -> Policy:
@@ -188,9 +196,7 @@ def _load_network(
         return diffusion.from_autoregressive(
             name, adapted_size, device, dtype, quantise=settings.quantise, sharding=sharding
         )
-    if settings.quantise:
-        raise EtudeError(f"model.quantise is for diffusion models, and {name} is autoregressive. Remove it.")
-    return causal.load_network(name, device, dtype, settings.share_prompts, sharding)
+    return causal.load_network(name, device, dtype, settings.share_prompts, sharding, settings.quantise)
 
 
 def _merge(network: Network, stack: Sequence[SavedAdapter], obstacle: str | None) -> None:

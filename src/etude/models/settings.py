@@ -42,10 +42,11 @@ class Scratch(Size):
 
 class Lora(Settings):
     rank: int = Field(16, ge=1)
+    """A mixture's fused experts share it: each has this rank over the number that a token passes through."""
     alpha: int = Field(32, ge=1)
     """The adapter's output is scaled by alpha / rank."""
     targets: tuple[str, ...] = ()
-    """Endings of the layers' names. By default, all linear layers but the head, routers and fused experts."""
+    """Endings of the layers' names. `experts` names fused experts. By default, all but the head and routers."""
 
 
 class InferenceSettings(Settings):
@@ -60,7 +61,7 @@ class InferenceSettings(Settings):
     share_prompts: bool = True
     """Compute a prompt once for all its completions, if that is exact for the architecture."""
     quantise: bool = False
-    """Hold a diffusion model's frozen projections in 4 bits. It needs the `4bit` extra."""
+    """Hold the frozen projections and experts in 4 bits, as QLoRA does. It needs the `4bit` extra."""
     context: int | None = Field(None, ge=2)
     """The most tokens in a prompt and its completion together. By default, the model's own limit."""
     chat: bool = True

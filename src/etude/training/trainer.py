@@ -20,7 +20,7 @@ from etude.launch.processes import join_process_group
 from etude.learner.learner import Learner
 from etude.learner.micro_batches import is_out_of_memory
 from etude.models.hardware import choose_device, choose_dtype
-from etude.models.loading import denoises, load_policy, reopened
+from etude.models.loading import denoises, load_policy, reopened, with_saved_targets
 from etude.models.policy import Policy
 from etude.models.sharding import Sharding
 from etude.models.source import model_fingerprint, pinned
@@ -229,12 +229,15 @@ class Trainer:
     def _load_weights(self, start: str, saved_step: int | None) -> tuple[Policy, list[Tensor] | None]:
         """The policy to go on from and, if the objective needs them, its trained weights as they were at step 0."""
         recipe, ranks = self.recipe, self.ranks
+        model = recipe.model
+        if saved_step is not None:
+            model = with_saved_targets(model, str(self.run.checkpoints.path(saved_step)))
 
         def load(name: str | Path) -> Policy:
             sharding = None
             if ranks.size > 1 and recipe.is_sharded:
                 sharding = Sharding(choose_device(recipe.model.device), ranks.size, recipe.parallel.experts)
-            return load_policy(reopened(recipe.model, str(name)), derive_seed(recipe.seed, "weights"), ranks, sharding)
+            return load_policy(reopened(model, str(name)), derive_seed(recipe.seed, "weights"), ranks, sharding)
 
         if saved_step is None:
             policy = load(start)

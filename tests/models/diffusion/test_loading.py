@@ -186,8 +186,6 @@ def test_a_model_from_scratch_is_seeded_learns_and_loads_again(block_size, tmp_p
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("family", ["llada2", "dream"])
 def test_lora_trains_every_projection_and_a_snapshot_follows(family, dtype, quantise, tmp_path):
-    if quantise:
-        pytest.importorskip("bitsandbytes")
     network = load(family, dtype, quantise=quantise)
     shape = network.architecture
     assert len(network.projections()) == (7 + 2 * (4 + 3 * 17) if shape.routing else 7 * shape.layers)

@@ -49,6 +49,25 @@ def without_body(module: nn.Module, body_name: str) -> nn.Module:
     return compat.with_child(module, name, child)
 
 
+def _body_of(module: PreTrainedModel) -> Any:
+    body = module.get_decoder()
+    return getattr(module, "model", module) if body is module else body
+
+
+def projections(module: PreTrainedModel) -> list[str]:
+    """The names of the linear layers that may be adapted or quantised."""
+    body = _body_of(module)
+    layers = (layer for layer in body.modules() if isinstance(layer, GradientCheckpointingLayer))
+    inside = {child for layer in layers for child in layer.modules()} or set(body.modules())
+    mixers = (child for child in inside if "Mamba" in type(child).__name__)
+    inside -= {getattr(mixer, "out_proj", None) for mixer in mixers}  # its kernel reads the weight directly
+    return [
+        name
+        for name, child in module.named_modules()
+        if isinstance(child, nn.Linear | Conv1D) and child in inside and name.rpartition(".")[2] not in ROUTERS
+    ]
+
+
 class BodyOutput(NamedTuple):
     states: Tensor
     """[rows, tokens, width]"""
@@ -74,8 +93,7 @@ class CausalNetwork(Network):
         self.stop_tokens = declared_stops(
             module.generation_config.eos_token_id, getattr(self.config, "eos_token_id", None)
         )
-        body = module.get_decoder()
-        self._body = getattr(module, "model", module) if body is module else body
+        self._body = _body_of(module)
         self._body_name = next((name for name, child in module.named_modules() if child is self._body), "")
         if module.device.type == "meta":  # it has no weights to probe
             self.vocabulary, self.shares_prompts = self.config.vocab_size, False
@@ -124,14 +142,7 @@ class CausalNetwork(Network):
         return (layer for layer in self._body.modules() if isinstance(layer, GradientCheckpointingLayer))
 
     def projections(self) -> list[str]:
-        inside = {child for layer in self.layers() for child in layer.modules()} or set(self._body.modules())
-        mixers = (child for child in inside if "Mamba" in type(child).__name__)
-        inside -= {getattr(mixer, "out_proj", None) for mixer in mixers}  # its kernel reads the weight directly
-        return [
-            name
-            for name, child in self.module.named_modules()
-            if isinstance(child, nn.Linear | Conv1D) and child in inside and name.rpartition(".")[2] not in ROUTERS
-        ]
+        return projections(self.module)
 
     def save(self, folder: Path) -> None:
         # transformers loads, but refuses to save, generation defaults that contradict each other.
