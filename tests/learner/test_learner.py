@@ -188,11 +188,21 @@ def test_schedules():
 @given(st.lists(st.lists(st.integers(1, 30), min_size=1, max_size=6), max_size=6), st.integers(1, 150))
 def test_micro_batches_keep_to_the_budget_and_keep_groups_whole_where_they_fit(lengths, budget):
     views = [tiny.view((draw,) * 10, (0,) * size) for draw, sizes in enumerate(lengths) for size in sizes]
-    batches = list(pack(views, lambda view: [view], budget, shares_prompts=True))
-    assert [view for batch in batches for view in batch] == views
+    places = list(pack([[view] for view in views], budget, shares_prompts=True))
+    assert sorted(place for batch in places for place in batch) == list(range(len(views)))
+    batches = [[views[place] for place in batch] for batch in places]
     for batch in batches:
         tokens = 10 * len({view.prompt for view in batch}) + sum(len(view.tokens) for view in batch)
         assert tokens <= budget or len(batch) == 1
     for draw, sizes in enumerate(lengths):
         if 10 + sum(sizes) <= budget:
             assert sum(any(view.prompt[0] == draw for view in batch) for batch in batches) == 1
+
+
+def test_a_group_that_must_be_cut_repeats_its_prompt_least_and_pads_little():
+    def cut(sizes, shares_prompts):
+        items = [[tiny.view((4,) * 10, (0,) * size)] for size in sizes]
+        return [[sizes[place] for place in batch] for batch in pack(items, 110, shares_prompts)]
+
+    assert cut([30, 30, 70, 70], shares_prompts=True) == [[30, 70], [30, 70]]
+    assert cut([45, 5, 45, 5, 5, 5], shares_prompts=False) == [[45, 45], [5, 5, 5, 5]]

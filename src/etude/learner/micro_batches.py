@@ -4,7 +4,7 @@ import gc
 import heapq
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -56,27 +56,38 @@ def default_budget(views: Iterable[View], device_type: str) -> int:
     return max(CPU_BUDGET if device_type == "cpu" else ACCELERATOR_BUDGET, 2 * longest_prompt)
 
 
-def pack(
-    items: Iterable[Item], views_of: Callable[[Item], Sequence[View]], budget: int, shares_prompts: bool
-) -> Iterator[list[Item]]:
-    """Micro-batches of up to `budget` tokens, in order. Items with one prompt stay together if they fit.
+def pack(items: Sequence[Sequence[View]], budget: int, shares_prompts: bool) -> Iterator[list[int]]:
+    """Micro-batches of up to `budget` tokens, as places in `items`. Items with one prompt stay together if they fit.
 
     An item that exceeds the budget gets a micro-batch of its own.
     """
-    batch: list[Item] = []
+    batch: list[int] = []
     load = _Load(shares_prompts)
-    for _, run in itertools.groupby(items, key=lambda item: views_of(item)[0].prompt):
-        together = list(run)
-        fits = pass_tokens((view for item in together for view in views_of(item)), shares_prompts) <= budget
-        for unit in [together] if fits else [[item] for item in together]:
-            views = [view for item in unit for view in views_of(item)]
+    for _, run in itertools.groupby(range(len(items)), key=lambda place: items[place][0].prompt):
+        for part in _cut({place: items[place] for place in run}, budget, shares_prompts):
+            views = [view for place in part for view in items[place]]
             if batch and load.with_also(views) > budget:
                 yield batch
                 batch, load = [], _Load(shares_prompts)
-            batch += unit
+            batch += part
             load.add(views)
     if batch:
         yield batch
+
+
+def _cut(items: Mapping[int, Sequence[View]], budget: int, shares_prompts: bool) -> list[list[int]]:
+    """Cuts one prompt's items into few parts that fit, since each part computes the prompt again.
+
+    The longest goes first, into the first part with room. Rows of like length then meet, and need little padding.
+    """
+    parts: list[tuple[list[int], _Load]] = []
+    for place in sorted(items, key=lambda place: -pass_tokens(items[place], shares_prompts)):
+        part = next((part for part in parts if part[1].with_also(items[place]) <= budget), None)
+        if part is None:
+            parts.append(part := ([], _Load(shares_prompts)))
+        part[0].append(place)
+        part[1].add(items[place])
+    return [sorted(places) for places, _ in parts]
 
 
 _OUT_OF_MEMORY_MESSAGES = ("DefaultCPUAllocator", "bad_alloc", "out of memory", "ALLOC_FAILED")
@@ -103,35 +114,35 @@ class MicroBatcher:
         views_of: Callable[[Item], Sequence[View]],
         idle: Item,
     ) -> list[Result]:
-        """The results of `work` on each micro-batch of `items`. The weights must hold no gradient yet.
+        """Each item's result, from `work` on micro-batches of them. The weights must hold no gradient yet.
 
         A backward pass that fails has added to some gradients and not to others. So they are all dropped and the items
         begun again, which needs no second copy of the gradient, and happens once for each halving.
         """
+        views = list(map(views_of, items))
         while True:
-            results: list[Result] = []
-            for batch in self._batches(items, views_of, idle):
+            results: dict[int, Result] = {}
+            for places in self._batches(views):
+                batch = [items[place] for place in places] or [idle]
                 try:
-                    results += work(batch)
+                    results |= zip(places, work(batch), strict=bool(places))
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
                         raise
                     self._shrink(len(batch), [view for item in batch for view in views_of(item)])
                     break
             else:
-                return results
+                return [results[place] for place in range(len(items))]
             self._policy.network.module.zero_grad()
             gc.collect()  # the traceback's frames hold the failed pass's activations
 
-    def _batches(
-        self, items: Sequence[Item], views_of: Callable[[Item], Sequence[View]], idle: Item
-    ) -> list[list[Item]]:
-        """With sharded weights, a process with fewer micro-batches adds idle ones, as others need its shards."""
+    def _batches(self, items: Sequence[Sequence[View]]) -> list[list[int]]:
+        """With sharded weights, a process with fewer micro-batches adds empty ones, as others need its shards."""
         policy = self._policy
-        budget = self._budget or default_budget((view for item in items for view in views_of(item)), policy.device.type)
-        batches = list(pack(items, views_of, min(budget, self._ceiling), policy.network.shares_prompts))
+        budget = self._budget or default_budget(itertools.chain(*items), policy.device.type)
+        batches = list(pack(items, min(budget, self._ceiling), policy.network.shares_prompts))
         most = max(policy.ranks.gather(len(batches))) if policy.sharding else 0
-        return batches + [[idle]] * (most - len(batches))
+        return batches + [[]] * (most - len(batches))
 
     def _shrink(self, items: int, views: Sequence[View]) -> None:
         tokens = pass_tokens(views, self._policy.network.shares_prompts)
