@@ -2,7 +2,7 @@
 
 import tracemalloc
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,9 +26,11 @@ GRIDS = {"bidirectional": ONE_BLOCK, "blocks": Grid(0, 4), "answer": Grid(21, 8)
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
 
-@pytest.fixture(params=["whole", "strips"])
+@pytest.fixture(params=["whole", "strips", "recomputed strips"])
 def masks(request, monkeypatch):
     if request.param == "strips":
+        monkeypatch.setattr(causal, "CPU_STRIP", 32)
+    if request.param == "recomputed strips":
         for module in (causal, diffusion):
             monkeypatch.setattr(module, "LARGEST_MASK", 700)
 
@@ -79,6 +81,21 @@ def test_shared_prompts_equal_each_row_under_a_dense_mask(device, dtype, rule, m
         plain.append(dense(*(part[places] for part in parts), (distance >= 0) & (distance < (window or LONG)), softcap))
     fast = attend_causally(pack, parts, window, softcap)
     assert_same(torch.cat([fast[places] for places in pack.places()]), torch.cat(plain), parts)
+
+
+@pytest.mark.parametrize("softcap", [None, 5000.0])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_large_keys_lose_nothing_to_bfloat16_scores(device, softcap, autocast):
+    """Qwen2's keys share a large bias. The softmax cancels it, unless the scores were rounded first."""
+    torch.manual_seed(0)
+    pack = CausalPack([((0,) * 20, (token,) * 30) for token in range(2)], device)
+    query, key, value = inputs(pack.tokens.numel(), device, torch.bfloat16)
+    parts = [query, key + 100 * torch.randn_like(key[0]), value]
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        fast = attend_causally(pack, parts, None, softcap)
+    for places in pack.places():
+        plain = dense(*(part[places] for part in parts), np.tri(len(places), dtype=bool), softcap)
+        assert (fast[places] - plain).norm() < 0.01 * plain.norm()
 
 
 @each_dtype
@@ -141,6 +158,7 @@ def test_65536_tokens_take_less_memory_than_their_mask(device, case, monkeypatch
     if device.type == "cpu":  # which goes through the shapes, and leaves the arithmetic out
         device = torch.device("meta")
         monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", cpu_kernel)
+        monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # the meta device has none
     tracemalloc.start()
     if case == "blocks":
         pack = Pack([two_copies(Grid(0, 32), LONG * 3 // 4, LONG, 1)], device)

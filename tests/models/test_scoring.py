@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from etude.core.views import View
+from etude.models import readout
 from etude.models.causal.pack import Pack
-from etude.models.readout import read_out
 from tests import tiny
 
 
@@ -112,8 +112,9 @@ def test_dropout_never_acts(tmp_path):
     assert torch.equal(first, second)
 
 
-def test_logits_exist_only_for_scored_positions_a_chunk_at_a_time(tmp_path):
+def test_logits_exist_only_for_scored_positions_a_chunk_at_a_time(tmp_path, monkeypatch):
     vocabulary = 5000
+    monkeypatch.setattr(readout, "CPU_CHUNK", 8 * vocabulary)
     policy = tiny.policy(tiny.save_model(tmp_path, vocab_size=vocabulary), lora=False)
     tokens = tuple(range(10, 70))
     views = [View((4,) * 50, tokens, tuple(range(0, 60, 2)), tokens[::2], entropy=True)]
@@ -122,9 +123,7 @@ def test_logits_exist_only_for_scored_positions_a_chunk_at_a_time(tmp_path):
 
     states = policy.network.read(views).detach().requires_grad_()
     scores = []
-    kept = saved_for_backward(
-        lambda: scores.extend(read_out(policy.network, states, views, chunk_logits=8 * vocabulary))
-    )
+    kept = saved_for_backward(lambda: scores.extend(readout.read_out(policy.network, states, views)))
     chunked = torch.autograd.grad(scores[0].logprobs.sum() + scores[0].entropy.sum(), [states, head.weight])
     assert rows[:4] == [8, 8, 8, 6]
     assert max(rows) == 8

@@ -20,6 +20,11 @@ recomputed: Any = functools.partial(checkpoint, use_reentrant=False, preserve_rn
 """Calls a function and keeps only its arguments, so that the strips' masks do not add up to the whole one."""
 
 
+def is_compute_bound(device: torch.device) -> bool:
+    """A CPU pays for every multiplication, and an accelerator for every launch: there, padding beats more calls."""
+    return device.type == "cpu"
+
+
 def prefers_products(query: Tensor) -> bool:
     """On a CPU in bfloat16, explicit products beat the fused kernel; but they keep their scores in memory."""
     return query.is_cpu and query.dtype is torch.bfloat16

@@ -13,9 +13,9 @@ from etude.core.replay import Support, expand
 from etude.core.views import View
 from etude.models.network import Network
 
-CPU_CHUNK = 3 * 2**21
+CPU_CHUNK = 8_000_000
 ACCELERATOR_CHUNK = 2**27
-"""Logits held at once. The CPU is fastest on what stays near its cache, an accelerator on a few large products."""
+"""Logits held at once. Each chunk reads the whole head, but past 32 MiB a CPU must fault its memory in anew."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,11 +36,9 @@ class Scores:
         return Scores(self.logprobs.detach())
 
 
-def read_out(
-    network: Network, states: Tensor, views: Sequence[View], frozen_head: bool = False, chunk_logits: int | None = None
-) -> list[Scores]:
+def read_out(network: Network, states: Tensor, views: Sequence[View], frozen_head: bool = False) -> list[Scores]:
     """Scores `views` from their `network.read` states. No logits are kept for the backward pass."""
-    rows = max(1, (chunk_logits or (CPU_CHUNK if states.is_cpu else ACCELERATOR_CHUNK)) // network.vocabulary)
+    rows = max(1, (CPU_CHUNK if states.is_cpu else ACCELERATOR_CHUNK) // network.vocabulary)
     runs = [list(alike) for _, alike in itertools.groupby(views, key=_kind)]
     scores: list[Scores] = []
     for run, own in zip(runs, states.split([sum(_sizes(run)) for run in runs]), strict=True):

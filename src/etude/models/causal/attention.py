@@ -1,6 +1,7 @@
 """Attention kernels, and the hook by which a transformers model hands its attention to them."""
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,12 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from etude.models.kernels import HIDDEN, LARGEST_MASK, fused, prefers_products, recomputed
+from etude.models.kernels import HIDDEN, LARGEST_MASK, fused, is_compute_bound, recomputed
 
 IMPLEMENTATION = "etude"
 
-CPU_STRIP = 128
-"""Queries whose scores are computed at once: these stay in the cache, and the keys that none sees are left out."""
+CPU_STRIP = 384
+"""Queries of one key head that attend at once. The keys that none of them sees are left out."""
+
+Masks = dict[Hashable, Tensor]
+"""The masks that a pass has built, which all its layers share."""
 
 
 class UnsupportedAttentionError(Exception):
@@ -42,43 +46,49 @@ class Kernel:
         scores = (query * self.scale) @ key.mT
         return torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
 
-    def causal(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Attention for queries that are the last of their keys' sequence."""
-        (rows, heads, queries), keys = query.shape[:3], key.shape[2]
-        by_products = bool(self.softcap) or prefers_products(query)
+    def causal(self, query: Tensor, key: Tensor, value: Tensor, masks: Masks | None = None) -> Tensor:
+        """Attention for queries that are the last of their keys' sequence, with scores and softmax in float32."""
+        masks = {} if masks is None else masks
+        # An accelerator's fused kernels take float32 scores from bfloat16 inputs. Plain products round them, and a
+        # CPU's kernel is slow on such inputs.
+        if self.softcap or is_compute_bound(query.device):
+            with torch.autocast(query.device.type, enabled=False):
+                return self._causal(query.float(), key.float(), value.float(), masks).to(value.dtype)
+        return self._causal(query, key, value, masks)
+
+    def _causal(self, query: Tensor, key: Tensor, value: Tensor, masks: Masks) -> Tensor:
+        (rows, heads, queries), (key_heads, keys) = query.shape[:3], key.shape[1:3]
         # Only CUDA's kernels know without a mask that fewer queries are the last ones.
-        needs_no_mask = queries == keys or query.is_cuda or queries * keys <= LARGEST_MASK
-        if needs_no_mask and not by_products and keys <= (self.window or keys):
+        if (queries == keys or query.is_cuda) and not self.softcap and keys <= (self.window or keys):
             return fused(query, key, value, None, self.scale, causal=True)
-        size = max(1, LARGEST_MASK // (keys * (rows * heads if by_products else 1)))
-        attend = self._by_products if by_products else self._masked
-        if queries > size:
-            attend = functools.partial(recomputed, attend)
-        if by_products and query.is_cpu:
-            size = min(size, CPU_STRIP)
-        if queries <= size:
-            return attend(query, key, value)
+        group = heads // key_heads
+        size = max(1, LARGEST_MASK // (keys * (rows * heads if self.softcap else group)))
+        attend = (
+            functools.partial(recomputed, self._strip)
+            if queries > size
+            else functools.partial(self._strip, masks=masks)
+        )
+        if is_compute_bound(query.device):
+            size = min(size, max(1, CPU_STRIP // group))
         outputs = []
         for start, strip in zip(range(keys - queries, keys, size), query.split(size, dim=2), strict=True):
             seen = slice(max(0, start + 1 - (self.window or keys)), start + size)
-            outputs.append(attend(strip, key[:, :, seen], value[:, :, seen]))
-        return torch.cat(outputs, dim=2)
+            outputs.append(attend(strip, key[:, :, seen], value[:, :, seen]).transpose(1, 2))
+        return torch.cat(outputs, dim=1).transpose(1, 2)  # laid out token by token, as the next product reads it
 
-    def _masked(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return fused(query, key, value, self._causal_bias(query, key.shape[2]), self.scale)
-
-    def _by_products(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        rows, heads, queries, dim = query.shape
-        key_heads, keys = key.shape[1:3]
-        scores = self.scores(query.reshape(rows, key_heads, -1, dim), key)
-        # Only the last keys are hidden from any query, unless there is a window. A constant needs no gradient.
-        masked = keys if self.window else queries
-        scores.detach().view(rows, heads, queries, keys)[..., -masked:].add_(self._causal_bias(query, masked))
-        return (scores.softmax(-1).to(value.dtype) @ value).view(rows, heads, queries, -1)
-
-    def _causal_bias(self, query: Tensor, keys: int) -> Tensor:
-        places = torch.arange(keys, device=query.device, dtype=torch.int32)
-        return self.bias(places[-query.shape[2] :, None] - places, query.dtype)
+    def _strip(self, query: Tensor, key: Tensor, value: Tensor, masks: Masks | None = None) -> Tensor:
+        """The heads that share a key head are stacked along the query axis, so the keys need no copy for each."""
+        (rows, heads, queries, dim), (key_heads, keys) = query.shape, key.shape[1:3]
+        masks, group = {} if masks is None else masks, heads // key_heads
+        if (kind := (self.window, queries, keys, group, query.dtype)) not in masks:
+            places = torch.arange(keys, device=query.device, dtype=torch.int32)
+            masks[kind] = self.bias(places[-queries:].repeat(group)[:, None] - places, query.dtype)
+        stacked = query.reshape(rows, key_heads, -1, dim)
+        if self.softcap:
+            output = (self.scores(stacked, key) + masks[kind]).softmax(-1) @ value
+        else:
+            output = fused(stacked, key, value, masks[kind], self.scale)
+        return output.reshape(rows, heads, queries, -1)
 
 
 class Layout(Protocol):

@@ -15,14 +15,15 @@ import torch
 from torch import Tensor
 
 from etude.core.records import Tokens
-from etude.models.causal.attention import Kernel
+from etude.models.causal.attention import Kernel, Masks
+from etude.models.kernels import is_compute_bound
 
 Branch = tuple[Tokens, ...]
 """A node of the tree: the runs of tokens from the root down to it."""
 
 SHORTEST_PREAMBLE = 8
 FREE_PADDING = 32
-"""Siblings are padded to a common length if that adds at most this many tokens to each, or at most doubles it."""
+"""Siblings are padded to one length if that adds at most this many tokens to each or, on an accelerator, doubles it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +61,7 @@ class Pack:
         self._siblings = [
             _gather(parent, similar, device)
             for parent, branches in children.items()
-            for similar in _by_length(branches)
+            for similar in _by_length(branches, may_double=not is_compute_bound(device))
         ]
         tokens: list[int] = []
         positions: list[int] = []
@@ -73,6 +74,7 @@ class Pack:
                 positions += range(siblings.start, siblings.start + len(run))
         self.tokens = torch.tensor([tokens], device=device)
         self.positions = torch.tensor([positions], device=device)
+        self._masks: Masks = {}
 
     def places(self) -> list[list[int]]:
         """For each sequence, where in the pack its tokens lie."""
@@ -84,14 +86,14 @@ class Pack:
         seen: dict[Branch, tuple[Tensor, ...]] = {}  # keys and values from the root down to a branch
         outputs = []
         for siblings, flat in zip(self._siblings, flat_parts, strict=True):
-            queries, *key_values = map(siblings.pad, flat)
+            queries, keys, values = map(siblings.pad, flat)
             if siblings.parent:
-                inherited = (
-                    part[:, : siblings.start].expand(len(queries), -1, -1, -1) for part in seen[siblings.parent]
+                keys, values = (
+                    torch.cat([inherited[:, : siblings.start].expand(len(own), -1, -1, -1), own], dim=2)
+                    for inherited, own in zip(seen[siblings.parent], (keys, values), strict=True)
                 )
-                key_values = [torch.cat(parts, dim=2) for parts in zip(inherited, key_values, strict=True)]
-            seen |= zip(siblings.branches, zip(*key_values, strict=True), strict=True)
-            outputs.append(siblings.unpad(kernel.causal(queries, *key_values)))
+            seen |= zip(siblings.branches, zip(keys, values, strict=True), strict=True)
+            outputs.append(siblings.unpad(kernel.causal(queries, keys, values, self._masks)))
         return torch.cat(outputs).unsqueeze(0)
 
 
@@ -108,11 +110,11 @@ def _branches(sequences: Sequence[tuple[Tokens, Tokens]]) -> list[Branch]:
     return branches
 
 
-def _by_length(branches: dict[Branch, None]) -> Iterator[list[Branch]]:
+def _by_length(branches: dict[Branch, None], may_double: bool) -> Iterator[list[Branch]]:
     similar: list[Branch] = []
     for branch in sorted(branches, key=lambda branch: -len(branch[-1])):
         length = len(branch[-1])
-        if similar and len(similar[0][-1]) - length > max(FREE_PADDING, length):
+        if similar and len(similar[0][-1]) - length > max(FREE_PADDING, length * may_double):
             yield similar
             similar = []
         similar.append(branch)
