@@ -17,6 +17,7 @@ from etude.core.replay import Experts
 from etude.core.views import Parameters, View
 from etude.models import compat
 from etude.models.causal.attention import IMPLEMENTATION, Kernel, UnsupportedAttentionError
+from etude.models.causal.linear_attention import choose_kernels
 from etude.models.causal.pack import Pack
 from etude.models.causal.routers import ROUTERS, Choices, RoutedTokens, as_bytes, hook_routers
 from etude.models.network import Network, agree, declared_stops, probe_tokens
@@ -93,6 +94,7 @@ class CausalNetwork(Network):
         self.stop_tokens = declared_stops(
             module.generation_config.eos_token_id, getattr(self.config, "eos_token_id", None)
         )
+        choose_kernels(module)
         self._body = _body_of(module)
         self._body_name = next((name for name, child in module.named_modules() if child is self._body), "")
         if module.device.type == "meta":  # it has no weights to probe
