@@ -51,7 +51,8 @@ def learn_unevenly(out, model, lora):
     def loss(scores):
         return Loss(scores[views[0]].logprobs.sum() * sum(scores[view].logprobs.sum() for view in old), 1)
 
-    metrics = Learner(policy, OptimizerSettings(), 1).learn([[Term([views[0], *old], loss)]], 1e-3)
+    learner = Learner(policy, OptimizerSettings(), 1)
+    metrics = learner.learn([learner.shares.of_terms([Term([views[0], *old], loss)])[ranks.rank]], 1e-3)
     weights = list(policy.network.module.parameters())
     held = sum(own_slice(weight).numel() for weight in weights) / sum(weight.numel() for weight in weights)
     ranks.on_leader(lambda: out.write_text(json.dumps({**metrics, "held": held})))

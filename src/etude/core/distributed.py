@@ -1,7 +1,7 @@
 """The processes of one job. Each runs the same code on the same decisions, and does a share of the work."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from etude.core.errors import EtudeError
@@ -27,6 +27,8 @@ class ProcessGroup:
 
     rank: int = 0
     size: int = 1
+    backend: Any = field(default=None, repr=False)
+    """torch's process group, on gloo, so that waiting for records holds up no accelerator."""
 
     @property
     def is_leader(self) -> bool:
@@ -37,24 +39,53 @@ class ProcessGroup:
         """Every process's value, by rank."""
         return [value]
 
-    async def gather_async(self, work: Awaitable[Value]) -> list[Value]:
-        """Every process's result of `work`, by rank. The event loop stays free while the others finish."""
+    def collect(self, value: Value) -> list[Value]:
+        """In the leader, every process's value, by rank. The others get none."""
+        return [value]
+
+    def broadcast(self, value: Value) -> Value:
+        """The leader's value."""
+        return value
+
+    def scatter(self, values: Sequence[Value]) -> Value:
+        """This process's own of the leader's values, which are by rank."""
+        return values[0]
+
+    def duplicate(self) -> "ProcessGroup":
+        """The same processes on connections of their own, for another thread to use."""
+        return self
+
+    async def aside(self, exchange: Callable[[], Value]) -> Value:
+        """Makes exchanges while the event loop stays free."""
+        # On a thread of its own, since verifiers that hang can fill the shared pool.
+        return await on_own_thread(exchange) if self.size > 1 else exchange()
+
+    async def together(self, work: Awaitable[Value]) -> Value:
+        """This process's result of `work`, once every process has finished its own."""
         try:
             outcome: Value | Exception = await work
         except _SHARED_ERRORS as error:
             outcome = error
-        # On a thread of its own, since verifiers that hang can fill the shared pool.
-        outcomes = await on_own_thread(lambda: self.gather(outcome)) if self.size > 1 else [outcome]
-        return self._unless_failed(outcome, outcomes)
+        return await self.aside(lambda: self._unless_any_failed(outcome))
+
+    async def gather_async(self, work: Awaitable[Value]) -> list[Value]:
+        """Every process's result of `work`, by rank."""
+        own = await self.together(work)
+        return await self.aside(lambda: self.gather(own))
+
+    def everywhere(self, work: Callable[[], Value]) -> Value:
+        """`together`, for blocking work."""
+        try:
+            outcome: Value | Exception = work()
+        except _SHARED_ERRORS as error:
+            outcome = error
+        return self._unless_any_failed(outcome)
 
     def on_leader(self, work: Callable[[], Value]) -> Value:
         """Runs `work` in the leader alone, and returns its result in every process."""
-        try:
-            outcome: Any = work() if self.is_leader else None
-        except _SHARED_ERRORS as error:
-            outcome = error
-        result: Value = self._unless_failed(outcome, self.gather(outcome))[0]
-        return result
+        result: Any = self.everywhere(work if self.is_leader else lambda: None)
+        shared: Value = self.broadcast(result)
+        return shared
 
     def shard(self, items: Sequence[Value]) -> Sequence[Value]:
         """This process's part of `items`."""
@@ -64,12 +95,13 @@ class ProcessGroup:
         """Every process's `shard`, put back in the original order."""
         return [shards[index % self.size][index // self.size] for index in range(sum(map(len, shards)))]
 
-    @staticmethod
-    def _unless_failed(own: object, outcomes: Sequence[Value | Exception]) -> list[Value]:
+    def _unless_any_failed(self, own: Value | Exception) -> Value:
         # All raise the same failure, so that all take the same way out. Its own process keeps the traceback.
-        if failure := next((outcome for outcome in outcomes if isinstance(outcome, Exception)), None):
+        failures = self.gather(own if isinstance(own, Exception) else None)
+        if failure := next((each for each in failures if each is not None), None):
             raise own if isinstance(own, Exception) and type(own) is type(failure) else failure
-        return [outcome for outcome in outcomes if not isinstance(outcome, Exception)]
+        assert not isinstance(own, Exception)
+        return own
 
 
 SINGLE_PROCESS = ProcessGroup()

@@ -8,9 +8,9 @@ import socket
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -33,13 +33,29 @@ GATHER_TIMEOUT = timedelta(hours=24)
 
 @dataclass(frozen=True)
 class _TorchProcessGroup(ProcessGroup):
-    group: Any = field(default=None, repr=False)
-    """On gloo, so that waiting for records holds up no accelerator."""
-
     def gather(self, value: Value) -> list[Value]:
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self.group)
+        dist.all_gather_object(values, value, self.backend)
         return values
+
+    def collect(self, value: Value) -> list[Value]:
+        values: list[Any] = [None] * self.size if self.is_leader else []
+        dist.gather_object(value, values or None, 0, self.backend)
+        return values
+
+    def broadcast(self, value: Value) -> Value:
+        shared = [value]
+        dist.broadcast_object_list(shared, 0, self.backend)
+        return value if self.is_leader else shared[0]
+
+    def scatter(self, values: Sequence[Value]) -> Value:
+        received: list[Any] = [None]
+        dist.scatter_object_list(received, list(values) if self.is_leader else None, 0, self.backend)
+        own: Value = received[0]
+        return own
+
+    def duplicate(self) -> ProcessGroup:
+        return _TorchProcessGroup(self.rank, self.size, dist.new_group(backend="gloo", timeout=GATHER_TIMEOUT))
 
 
 @functools.cache
@@ -55,7 +71,7 @@ def join_process_group(device_name: str) -> ProcessGroup:
     if not dist.is_initialized():
         store = Path(os.environ[STORE]).as_uri() if STORE in os.environ else "env://"
         dist.init_process_group(backends, store, timedelta(hours=2), size, rank)
-    return _TorchProcessGroup(rank, size, dist.new_group(backend="gloo", timeout=GATHER_TIMEOUT))
+    return _TorchProcessGroup(rank, size).duplicate()
 
 
 def _claim_device(name: str, local_rank: int) -> torch.device:
@@ -69,11 +85,11 @@ def _claim_device(name: str, local_rank: int) -> torch.device:
     return device
 
 
-def launch(job: Callable[[], None], count: int) -> None:
+def launch(job: Callable[[], None], count: int, start_method: str = "spawn") -> None:
     """Runs `job` in `count` new processes. If one fails the rest are stopped, and its error is raised here."""
     with tempfile.TemporaryDirectory(prefix="etude-") as name:
         folder = Path(name)
-        context: Any = start_processes(_run_process, (job, count, folder), count, join=False)
+        context: Any = start_processes(_run_process, (job, count, folder), count, False, start_method=start_method)
 
         def forward_signal(number: int) -> None:
             for process in context.processes:

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from etude.core.records import with_metrics
 from etude.core.views import Parameters, View
-from etude.learner.micro_batches import MicroBatcher, split_among_processes
+from etude.learner.micro_batches import MicroBatcher
 from etude.learner.optimizer import Optimizer, OptimizerSettings, Reference
+from etude.learner.shares import Shares
 from etude.models.hardware import enter_device
 from etude.models.policy import Policy
 from etude.models.readout import Scores
@@ -68,24 +69,24 @@ class Learner:
         for lag where the sampler has no log-probs to compare with.
         """
         self.optimizer = Optimizer(policy.trained, settings, policy.ranks)
+        self.shares = Shares.of(policy)
         self.reference = Reference(policy, reference or ())
         self._policy, self._ranks = policy, policy.ranks
         self._micro_batcher = MicroBatcher(policy, micro_batch_tokens, warn)
         self._past: deque[Sequence[Tensor]] = deque(maxlen=versions_kept)
 
     def learn(self, updates: Sequence[Update], rate: float, lag: int = 0) -> dict[str, float]:
-        """Makes the updates in order, and returns their metrics. Each process is given all terms, and computes some."""
+        """Makes the updates in order, and returns their metrics. Each process is given its own share of the terms."""
         policy, ranks = self._policy, self._ranks
         enter_device(policy.device)
         old = self._past[-lag] if lag and self._past else None
         if self._past.maxlen:
             self._past.append(policy.copy_weights())
-        own = [split_among_processes(each, ranks.size, policy.network.shares_prompts)[ranks.rank] for each in updates]
 
         # A lazy term is built from a teacher's scores, so those come first.
-        lazy = (term for update in own for term in update if isinstance(term, LazyTerm))
+        lazy = (term for update in updates for term in update if isinstance(term, LazyTerm))
         teacher_scores = self._score_fixed((view for term in lazy for view in term.views), old)
-        built = [[term.build(teacher_scores) if isinstance(term, LazyTerm) else term for term in each] for each in own]
+        built = [[own.build(teacher_scores) if isinstance(own, LazyTerm) else own for own in each] for each in updates]
         # Old and reference views are scored once for all the updates, before the first changes the weights.
         free = set() if old else _old_views_for_free(built[0])
         views = (view for update in built for term in update for view in term.views)
@@ -94,7 +95,7 @@ class Learner:
         totals, norms = [], []
         for number, update in enumerate(built):
             losses = self._accumulate(update, fixed, weights_are_old=number == 0 and not old)
-            totals.append(sum(ranks.gather(LossTotals.of(losses)), LossTotals()))
+            totals.append(sum(ranks.gather(LossTotals.of(losses))[:: self.shares.tensor], LossTotals()))
             norms.append(self.optimizer.step(rate, totals[-1].count))
         figures = {
             "loss": _finite_mean([each.total / each.count if each.count else 0.0 for each in totals]),

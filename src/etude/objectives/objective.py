@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar, Literal, Self
 
@@ -124,11 +124,22 @@ class Objective(Component):
     def updates(self, groups: Sequence[Group], decoding: Decoding, random: np.random.Generator) -> list[Update]:
         """The terms of each optimiser step on a batch. The groups must have their advantages."""
         updates: list[Update] = []
+        for batch in self.batches(groups, random):
+            sliced = [_slices(self.terms(group, decoding, random), self.slices) for group in batch]
+            updates += ([term for slices in sliced for term in slices[index]] for index in range(self.slices))
+        return updates
+
+    def batches(self, groups: Sequence[Group], random: np.random.Generator) -> Iterator[list[Group]]:
+        """The groups of each minibatch, epoch after epoch."""
         for _ in range(self.epochs):
             for minibatch in np.array_split(random.permutation(len(groups)), self.minibatches):
-                sliced = [_slices(self.terms(groups[place], decoding, random), self.slices) for place in minibatch]
-                updates += ([term for slices in sliced for term in slices[index]] for index in range(self.slices))
-        return updates
+                yield [groups[place] for place in minibatch]
+
+    @property
+    def is_per_rollout(self) -> bool:
+        """Whether a rollout's terms follow from it and its advantage alone, so that any process can make them."""
+        spans_group = "group" in (self.surrogate.couples, self.reduction) or self.slices > 1
+        return type(self.estimator) is Exact and not spans_group
 
     def terms(self, group: Group, decoding: Decoding, random: np.random.Generator) -> list[Term | LazyTerm]:
         """The group's loss, in terms as small as the surrogate allows."""

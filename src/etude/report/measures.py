@@ -93,7 +93,7 @@ def _causes(group: Group) -> Iterable[str]:
     for rollout in group.rollouts:
         if rollout.verdict.error is not None:
             yield rollout.verdict.error
-        elif rollout.finish is Finish.CRASHED and not group.problem.confidential:
+        elif rollout.finish is Finish.CRASHED and Transcript in rollout.extras and not group.problem.confidential:
             yield rollout.extra(Transcript).artefacts["crash"]
 
 

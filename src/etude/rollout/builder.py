@@ -44,16 +44,21 @@ class RolloutBuilder:
         draw: int | None = None,
         needs: Needs = NO_NEEDS,
         state: TrainerState = UNTRAINED,
+        samples: slice = slice(None),
     ) -> list[Rollout]:
-        """A sampled and judged rollout for each seed. `draw` is the draw's id in training, and None in evaluation."""
+        """A sampled and judged rollout for each seed. `draw` is the draw's id in training, and None in evaluation.
+
+        Where other processes play the rest of the group, `samples` says which are to be played here.
+        """
         episode_format = self._episode_format(task, problem)
         asked = replace(problem, prompt=self.planner.instruct(problem.prompt))
         prompt = episode_format.opening(asked.prompt)
         if len(prompt) >= self.renderer.context:
-            return [_too_long() for _ in seeds]
+            return [_too_long() for _ in seeds[samples]]
         choices = self.planner.plan(Occasion(problem, prompt, decoding.max_tokens, len(seeds), draw))
         if needs.until_correct:  # later tries are made only after a failure, so no plan may always come first
             choices = [choices[index] for index in stream(seeds[0], "tries").permutation(len(choices))]
+        seeds, choices = seeds[samples], choices[samples]
         requests = [
             Request(prompt, decoding, derive_seed(seed, "turn", 0), choice.plan, needs)
             for seed, choice in zip(seeds, choices, strict=True)

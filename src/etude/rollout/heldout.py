@@ -1,6 +1,7 @@
 """Attempts at held-out problems, for evaluation during training and on its own."""
 
 import asyncio
+import functools
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from etude.runs.logs import Record
 from etude.tasks.task import Task
 
 BATCHES_PER_WAVE = 4
+_CONTENTS = ("prompt", "completion", "tokens", "segments", "transcript", "artefacts")
 
 
 def choose(problems: Sequence[Problem], per_domain: int | None) -> Sequence[Problem]:
@@ -65,5 +67,12 @@ class HeldOutRunner:
         size = max(1, BATCHES_PER_WAVE * self.sampler_batch // samples) * ranks.size
         for first in range(0, len(problems), size):
             own = [problems[index] for index in ranks.shard(range(first, min(first + size, len(problems))))]
-            shards = await ranks.gather_async(self.interruption.cancellable(asyncio.gather(*map(attempt, own))))
-            yield [record for records in ranks.unshard(shards) for record in records]
+            played = await ranks.together(self.interruption.cancellable(asyncio.gather(*map(attempt, own))))
+            yield await ranks.aside(functools.partial(self._share, played))
+
+    def _share(self, played: list[list[Record]]) -> list[Record]:
+        """Every process's attempts. Only the leader, which stores them, is sent their text and tokens."""
+        ranks = self.ranks
+        attempts = [record for records in ranks.unshard(ranks.collect(played)) for record in records]
+        figures = ranks.broadcast([{key: own[key] for key in own if key not in _CONTENTS} for own in attempts])
+        return attempts if ranks.is_leader else figures

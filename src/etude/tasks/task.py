@@ -65,7 +65,7 @@ class Task(Component):
     @property
     def takes_groups(self) -> bool:
         """Whether a verdict may depend on the other completions of its group."""
-        return False
+        return type(self).judge_group is not Task.judge_group
 
 
 def guarded(verify: Callable[..., Verdict], *arguments: Any) -> Verdict:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from etude.blocks.planner import block_measures
 from etude.core.distributed import AbandonedError
 from etude.core.errors import DivergedError, EtudeError
-from etude.core.randomness import stream
 from etude.core.records import Problem, with_metrics
 from etude.learner.learner import Learner
 from etude.report.accuracy import accuracy_by_domain
@@ -59,7 +58,7 @@ class Loop:
         kept = pipeline.observe(step, groups)
         rolled_out = time.perf_counter()
 
-        updates = recipe.objective.updates(kept, recipe.sampling, stream(recipe.seed, "updates", step))
+        updates = await pipeline.updates(step, kept, self.learner.shares)
         rate = recipe.optimizer.rate(step, recipe.steps)
         lags = lags_of(groups, step) if recipe.max_lag else [0]
         learner_metrics = await pipeline.in_background(self.learner.learn, updates, rate, max(lags))

@@ -1,6 +1,7 @@
 """Makes each step's rollouts, up to `max_lag` steps ahead of the learner. Synchronous training is a lag of 0."""
 
 import asyncio
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +15,16 @@ from etude.core.randomness import derive_seed
 from etude.core.records import Draw, Group, Problem
 from etude.curricula.coordinator import Coordinator
 from etude.launch.interruption import Interruption
+from etude.learner.shares import Shares
+from etude.objectives.terms import Update
 from etude.rollout.builder import RolloutBuilder
 from etude.rollout.heldout import HeldOutRunner
 from etude.runs.logs import Record
+from etude.training.exchange import Exchange
 from etude.training.recipe import Recipe
 
 Batch = list[asyncio.Task[Group]]
-"""This process's shard of a step's draws."""
+"""The parts of a step's groups that this process plays."""
 
 
 @dataclass
@@ -28,7 +32,7 @@ class Pipeline:
     """Each step has draws of its own, begun up to `max_lag` steps early, and waits for them all.
 
     So a long episode is as sure to be trained on as a short one, and none can become too old to use. Every process
-    makes the same draws, rolls out a shard, and is given all the groups.
+    makes the same draws, and plays a share of their episodes.
     """
 
     recipe: Recipe
@@ -40,8 +44,14 @@ class Pipeline:
     _batches: dict[int, Batch] = field(default_factory=dict)
     _synced_version: int | None = None
 
+    def __post_init__(self) -> None:
+        self._exchange = Exchange(self.recipe, self.problems, self.ranks)
+
     async def groups(self, step: int) -> list[Group]:
-        """Every group sampled for a step, with its advantages, in the order of the draws."""
+        """Every group sampled for a step, with its advantages, in the order of the draws.
+
+        Outside the leader, the rollouts may hold only their verdicts.
+        """
         recipe, ranks = self.recipe, self.ranks
         if not recipe.objective.supervised:
             await self.sync_weights(step - 1, drain=not recipe.update_in_flight)
@@ -50,10 +60,8 @@ class Pipeline:
                 self._batches[ahead] = self._begin(recipe.prompts_per_step, step, ahead)
         groups: list[Group] = []
         while True:
-            groups += ranks.unshard(
-                await ranks.gather_async(self.interruption.cancellable(asyncio.gather(*self._batches[step])))
-            )
-            groups = recipe.objective.credit(groups, recipe.sampling)
+            played = await ranks.together(self.interruption.cancellable(asyncio.gather(*self._batches[step])))
+            groups = await ranks.aside(functools.partial(self._exchange.credit, groups, played))
             if not (count := self.coordinator.shortfall(recipe.prompts_per_step, groups)):
                 del self._batches[step]
                 return groups
@@ -64,6 +72,10 @@ class Pipeline:
         self.coordinator.observe(step - 1, groups)
         self.builder.planner.update(groups)
         return list(filter(self.coordinator.keeps, groups))
+
+    async def updates(self, step: int, groups: Sequence[Group], shares: Shares) -> list[Update]:
+        """This process's terms of each update on the groups that `observe` kept."""
+        return await self.ranks.aside(lambda: self._exchange.own_updates(step, groups, shares))
 
     async def in_background(self, work: Callable[..., Value], *arguments: Any) -> Value:
         """Does blocking work, on a thread of its own if episodes are under way, so that they go on."""
@@ -87,7 +99,7 @@ class Pipeline:
             await asyncio.gather(*self._tasks())
 
         if drain:
-            await self.ranks.gather_async(self.interruption.cancellable(finish()))
+            await self.ranks.together(self.interruption.cancellable(finish()))
         if self._synced_version != version:
             await self.builder.sampler.refresh(version)
             self._synced_version = version
@@ -100,16 +112,17 @@ class Pipeline:
         await self.builder.sampler.aclose()
 
     def _begin(self, count: int, step: int, for_step: int) -> Batch:
-        draws = self.ranks.shard(self.coordinator.draw(count, step - 1))
-        return [asyncio.create_task(self._roll_out(draw, self._trainer_state(for_step - 1))) for draw in draws]
+        own = self._exchange.own_episodes(self.coordinator.draw(count, step - 1))
+        return [asyncio.create_task(self._roll_out(*each, self._trainer_state(for_step - 1))) for each in own]
 
-    async def _roll_out(self, draw: Draw, state: TrainerState) -> Group:
+    async def _roll_out(self, draw: Draw, samples: slice, state: TrainerState) -> Group:
         recipe, problem = self.recipe, self.problems[draw.index]
         if recipe.objective.supervised:
             return Group(draw, problem, [self.builder.demonstrate(recipe.task, problem, recipe.sampling, draw.id)])
         seeds = [derive_seed(recipe.seed, "rollout", draw.id, sample) for sample in range(recipe.group_size)]
-        needs = recipe.objective.needs
-        rollouts = await self.builder.attempt(recipe.task, problem, recipe.sampling, seeds, draw.id, needs, state)
+        rollouts = await self.builder.attempt(
+            recipe.task, problem, recipe.sampling, seeds, draw.id, recipe.objective.needs, state, samples
+        )
         return Group(draw, problem, rollouts)
 
     def _trainer_state(self, trained: int) -> TrainerState:

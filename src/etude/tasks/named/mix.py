@@ -91,6 +91,10 @@ class Mix(Task):
         task, original = self.origin(problem)
         return await task.judge_group(original, results, state)
 
+    @property
+    def takes_groups(self) -> bool:
+        return any(task.takes_groups for task in self.tasks.values())
+
     def judge_reply(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
         task, original = self.origin(problem)
         return task.judge_reply(original, completion, tokens)
