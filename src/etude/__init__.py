@@ -1,6 +1,10 @@
 """Reinforcement learning with verifiable rewards. Only the names in `__all__` are public: see docs/api.md."""
 
+import ast
+import functools
+import inspect
 import pkgutil
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -24,8 +28,7 @@ if TYPE_CHECKING:
     from etude.objectives.estimators import Estimate, Estimator
     from etude.objectives.objective import Objective
     from etude.objectives.regularisers import Correction, Kl, LengthPenalty, ReferenceSync
-    from etude.objectives.surrogates import Row as SurrogateRow
-    from etude.objectives.surrogates import Surrogate
+    from etude.objectives.surrogates import Surrogate, SurrogateRow
     from etude.sandbox.programs import Sandbox
     from etude.tasks.dataset import DatasetTask
     from etude.tasks.task import Task
@@ -43,42 +46,19 @@ __all__ = [  # noqa: RUF022
     "Estimator", "Estimate", "Needs", "Canvas", "View", "Surrogate", "SurrogateRow",
 ]  # fmt: skip
 
-_MODULES = {
-    "api": "Run evaluate generate train",
-    "blocks.planner": "Choice Occasion Planner",
-    "blocks.schedule": "Schedule Sizes",
-    "core.advantages": "Advantage",
-    "core.blocks": "BlockPlan Lexicon",
-    "core.environment": "Call Environment Limits Observation Tool",
-    "core.errors": "EtudeError",
-    "core.needs": "Needs",
-    "core.randomness": "stream",
-    "core.records": "Draw Finish Group Problem Prompt Rollout Row Split Tokens Verdict",
-    "core.views": "View",
-    "curricula.curriculum": "Curriculum",
-    "curricula.selector": "Epochs Selector",
-    "curricula.named.orders": "StagedOrder",
-    "data.sources": "Hub",
-    "evaluation.running": "Results",
-    "objectives.canvas": "Canvas",
-    "objectives.estimators": "Estimate Estimator",
-    "objectives.objective": "Objective",
-    "objectives.regularisers": "Correction Kl LengthPenalty ReferenceSync",
-    "objectives.surrogates": "Surrogate",
-    "sandbox.programs": "Sandbox",
-    "tasks.dataset": "DatasetTask",
-    "tasks.task": "Task",
-    "verifiers.code": "run_cases",
-}
-_HOMES = {name: f"etude.{module}:{name}" for module, names in _MODULES.items() for name in names.split()}
-_HOMES["SurrogateRow"] = "etude.objectives.surrogates:Row"
+
+@functools.cache
+def _modules() -> dict[str, str | None]:
+    """Each imported name's module, read from this file, since the imports above run only in a type checker."""
+    tree = ast.parse(inspect.getsource(sys.modules[__name__]))
+    return {own.name: node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for own in node.names}
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that what needs no model does not wait for torch."""
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'etude' has no attribute '{name}'")
-    return pkgutil.resolve_name(_HOMES[name])
+    return pkgutil.resolve_name(f"{_modules()[name]}:{name}")
 
 
 def __dir__() -> list[str]:

@@ -145,7 +145,7 @@ def generate(
         raw: Use no chat template.
         checkpoint: Of a run: `latest`, `best` or a step.
     """
-    return generation.generate(model, prompt, settings, raw=raw, checkpoint=checkpoint).text
+    return generation.generate(model, prompt, settings, raw=raw, checkpoint=checkpoint)[0]
 
 
 def _task_with(task: Any, own: Mapping[str, Any]) -> Any:

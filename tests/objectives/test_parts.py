@@ -15,7 +15,7 @@ from etude.core.views import Parameters
 from etude.inference.local import local_sampler
 from etude.models.readout import Scores
 from etude.objectives.objective import Objective
-from etude.objectives.surrogates import Divergence, Row
+from etude.objectives.surrogates import Divergence, SurrogateRow
 from etude.report.measures import step_measures
 from etude.rollout.loading import make_builder
 from etude.tasks.task import Task
@@ -123,7 +123,7 @@ def test_rloo_weights_the_whole_completion_by_its_lead_over_the_others():
 def test_opsds_cap_leads_a_student_away_from_a_teacher_that_knows_much_more(cap, learnt):
     logits, teacher = torch.zeros(2, requires_grad=True), torch.tensor([[0.99, 0.01]]).log()
     for _ in range(300):
-        losses, _ = Divergence(cap=cap).losses(Row(logits, logits, advantage=1, tokens=1, teacher=teacher))
+        losses, _ = Divergence(cap=cap).losses(SurrogateRow(logits, logits, advantage=1, tokens=1, teacher=teacher))
         logits.data -= torch.autograd.grad(losses.sum(), logits)[0]
     assert logits.softmax(0)[0].item() == pytest.approx(learnt, abs=0.005)
 

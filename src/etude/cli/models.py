@@ -28,13 +28,13 @@ def generate(
     settings = parse_overrides(overrides or [])
     with Display() as display:
         watch = display.show if display.is_live else None
-        completion = generation.generate(model, prompt, settings, raw=raw, checkpoint=checkpoint, watch=watch)
+        text, sampled = generation.generate(model, prompt, settings, raw=raw, checkpoint=checkpoint, watch=watch)
     if as_json:
-        print(json.dumps({"ids": completion.ids, "text": completion.text, "passes": completion.passes}))
+        print(json.dumps({"ids": sampled.tokens, "text": text, "passes": sampled.passes}))
         return
-    print(printable(completion.text))
-    if completion.finish.truncated:
-        print(f"Cut off after {counted(len(completion.ids), 'token')} ({completion.finish}).", file=sys.stderr)
+    print(printable(text))
+    if sampled.finish.truncated:
+        print(f"Cut off after {counted(len(sampled.tokens), 'token')} ({sampled.finish}).", file=sys.stderr)
 
 
 def serve(

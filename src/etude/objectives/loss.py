@@ -11,7 +11,7 @@ from etude.core.records import Rollout
 from etude.core.views import Parameters, View
 from etude.models.readout import Scores
 from etude.objectives.estimators import Distillation, Estimate
-from etude.objectives.surrogates import Row, bounded_exp
+from etude.objectives.surrogates import SurrogateRow, bounded_exp
 from etude.objectives.terms import LazyTerm, Loss, Term, sum_losses
 
 if TYPE_CHECKING:
@@ -52,16 +52,16 @@ class RowLoss:
             views = [replace(view, untruncated=bool(view.supports)) for view in views]
         return [replace(view, parameters=parameters, entropy=bool(self._objective.entropy_bonus)) for view in views]
 
-    def row(self, scores: ScoresByWeights) -> Row:
+    def row(self, scores: ScoresByWeights) -> SurrogateRow:
         """What the surrogate is shown."""
         estimate, newest = self.estimate, Parameters.CURRENT if Parameters.CURRENT in scores else Parameters.OLD
         current = self._logprobs(scores, newest)
         has_old = Parameters.OLD in scores and not self._objective.on_policy
         old = self._logprobs(scores, Parameters.OLD) if has_old else current.detach()
         upper = estimate.upper([each.logprobs for each in scores[newest]]) if estimate.upper else None
-        return Row(current, old, self.advantage, self._totals.trained, estimate.span, upper, estimate.teacher)
+        return SurrogateRow(current, old, self.advantage, self._totals.trained, estimate.span, upper, estimate.teacher)
 
-    def loss(self, row: Row, scores: ScoresByWeights) -> Loss:
+    def loss(self, row: SurrogateRow, scores: ScoresByWeights) -> Loss:
         objective, estimate = self._objective, self.estimate
         before = self._logprobs(scores, Parameters.OLD) if objective.on_policy and objective.needs_old else row.old
         sampler = self._sampler_logprobs(given=before) if objective.scores_as_sampled else before

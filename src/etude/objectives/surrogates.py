@@ -22,7 +22,7 @@ def bounded_exp(log_ratio: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class SurrogateRow:
     """What a surrogate sees of a rollout: a log-prob for each token or, from an ELBO, one for them all."""
 
     current: Tensor
@@ -53,7 +53,7 @@ class Surrogate(Component):
     needs_teacher: ClassVar[bool] = False
 
     @abstractmethod
-    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+    def losses(self, row: SurrogateRow) -> tuple[Tensor, dict[str, Tensor]]:
         """A loss for each log-prob, and metrics."""
 
     @property
@@ -66,7 +66,7 @@ class Surrogate(Component):
         """If not, the old weights get no pass, and `old` is `current` without its gradient."""
         return True
 
-    def reweigh(self, rows: Sequence[Row]) -> Sequence[Row]:
+    def reweigh(self, rows: Sequence[SurrogateRow]) -> Sequence[SurrogateRow]:
         """Changes the rows that share a backward pass, such as their advantages, before `losses` sees them."""
         return rows
 
@@ -86,7 +86,7 @@ class Clip(Surrogate):
     def couples(self) -> Span:
         return "token" if self.ratio == "token" else "rollout"
 
-    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+    def losses(self, row: SurrogateRow) -> tuple[Tensor, dict[str, Tensor]]:
         ratio = row.ratio if self.ratio == "token" else bounded_exp(row.log_ratio.mean().expand_as(row.current))
         if row.advantage >= 0:
             clipped = ratio.clamp(max=1 + self.high)
@@ -104,7 +104,7 @@ class ClippedWeight(Surrogate):
     low: float = Field(1.0, ge=0, le=1)
     high: float = Field(4.0, ge=0)
 
-    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+    def losses(self, row: SurrogateRow) -> tuple[Tensor, dict[str, Tensor]]:
         ratio = row.ratio.detach()
         weight = torch.clamp(ratio, 1 - self.low, 1 + self.high)
         return -row.advantage * weight * row.current, {"clip_fraction": weight != ratio}
@@ -118,7 +118,7 @@ class Reinforce(Surrogate):
 
     name: str = "reinforce"
 
-    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+    def losses(self, row: SurrogateRow) -> tuple[Tensor, dict[str, Tensor]]:
         return -row.advantage * row.current, {}
 
 
@@ -132,7 +132,7 @@ class SquaredError(Surrogate):
     clamp: float | None = Field(None, gt=0, lt=1)
     """No gradient once the whole sequence's ratio is further than this from 1. The authors' code has 4e-4."""
 
-    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+    def losses(self, row: SurrogateRow) -> tuple[Tensor, dict[str, Tensor]]:
         moved = kept = row.current - row.old
         if self.clamp:
             kept = moved.clamp(math.log1p(-self.clamp), math.log1p(self.clamp))
@@ -160,7 +160,7 @@ class Sandwich(Surrogate):
     def needs_old(self) -> bool:
         return self.weights == "self_normalised"
 
-    def reweigh(self, rows: Sequence[Row]) -> Sequence[Row]:
+    def reweigh(self, rows: Sequence[SurrogateRow]) -> Sequence[SurrogateRow]:
         if self.needs_old:
             log_weights = torch.stack([row.log_ratio.detach().mean() for row in rows]).clamp(max=math.log(self.cap))
         else:
@@ -168,7 +168,7 @@ class Sandwich(Surrogate):
         weights = log_weights.softmax(0).tolist()
         return [replace(row, advantage=weight * row.advantage) for row, weight in zip(rows, weights, strict=True)]
 
-    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+    def losses(self, row: SurrogateRow) -> tuple[Tensor, dict[str, Tensor]]:
         bound = row.current if row.advantage > 0 or row.upper is None else row.current.lerp(row.upper, self.upper_share)
         return -row.advantage * bound, {}
 
@@ -185,7 +185,7 @@ class Divergence(Surrogate):
     cap: float | None = Field(0.05, gt=0)
     """The most that one token adds. Negative terms are not capped, so the loss can be below 0."""
 
-    def losses(self, row: Row) -> tuple[Tensor, dict[str, Tensor]]:
+    def losses(self, row: SurrogateRow) -> tuple[Tensor, dict[str, Tensor]]:
         assert row.teacher is not None
         student, teacher = row.current.view_as(row.teacher).log_softmax(-1), row.teacher.log_softmax(-1)
         if self.mix in (0, 1):

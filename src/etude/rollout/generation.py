@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,9 +12,9 @@ from etude.blocks.schedule import Schedule
 from etude.config.recipes import override
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
-from etude.core.protocols import ChatRenderer
+from etude.core.protocols import ChatRenderer, Generation
 from etude.core.randomness import derive_seed
-from etude.core.records import Finish, Prompt, Tokens
+from etude.core.records import Prompt, Tokens
 from etude.core.settings import Settings
 from etude.core.threads import run_blocking
 from etude.core.views import MASK
@@ -42,14 +41,6 @@ class GenerateSettings(Settings):
         return self
 
 
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    ids: Tokens
-    passes: int
-    finish: Finish
-
-
 def generate(
     model: str | Path,
     prompt: Prompt,
@@ -58,8 +49,8 @@ def generate(
     raw: bool,
     checkpoint: str | int | None,
     watch: Callable[[str], None] | None = None,
-) -> Completion:
-    """`watch` is shown a diffusion model's canvas after each pass."""
+) -> tuple[str, Generation]:
+    """The reply's text, and what was sampled. `watch` is shown a diffusion model's canvas after each pass."""
     try:
         prompt = prompt if isinstance(prompt, str) else messages_of(prompt)
     except ValueError as error:
@@ -71,8 +62,7 @@ def generate(
     restore_planner(builder.planner, settings.blocks, settings.model.name, Display().warn)
     show = (lambda canvas: watch(_with_masks(canvas, policy.renderer))) if watch else None
     seed = derive_seed(settings.seed, "generate")
-    text, generation = run_blocking(builder.complete(prompt, settings.sampling, seed, raw, show))
-    return Completion(text, generation.tokens, generation.passes, generation.finish)
+    return run_blocking(builder.complete(prompt, settings.sampling, seed, raw, show))
 
 
 def _with_masks(canvas: Tokens, renderer: ChatRenderer) -> str:

@@ -3,9 +3,9 @@
 import asyncio
 import functools
 import inspect
+import itertools
 import math
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Protocol, Self
 
@@ -35,7 +35,7 @@ def _as_verifiers(given: Any) -> Any:
 Verifiers = Annotated[str | Reward | tuple[str | Reward, ...] | None, PlainValidator(_as_verifiers)]
 
 
-class Term(Protocol):
+class RewardTerm(Protocol):
     """One of a task's rewards."""
 
     @property
@@ -77,7 +77,7 @@ class RewardedTask(Task):
     def prompt_for_rewards(self, problem: Problem) -> Prompt:
         return problem.prompt
 
-    def added_rewards(self) -> Mapping[str, Term]:
+    def added_rewards(self) -> Mapping[str, RewardTerm]:
         """Rewards of weight 1 that count beside those of `verifier`, by name."""
         return {}
 
@@ -122,7 +122,7 @@ class RewardedTask(Task):
         return guarded(self.verify_own, problem, completion) if self.own_verifier else Verdict.of(False)
 
     async def _apply(self, problem: Problem, results: Sequence[EpisodeResult], state: TrainerState) -> list[Verdict]:
-        async def scores(function: Term | None) -> list[Score]:
+        async def scores(function: RewardTerm | None) -> list[Score]:
             if function is None:
                 return [Score(result.verdict) for result in results]
             return await function(self.prompt_for_rewards(problem), problem.row, results, state)
@@ -170,20 +170,16 @@ class RewardedTask(Task):
         return False, Success.UNKNOWN
 
     @functools.cached_property
-    def _terms(self) -> dict[str, Term | None]:
+    def _terms(self) -> dict[str, RewardTerm | None]:
         """The rewards, by the name under which each is logged. None stands for the task's own verifier."""
-        terms: dict[str, Term | None] = {}
-        seen = Counter[str]()
-        named: list[tuple[str, Term | None]] = []
+        named: list[tuple[str, RewardTerm | None]] = []
         for entry in self.verifiers:
             own = RewardFunction(entry, self.timeout, self.concurrency) if is_function(entry) else None
             named.append((own.name if own else str(entry), own))
+        terms: dict[str, RewardTerm | None] = {}
         for base, function in (*named, *self.added_rewards().items()):
-            name = base
-            while name in terms:
-                seen[base] += 1
-                name = f"{base}_{seen[base] + 1}"
-            terms[name] = function
+            names = itertools.chain([base], (f"{base}_{number}" for number in itertools.count(2)))
+            terms[next(name for name in names if name not in terms)] = function
         return terms
 
     @model_validator(mode="after")

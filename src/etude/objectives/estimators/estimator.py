@@ -45,7 +45,7 @@ class Estimate:
     old: "Estimate | None" = None
     """An estimate with other noise, for the old weights to score instead."""
     teacher: Tensor | None = None
-    """See `Row.teacher`."""
+    """See `SurrogateRow.teacher`."""
     is_separable: bool = False
     """Whether each view alone is an estimate of its own tokens, with the defaults above."""
 

@@ -18,7 +18,7 @@ from etude.envs.tools import FunctionTool, Toolbox
 from etude.envs.trl import EnvironmentPool, EnvironmentReward, TrlEnvironment
 from etude.tasks.named.custom import Custom
 from etude.tasks.problems import digest, domain_of
-from etude.tasks.rewards import Term, listed
+from etude.tasks.rewards import RewardTerm, listed
 from etude.verifiers.builtin import Builtin
 from etude.verifiers.functions import Reward
 
@@ -59,7 +59,7 @@ class Agent(Custom):
             return super().own_verifier
         return None if self._pool else domain_of(self.name)
 
-    def added_rewards(self) -> Mapping[str, Term]:
+    def added_rewards(self) -> Mapping[str, RewardTerm]:
         return {self._pool.name: EnvironmentReward(self._pool.name)} if self._pool and self._pool.has_reward else {}
 
     def check(self) -> None:

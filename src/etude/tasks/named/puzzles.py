@@ -23,7 +23,7 @@ _MOST_SOLVED = 4  # A search over more numbers is too slow to run whenever a pro
 _HELD_OUT_OF_HUB = 500  # one set of numbers in this many
 
 
-class _Term(NamedTuple):
+class _Operand(NamedTuple):
     value: int
     expression: str
     steps: tuple[str, ...] = ()
@@ -39,7 +39,7 @@ class CountdownGenerator(Generator):
         numbers = [rng.randint(1, self.largest) for _ in range(self.numbers)]
         if split_of(tuple(sorted(numbers)), one_in=5) != split:
             return None
-        terms = _terms(numbers)
+        terms = _operands(numbers)
         while len(terms) > 1:
             rng.shuffle(terms)
             terms = [*terms[2:], rng.choice(list(_combined(*terms[:2])))]
@@ -76,7 +76,7 @@ class Countdown(PuzzleTask):
         numbers, target = _numbers_and_target(row)
         if row.get("expression") and isinstance(row.get("steps"), list):
             return self.written(row["expression"], row["steps"])
-        found = _solve(_terms(numbers), target) if len(numbers) <= _MOST_SOLVED else None
+        found = _solve(_operands(numbers), target) if len(numbers) <= _MOST_SOLVED else None
         return self.written(found.expression, list(found.steps)) if found else None
 
     def assess(self, completion: str, row: Row) -> Verdict:
@@ -95,11 +95,11 @@ def _numbers_and_target(row: Row) -> tuple[list[int], int]:
     return list(map(int, given)), int(target)
 
 
-def _terms(numbers: Sequence[int]) -> list[_Term]:
-    return [_Term(number, str(number)) for number in numbers]
+def _operands(numbers: Sequence[int]) -> list[_Operand]:
+    return [_Operand(number, str(number)) for number in numbers]
 
 
-def _combined(one: _Term, other: _Term) -> Iterator[_Term]:
+def _combined(one: _Operand, other: _Operand) -> Iterator[_Operand]:
     """Every whole number that two terms make."""
     low, high = sorted((one, other))
     values = {"+": high.value + low.value, "-": high.value - low.value, "*": high.value * low.value}
@@ -108,10 +108,10 @@ def _combined(one: _Term, other: _Term) -> Iterator[_Term]:
     left, right = (f"({term.expression})" if term.steps else term.expression for term in (high, low))
     for sign, value in values.items():
         step = f"{high.value} {sign} {low.value} = {value}"
-        yield _Term(value, f"{left} {sign} {right}", (*high.steps, *low.steps, step))
+        yield _Operand(value, f"{left} {sign} {right}", (*high.steps, *low.steps, step))
 
 
-def _solve(terms: list[_Term], target: int) -> _Term | None:
+def _solve(terms: list[_Operand], target: int) -> _Operand | None:
     if len(terms) == 1:
         return terms[0] if terms[0].value == target else None
     for first, second in itertools.combinations(range(len(terms)), 2):
