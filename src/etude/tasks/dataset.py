@@ -55,6 +55,8 @@ class DatasetTask(RewardedTask):
     format_metric: ClassVar[str | None] = None
     """The metric of `grade`, from 0 to 1, that `format_reward` pays for."""
     confidential: ClassVar[bool] = False
+    hub_splits: ClassVar[Mapping[Split, Hub]] = {}
+    """Where the hub has each split, for a task that does not define `default_source`."""
 
     train: RowSource = None
     """The training rows: a file, a folder or a hub id, in place of the task's own; false for none."""
@@ -81,7 +83,7 @@ class DatasetTask(RewardedTask):
 
     def default_source(self, split: Split) -> Hub | Iterable[Row] | None:
         """The split's rows when the user names none: on the hub, made here (a finite generator), or absent."""
-        return None
+        return self.hub_splits.get(split)
 
     @abstractmethod
     def question(self, row: Row) -> Prompt:
@@ -130,12 +132,10 @@ class DatasetTask(RewardedTask):
             problems = problems.take(np.flatnonzero(~np.isin(problems.prompts, problems.prompts[: self.shots])))
         if limit := self.train_limit if split == "train" else self.test_limit:
             problems = problems.take(problems.sample(limit))
-
-        def build(index: int) -> Problem:
-            problem = problems[index]
-            return replace(problem, prompt=prompts.with_context(problem.prompt, self.system, examples))
-
-        return replace(problems, build=build, context=digest((self.system, examples)))
+        problems = problems.map(
+            lambda own: replace(own, prompt=prompts.with_context(own.prompt, self.system, examples))
+        )
+        return replace(problems, context=digest((self.system, examples)))
 
     def verify_own(self, problem: Problem, completion: str) -> Verdict:
         try:

@@ -8,7 +8,7 @@ import pickle
 import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import numpy as np
@@ -94,6 +94,10 @@ class Problems(Sequence[Problem]):
     def take(self, indices: Indices) -> "Problems":
         build = self.build
         return Problems(lambda at: build(int(indices[at])), self.contents[indices], self.prompts[indices], self.context)
+
+    def map(self, change: Callable[[Problem], Problem]) -> "Problems":
+        """These problems, each changed as it is built. The digests stay as they are."""
+        return replace(self, build=lambda index: change(self.build(index)))
 
     def sample(self, count: int) -> Indices:
         """Where at most `count` problems are, in order. The choice is as if random, yet depends only on their rows."""

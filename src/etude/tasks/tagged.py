@@ -76,14 +76,12 @@ class Generator(Settings):
 class PuzzleTask(TaggedTask):
     """The base of puzzles that can make their own problems."""
 
-    hub: ClassVar[dict[Split, Hub]] = {}
-
     generate: Generator | None = None
     worked: bool = True
     """Whether solutions, for supervised training and few-shot examples, reason before they answer."""
 
     def default_source(self, split: Split) -> Hub | Iterator[Row] | None:
-        return self.generate.rows(split) if self.generate else self.hub.get(split)
+        return self.generate.rows(split) if self.generate else self.hub_splits.get(split)
 
     def written(self, answer: str, steps: object) -> str:
         """A worked solution. `steps` may be any cell of a user's row, and is shown only if it is a list."""

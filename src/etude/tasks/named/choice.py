@@ -3,7 +3,6 @@
 import random
 import re
 import string
-from abc import abstractmethod
 from typing import Any, ClassVar
 
 from etude.core.records import Row, Split, Verdict
@@ -14,21 +13,21 @@ from etude.verifiers.choices import find_choice
 
 
 class ChoiceTask(TaggedTask):
-    """The base of multiple-choice tasks."""
+    """The base of multiple-choice tasks. By default, `columns` hold the question, a list of options and the answer."""
 
     instruction: ClassVar[str] = ask_for("only the label of the best option")
 
     def stem(self, row: Row) -> str:
         """The question without its options."""
-        return str(row["question"])
+        return str(row[self.columns[0]])
 
-    @abstractmethod
     def options(self, row: Row) -> dict[str, str]:
         """Each label and its text, in the order shown."""
+        return lettered(row[self.columns[1]])
 
-    @abstractmethod
     def key(self, row: Row) -> str:
         """The right option's label."""
+        return letter_at(row[self.columns[2]])
 
     def check_row(self, row: Row) -> None:
         if (key := self.key(row)) not in (options := self.options(row)):
@@ -100,15 +99,10 @@ class Mmlu(ChoiceTask):
 
     name: str = "mmlu"
     columns: ClassVar[tuple[str, ...]] = ("question", "choices", "answer")
-
-    def default_source(self, split: Split) -> Hub:
-        return Hub("cais/mmlu", "all", "auxiliary_train" if split == "train" else "test")
-
-    def options(self, row: Row) -> dict[str, str]:
-        return lettered(row["choices"])
-
-    def key(self, row: Row) -> str:
-        return letter_at(row["answer"])
+    hub_splits: ClassVar = {
+        "train": Hub("cais/mmlu", "all", "auxiliary_train"),
+        "test": Hub("cais/mmlu", "all", "test"),
+    }
 
 
 class MmluPro(ChoiceTask):
@@ -116,15 +110,7 @@ class MmluPro(ChoiceTask):
 
     name: str = "mmlu_pro"
     columns: ClassVar[tuple[str, ...]] = ("question", "options", "answer")
-
-    def default_source(self, split: Split) -> Hub | None:
-        return Hub("TIGER-Lab/MMLU-Pro", split="test") if split == "test" else None
-
-    def options(self, row: Row) -> dict[str, str]:
-        return lettered(row["options"])
-
-    def key(self, row: Row) -> str:
-        return letter_at(row["answer"])
+    hub_splits: ClassVar = {"test": Hub("TIGER-Lab/MMLU-Pro", split="test")}
 
 
 _WIKIHOW_MARKER = re.compile(r"\[(?:header|title|step|substeps)\] ?")
@@ -144,10 +130,7 @@ class HellaSwag(ChoiceTask):
         return f"How does this most likely go on?\n\n{topic}{_WIKIHOW_MARKER.sub('', row['ctx'])}"
 
     def options(self, row: Row) -> dict[str, str]:
-        return {label: _WIKIHOW_MARKER.sub("", text) for label, text in lettered(row["endings"]).items()}
-
-    def key(self, row: Row) -> str:
-        return letter_at(row["label"])
+        return {label: _WIKIHOW_MARKER.sub("", text) for label, text in super().options(row).items()}
 
 
 _ANSWERS = ("Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3")
@@ -159,9 +142,7 @@ class Gpqa(ChoiceTask):
     name: str = "gpqa"
     columns: ClassVar[tuple[str, ...]] = ("Question", *_ANSWERS)
     confidential: ClassVar[bool] = True
-
-    def default_source(self, split: Split) -> Hub | None:
-        return Hub("Idavidrein/gpqa", "gpqa_main") if split == "test" else None
+    hub_splits: ClassVar = {"test": Hub("Idavidrein/gpqa", "gpqa_main")}
 
     def prepare(self, row: Row, number: int) -> Row:
         return {"row_number": number, **row}

@@ -66,9 +66,7 @@ class HumanEval(CodeTask):
     name: str = "humaneval"
     columns: ClassVar[tuple[str, ...]] = ("prompt", "test", "entry_point")
     code_columns: ClassVar[tuple[str, ...]] = ("prompt", "test", "entry_point", "canonical_solution")
-
-    def default_source(self, split: Split) -> Hub | None:
-        return Hub("openai/openai_humaneval", split="test") if split == "test" else None
+    hub_splits: ClassVar = {"test": Hub("openai/openai_humaneval", split="test")}
 
     def check_row(self, row: Row) -> None:
         super().check_row(row)
@@ -127,14 +125,12 @@ class Mbpp(CodeTask):
 
     def problems(self, split: Split) -> Problems:
         problems = super().problems(split)
+        return problems.map(self._with_one_assert) if split == "train" else problems
 
-        def with_one_assert(index: int) -> Problem:
-            problem = problems[index]
-            shown = {**problem.row, "test_list": structured(problem.row["test_list"])[:1]}
-            prompt = self._ask(self.question(shown), shown)
-            return replace(problem, prompt=with_context(prompt, self.system, self._example_turns))
-
-        return replace(problems, build=with_one_assert) if split == "train" else problems
+    def _with_one_assert(self, problem: Problem) -> Problem:
+        shown = {**problem.row, "test_list": structured(problem.row["test_list"])[:1]}
+        prompt = self._ask(self.question(shown), shown)
+        return replace(problem, prompt=with_context(prompt, self.system, self._example_turns))
 
     def solution(self, row: Row) -> str | None:
         return fenced(code) if (code := text_in(row, "code")) else None

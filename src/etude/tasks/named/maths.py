@@ -75,9 +75,7 @@ class Math(MathsTask):
     """MATH: competition problems (Hendrycks et al. 2021), evaluated on the 500 of Lightman et al. 2023."""
 
     name: str = "math"
-
-    def default_source(self, split: Split) -> Hub:
-        return Hub("ankner/math-500" if split == "train" else "HuggingFaceH4/MATH-500", split=split)
+    hub_splits: ClassVar = {"train": Hub("ankner/math-500"), "test": Hub("HuggingFaceH4/MATH-500", split="test")}
 
     def keep(self, row: Row, split: Split) -> bool:
         """Leaves out a training row whose solution ends in an empty box, rather than refuse the data set for it."""
@@ -108,9 +106,7 @@ class DapoMath(MathsTask):
 
     name: str = "dapo_math"
     columns: ClassVar[tuple[str, ...]] = ("prompt", "solution")
-
-    def default_source(self, split: Split) -> Hub | None:
-        return Hub("open-r1/DAPO-Math-17k-Processed", "all") if split == "train" else None
+    hub_splits: ClassVar = {"train": Hub("open-r1/DAPO-Math-17k-Processed", "all")}
 
     def gold(self, row: Row) -> str:
         return str(row["solution"])  # only the result, despite its name
@@ -140,9 +136,7 @@ class Brumo(MathsTask):
     """The 30 problems of the 2025 Brown University Math Olympiad, as MathArena publishes them."""
 
     name: str = "brumo"
-
-    def default_source(self, split: Split) -> Hub | None:
-        return Hub("MathArena/brumo_2025") if split == "test" else None
+    hub_splits: ClassVar = {"test": Hub("MathArena/brumo_2025")}
 
 
 class S1k(MathsTask):
@@ -153,9 +147,7 @@ class S1k(MathsTask):
 
     name: str = "s1k"
     columns: ClassVar[tuple[str, ...]] = ("question",)
-
-    def default_source(self, split: Split) -> Hub | None:
-        return Hub("simplescaling/s1K") if split == "train" else None
+    hub_splits: ClassVar = {"train": Hub("simplescaling/s1K")}
 
     def keep(self, row: Row, split: Split) -> bool:
         return True  # A proof is no readable gold, and still teaches.

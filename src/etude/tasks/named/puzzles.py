@@ -53,7 +53,7 @@ class Countdown(PuzzleTask):
 
     name: str = "countdown"
     instruction: ClassVar[str] = ask_for("only the expression")
-    hub: ClassVar[dict[Split, Hub]] = dict.fromkeys(("train", "test"), Hub("Jiayi-Pan/Countdown-Tasks-3to4"))
+    hub_splits: ClassVar = dict.fromkeys(("train", "test"), Hub("Jiayi-Pan/Countdown-Tasks-3to4"))
 
     generate: CountdownGenerator | None = None
     """Makes problems here instead of loading them: true, or a table that sets their difficulty."""
@@ -244,7 +244,7 @@ class KnightsAndKnaves(PuzzleTask):
     columns: ClassVar[tuple[str, ...]] = ("quiz", "names", "solution")
     instruction: ClassVar[str] = ask_for('a line for each person, "NAME is a knight" or "NAME is a knave",')
     partial_metric: ClassVar[str] = "per_person"
-    hub: ClassVar[dict[Split, Hub]] = {
+    hub_splits: ClassVar = {
         "train": Hub("K-and-K/knights-and-knaves", "train", _SIZES),
         "test": Hub("K-and-K/knights-and-knaves", "test", _SIZES),
     }
