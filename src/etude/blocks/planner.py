@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -87,6 +87,18 @@ class Planner(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         pass
+
+
+class OneSize(Planner):
+    """Gives all of a problem's completions the size that `choose` returns. None leaves the blocks to the model."""
+
+    def __init__(self, model: Lexicon, choose: Callable[[Occasion], int | None]) -> None:
+        super().__init__(model)
+        self._choose = choose
+
+    def plan(self, occasion: Occasion) -> list[Choice]:
+        size = self._choose(occasion)
+        return [Choice(BlockPlan(size) if size else None)] * occasion.count
 
 
 @dataclass(frozen=True, slots=True)

@@ -122,3 +122,21 @@ class Marked(Planner):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._windows.load_state_dict(state)
+
+
+class Markable(Schedule):
+    """A schedule that chooses sizes, over which `b1` lets the model end its blocks early."""
+
+    b1: Marking | None = None
+    """Makes the size b1's window."""
+
+    @abstractmethod
+    def build_unmarked(self, model: Lexicon) -> Planner: ...
+
+    def build(self, model: Lexicon, seed: int) -> Planner:
+        planner = self.build_unmarked(model)
+        return Marked(planner, self.b1) if self.b1 else planner
+
+    @property
+    def only_sets_sizes(self) -> bool:
+        return not self.b1

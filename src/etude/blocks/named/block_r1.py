@@ -4,32 +4,25 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from etude.blocks.planner import Choice, Occasion, Planner
-from etude.blocks.schedule import Marked, Marking, Schedule
-from etude.core.blocks import BlockPlan, Lexicon
+from etude.blocks.planner import Occasion, OneSize, Planner
+from etude.blocks.schedule import Markable
+from etude.core.blocks import Lexicon
 from etude.core.records import Problem, Row
 from etude.core.wording import counted
 
 ROWS_CHECKED = 2000
 
 
-class BlockR1(Schedule):
+class BlockR1(Markable):
     """Each training row has its own size, chosen beforehand by `etude blocks build` (arXiv:2605.11726)."""
 
     name: str = "block_r1"
     column: str = "br1_best_block_size"
     size: int = Field(32, ge=1)
     """For a row that has none, and for every row in evaluation."""
-    b1: Marking | None = None
-    """Makes the size b1's window."""
 
-    def build(self, model: Lexicon, seed: int) -> Planner:
-        planner = _Stored(model, self)
-        return Marked(planner, self.b1) if self.b1 else planner
-
-    @property
-    def only_sets_sizes(self) -> bool:
-        return not self.b1
+    def build_unmarked(self, model: Lexicon) -> Planner:
+        return OneSize(model, self._size_for)
 
     def warning(self, problems: Sequence[Problem], length: int) -> str | None:
         places = range(0, len(problems), 1 + len(problems) // ROWS_CHECKED)
@@ -47,15 +40,8 @@ class BlockR1(Schedule):
             return None
         return size if size > 0 else None
 
-
-class _Stored(Planner):
-    def __init__(self, model: Lexicon, settings: BlockR1) -> None:
-        super().__init__(model)
-        self._settings = settings
-
-    def plan(self, occasion: Occasion) -> list[Choice]:
-        size, length = self._settings.size, occasion.length
-        if occasion.draw is not None:
-            wanted = self._settings.stored(occasion.problem.row) or size
-            size = next(divisor for divisor in range(min(wanted, length), 0, -1) if length % divisor == 0)
-        return [Choice(BlockPlan(size))] * occasion.count
+    def _size_for(self, occasion: Occasion) -> int:
+        if occasion.draw is None:
+            return self.size
+        wanted, length = self.stored(occasion.problem.row) or self.size, occasion.length
+        return next(divisor for divisor in range(min(wanted, length), 0, -1) if length % divisor == 0)

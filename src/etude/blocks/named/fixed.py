@@ -2,9 +2,9 @@
 
 from pydantic import Field
 
-from etude.blocks.planner import Choice, Occasion, Planner
+from etude.blocks.planner import OneSize, Planner
 from etude.blocks.schedule import Marked, Marking, Schedule
-from etude.core.blocks import BlockPlan, Lexicon
+from etude.core.blocks import Lexicon
 
 
 class Fixed(Schedule):
@@ -15,16 +15,7 @@ class Fixed(Schedule):
     """By default, the model's own."""
 
     def build(self, model: Lexicon, seed: int) -> Planner:
-        return _Constant(model, BlockPlan(self.size) if self.size else None)
-
-
-class _Constant(Planner):
-    def __init__(self, model: Lexicon, plan: BlockPlan | None) -> None:
-        super().__init__(model)
-        self._choice = Choice(plan)
-
-    def plan(self, occasion: Occasion) -> list[Choice]:
-        return [self._choice] * occasion.count
+        return OneSize(model, lambda occasion: self.size)
 
 
 class B1(Marking, Schedule):
@@ -35,17 +26,8 @@ class B1(Marking, Schedule):
     """The window: the longest that a block can be. By default, half of the completion."""
 
     def build(self, model: Lexicon, seed: int) -> Planner:
-        return Marked(_Window(model, self.size), self)
+        return Marked(OneSize(model, lambda occasion: self.size or max(1, occasion.length // 2)), self)
 
     @property
     def only_sets_sizes(self) -> bool:
         return False
-
-
-class _Window(Planner):
-    def __init__(self, model: Lexicon, size: int | None) -> None:
-        super().__init__(model)
-        self._size = size
-
-    def plan(self, occasion: Occasion) -> list[Choice]:
-        return [Choice(BlockPlan(self._size or max(1, occasion.length // 2)))] * occasion.count

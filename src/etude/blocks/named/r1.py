@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from etude.blocks.planner import Choice, Occasion, Planner, Trial, trials, unit
-from etude.blocks.schedule import Marked, Marking, Schedule, Sizes
+from etude.blocks.schedule import Markable, Sizes
 from etude.core.advantages import ROUNDING
 from etude.core.blocks import BlockPlan, Lexicon, Vector
 from etude.core.records import Group, Problem
@@ -28,7 +28,7 @@ class Prototypes(Settings):
     """A cluster with fewer takes any prompt."""
 
 
-class R1(Schedule):
+class R1(Markable):
     """Tries the sizes in turn, learns a value for each in each domain, and evaluates at the best (arXiv:2605.11726)."""
 
     embeds = True
@@ -46,8 +46,6 @@ class R1(Schedule):
     """Only these get values of their own. By default, all."""
     prototypes: Prototypes | None = None
     """Learn values for clusters of prompts, in place of domains."""
-    b1: Marking | None = None
-    """Makes the size b1's window."""
 
     @model_validator(mode="after")
     def _refuse_clashes(self) -> Self:
@@ -55,13 +53,8 @@ class R1(Schedule):
             raise ValueError("prototypes take the place of domains. Keep one.")
         return self
 
-    def build(self, model: Lexicon, seed: int) -> Planner:
-        planner = Bandit(model, self)
-        return Marked(planner, self.b1) if self.b1 else planner
-
-    @property
-    def only_sets_sizes(self) -> bool:
-        return not self.b1
+    def build_unmarked(self, model: Lexicon) -> Planner:
+        return Bandit(model, self)
 
     def warning(self, problems: Sequence[Problem], length: int) -> str | None:
         if len(sizes := self.candidates(length)) > 1:
