@@ -149,7 +149,7 @@ def test_evaluation_and_generation_use_what_the_run_learnt(tmp_path, students, c
     assert evaluated(run.path, "learnt") == {4}
     passes = generate(
         run.path, "?", {"sampling.steps": 1, "sampling.suppress_stop": "forbid"}, raw=False, checkpoint=None
-    ).passes
+    )[1].passes
     assert passes == 2
     assert "learnt nothing" not in capsys.readouterr().err
     assert evaluated(run.path, "start", checkpoint=0) == {32 if name == "r1" else 2}

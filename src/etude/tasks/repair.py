@@ -1,37 +1,23 @@
 """The base of tasks in which an agent repairs code in a sandbox."""
 
 import asyncio
-from abc import abstractmethod
-from contextlib import AbstractAsyncContextManager
-from typing import ClassVar, Self
+from typing import Self
 
 from pydantic import model_validator
 
 from etude.core.environment import Environment, Limits
 from etude.core.records import Problem, Row, Verdict
-from etude.envs.swe.agent import Agent, CodeAct, grade_with_retry
+from etude.envs.swe.agent import Agent, AgentTask, CodeAct, grade_with_retry
 from etude.sandbox.backends import Backend, Bubblewrap
-from etude.sandbox.session import Session
 from etude.tasks.dataset import DatasetTask
 
 
-class RepairTask(DatasetTask):
+class RepairTask(DatasetTask, AgentTask):
     """An `AgentTask` with rows. Outside an episode, as in `etude score`, a completion is taken as the submission."""
-
-    artefact: ClassVar[str]
 
     agent: Agent = Agent()
     limits: Limits = Limits()
     sandbox: Backend = Bubblewrap()
-
-    @abstractmethod
-    def workspace(self, row: Row) -> AbstractAsyncContextManager[Session]: ...
-
-    @abstractmethod
-    async def submission(self, session: Session) -> str: ...
-
-    @abstractmethod
-    async def grade_submission(self, submission: str, row: Row) -> Verdict: ...
 
     def environment(self, problem: Problem) -> Environment:
         return CodeAct(self, problem.row, self.agent, self.limits)

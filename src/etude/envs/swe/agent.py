@@ -1,8 +1,9 @@
 """The CodeAct agent: a shell and an editor in a sandbox. The loop, the task's row and the grading stay outside."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
-from typing import Protocol, Self, TypeVar, get_args
+from typing import ClassVar, Self, TypeVar, get_args
 
 from pydantic import Field, PositiveFloat, ValidationError
 
@@ -38,19 +39,21 @@ class Agent(Settings):
     """Leave out the folder, the interpreter and an exit code of 0 after each command."""
 
 
-class AgentTask(Protocol):
+class AgentTask(ABC):
     """What the agent needs of its task."""
 
-    @property
-    def artefact(self) -> str:
-        """The name under which the submission is stored."""
+    artefact: ClassVar[str]
+    """The name under which the submission is stored."""
 
+    @abstractmethod
     def workspace(self, row: Row) -> AbstractAsyncContextManager[Session]:
         """A new sandbox that holds the broken code, and nothing that gives the fix or the tests away."""
 
+    @abstractmethod
     async def submission(self, session: Session) -> str:
         """What the agent has made. Nothing else leaves its sandbox."""
 
+    @abstractmethod
     async def grade_submission(self, submission: str, row: Row) -> Verdict:
         """Tests a submission in a sandbox of its own."""
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from etude.core.errors import EtudeError
-from etude.core.records import Problem, Row, Split
+from etude.core.records import Row, Split
 from etude.data import sources
 from etude.data.messages import messages_of
 from etude.data.sources import Hub, Rows, RowSource
@@ -43,9 +43,10 @@ class BlockR1(Mix):
     stored_prompts: bool = True
     """Train on the file's prompts. Otherwise each task words its own, as it does for the held-out rows."""
 
-    @property
+    @functools.cached_property
     def parts(self) -> Mapping[str, Task]:
-        return self._parts
+        """The file's domains in their order there, and then any others that `tasks` names."""
+        return {domain: self.tasks.get(domain) or _task_named(domain) for domain in self._domains} | self.tasks
 
     def check(self) -> None:
         super().check()
@@ -67,13 +68,8 @@ class BlockR1(Mix):
             raise EtudeError(placed) from error
         if not self.stored_prompts or "prompt" in task.header_names():  # then that column is the task's own
             return problems
-
-        def build(index: int) -> Problem:
-            problem = problems[index]
-            return replace(problem, prompt=problem.row.get("prompt", problem.prompt))
-
         # The digests stay those of the task's wording, so that overlap with the held-out rows is still found.
-        return replace(problems, build=build)
+        return problems.map(lambda own: replace(own, prompt=own.row.get("prompt", own.prompt)))
 
     def _source(self) -> Hub | list[Path] | Rows:
         if isinstance(self.train, str):
@@ -101,17 +97,12 @@ class BlockR1(Mix):
             domains[name].places.append(place)
         return domains
 
-    @functools.cached_property
-    def _parts(self) -> dict[str, Task]:
-        return dict(self._named_parts()) | self.tasks
 
-    def _named_parts(self) -> Iterator[tuple[str, Task]]:
-        for domain in self._domains:
-            with within(domain):
-                if not (task := self.tasks.get(domain)):
-                    task = Task.parse(domain, "task.")
-                    task.check()
-            yield domain, task
+def _task_named(domain: str) -> Task:
+    with within(domain):
+        task = Task.parse(domain, "task.")
+        task.check()
+    return task
 
 
 def _as_source_row(row: Row, task: str) -> Row:

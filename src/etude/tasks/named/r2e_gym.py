@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 from pydantic import PositiveFloat, ValidationInfo, field_validator, model_validator
 
 from etude.core.errors import EtudeError
-from etude.core.records import Problem, Prompt, Row, Split, Verdict
+from etude.core.records import Prompt, Row, Split, Verdict
 from etude.core.settings import Settings
 from etude.data.paths import LocalPath
 from etude.data.sources import Hub
@@ -79,13 +79,7 @@ class R2EGym(RepairTask):
 
     def problems(self, split: Split) -> Problems:
         self.rows(split)
-        problems = super().problems(split)
-
-        def build(index: int) -> Problem:
-            problem = problems[index]
-            return replace(problem, row={**problem.row, "split": split})
-
-        placed = replace(problems, build=build)
+        placed = super().problems(split).map(lambda own: replace(own, row={**own.row, "split": split}))
         for problem in placed:
             self.repository(problem.row)  # A missing image is better found before a model loads.
         return placed
