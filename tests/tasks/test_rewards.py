@@ -5,7 +5,7 @@ import pytest
 from etude.core.environment import EpisodeResult
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Success, Verdict
-from etude.evaluation.score import score
+from etude.evaluation.score import labelled_verdicts
 from etude.tasks.dataset import DatasetTask
 from etude.tasks.named.custom import Custom
 from etude.tasks.task import Task
@@ -135,4 +135,4 @@ def test_scoring_takes_adjacent_lines_of_one_row_as_a_group(tmp_path):
     (tmp_path / "mine.py").write_text("def size(completions): return [len(completions)] * len(completions)")
     task = {"name": "custom", "verifier": f"{tmp_path}/mine.py:size"}
     cases = [("line", {"task": task, "row": {"id": number}, "completion": ""}) for number in (1, 1, 1, 2, 1, 1)]
-    assert [verdict.score for verdict in score(cases, 1)] == [3, 3, 3, 1, 2, 2]
+    assert [verdict.score for verdict, _ in labelled_verdicts(cases, 1)] == [3, 3, 3, 1, 2, 2]

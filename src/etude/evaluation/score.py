@@ -2,12 +2,13 @@
 
 import asyncio
 import functools
+import itertools
 import json
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from multiprocessing.pool import AsyncResult, ThreadPool
-from typing import Any
+from typing import NamedTuple
 
 from etude.core.environment import EpisodeResult
 from etude.core.errors import EtudeError
@@ -21,103 +22,91 @@ from etude.tasks.named.mix import Mix
 from etude.tasks.task import Task
 
 _KINDS = {"task": (str | Mapping, "a name or a table"), "row": (Mapping, "an object"), "completion": (str, "text")}
+_LAYOUT = 'Each line has "task", "row" and "completion".'
 _AHEAD = 64  # cases per job that may be judged while a slow one holds the output back
 
 
-def score(cases: Iterable[PlacedRow], jobs: int | None = None) -> Iterator[Verdict]:
-    """A verdict for each case of `task`, `row` and `completion`, in order. A bad case raises when its turn comes."""
-    jobs = jobs or os.cpu_count() or 1
-    pending: deque[AsyncResult[list[Verdict]]] = deque()
-    with ThreadPool(jobs) as pool:  # Unlike an executor, it does not make Ctrl-C wait for a verifier that hangs.
-        try:
-            for group in _groups(cases):
-                pending.append(pool.apply_async(ordinarily, [functools.partial(_judge, *group)]))
-                while pending and (pending[0].ready() or len(pending) > _AHEAD * jobs):
-                    yield from pending.popleft().get()
-        except EtudeError:
-            yield from (verdict for result in pending for verdict in result.get())
-            raise
-        yield from (verdict for result in pending for verdict in result.get())
+class _Case(NamedTuple):
+    settings: str
+    """Its task's, as JSON. Cases with the same settings share a task."""
+    task: Task
+    problem: Problem
+    completion: str
 
 
-def labelled_verdicts(cases: Iterable[PlacedRow], jobs: int | None) -> Iterator[tuple[Verdict, bool | None]]:
-    """Each case's verdict, and whether it is correct, or None if its task has no pass rate.
+def labelled_verdicts(rows: Iterable[PlacedRow], jobs: int | None = None) -> Iterator[tuple[Verdict, bool | None]]:
+    """For each row of `task`, `row` and `completion`: its verdict, and whether it is correct or None for no pass rate.
 
-    For a bare reward that depends on the task's other rewards, so from the first one on, verdicts wait for the end.
+    Whether a bare reward has a pass rate depends on its task's later rewards, so from the first one on, verdicts wait
+    for the end. A bad row raises after the verdicts before it.
     """
-    tasks, outcomes, waiting = deque[str](), Outcomes(), list[tuple[str, Verdict]]()
+    outcomes, waiting, faults = Outcomes(), list[tuple[str, Verdict]](), list[EtudeError]()
 
-    def noting_tasks() -> Iterator[PlacedRow]:
-        for place, case in cases:
-            tasks.append(json.dumps(case.get("task"), default=str))
-            yield place, case
+    def labelled(settings: str, verdict: Verdict) -> tuple[Verdict, bool | None]:
+        return verdict, verdict.correct if outcomes.has_pass_rate(settings) else None
 
-    def release() -> Iterator[tuple[Verdict, bool | None]]:
-        yield from ((own, own.correct if outcomes.has_pass_rate(task) else None) for task, own in waiting)
-        waiting.clear()
-
-    try:
-        for verdict in score(noting_tasks(), jobs):
-            task = tasks.popleft()
-            outcomes.add(task, verdict)
-            waiting.append((task, verdict))
-            if len(waiting) == 1 and verdict.success is not Success.INFERRED:
-                yield from release()
-    except EtudeError:  # the lines before a bad case are still printed
-        yield from release()
-        raise
-    yield from release()
+    for settings, verdict in _judged(_cases(rows, faults), jobs or os.cpu_count() or 1):
+        outcomes.add(settings, verdict)
+        if waiting or verdict.success is Success.INFERRED:
+            waiting.append((settings, verdict))
+        else:
+            yield labelled(settings, verdict)
+    yield from itertools.starmap(labelled, waiting)
+    if faults:
+        raise faults[0]
 
 
-def _groups(cases: Iterable[PlacedRow]) -> Iterator[tuple[Task, Problem, list[str]]]:
-    """One group for each case. For a reward that takes groups, adjacent cases of one task and row form one."""
+def _cases(rows: Iterable[PlacedRow], faults: list[EtudeError]) -> Iterator[_Case]:
+    """The cases up to the first bad row, whose error goes to `faults`."""
     tasks: dict[str, Task] = {}
-    group: tuple[Task, Problem, list[str]] | None = None
     try:
-        for place, case in cases:
-            task = _task_of(case, place, tasks)
-            if group and not (group[0] is task and group[1].row == case["row"]):
-                yield group
-                group = None
-            group = group or (task, Problem(place, task.name, "", case["row"]), [])
-            group[2].append(case["completion"])
-            if not task.takes_groups:
-                yield group
-                group = None
-    except EtudeError:
-        yield from filter(None, [group])
-        raise
-    yield from filter(None, [group])
+        for place, row in rows:
+            for key, (kind, description) in _KINDS.items():
+                if not isinstance(row.get(key), kind):
+                    raise EtudeError(f'{place}: "{key}" must be {description}. {_LAYOUT}')
+            if (settings := json.dumps(row["task"])) not in tasks:
+                tasks[settings] = _verifier_of(row["task"], place)
+            task = tasks[settings]
+            yield _Case(settings, task, Problem(place, task.name, "", row["row"]), row["completion"])
+    except EtudeError as error:
+        faults.append(error)
 
 
-def _judge(task: Task, problem: Problem, completions: list[str]) -> list[Verdict]:
+def _judged(cases: Iterable[_Case], jobs: int) -> Iterator[tuple[str, Verdict]]:
+    """Each case's settings and verdict, in order. Where a reward takes groups, adjacent cases of one row form one."""
+    pending: deque[AsyncResult[list[tuple[str, Verdict]]]] = deque()
+    with ThreadPool(jobs) as pool:  # Unlike an executor, it does not make Ctrl-C wait for a verifier that hangs.
+        for _, group in itertools.groupby(cases, _group_of):
+            pending.append(pool.apply_async(ordinarily, [functools.partial(_judge, list(group))]))
+            while pending and (pending[0].ready() or len(pending) > _AHEAD * jobs):
+                yield from pending.popleft().get()
+        yield from (pair for result in pending for pair in result.get())
+
+
+def _group_of(case: _Case) -> object:
+    return (case.settings, case.problem.row) if case.task.takes_groups else object()
+
+
+def _judge(group: Sequence[_Case]) -> list[tuple[str, Verdict]]:
+    settings, task, problem, completion = group[0]
     if not task.takes_groups:
-        return [task.judge(problem, completion) for completion in completions]
-    results = [EpisodeResult(completion, (), task.judge_reply(problem, completion)) for completion in completions]
+        return [(settings, task.judge(problem, completion))]
+    results = [EpisodeResult(case.completion, (), task.judge_reply(problem, case.completion)) for case in group]
     try:
-        return asyncio.run(task.judge_group(problem, results))
+        verdicts = asyncio.run(task.judge_group(problem, results))
     except ROW_FAULTS as error:  # The row has not been through the checks of loading.
-        return [Verdict.broken(str(bad_row(problem.id, problem.row, error)))] * len(results)
+        verdicts = [Verdict.broken(str(bad_row(problem.id, problem.row, error)))] * len(results)
+    return [(settings, verdict) for verdict in verdicts]
 
 
-def _task_of(case: Mapping[str, Any], place: str, tasks: dict[str, Task]) -> Task:
-    for key, (kind, description) in _KINDS.items():
-        if not isinstance(case.get(key), kind):
-            raise EtudeError(f'{place}: "{key}" must be {description}. Each line has "task", "row" and "completion".')
-    key = json.dumps(case["task"])
-    if key not in tasks:
-        try:
-            tasks[key] = _verifier_of(case["task"])
-        except EtudeError as error:
-            raise EtudeError(f"{place}: {error}") from error
-    return tasks[key]
-
-
-def _verifier_of(table: object) -> Task:
-    task = Task.parse(table, "task.")
-    if isinstance(task, Mix):
-        raise EtudeError("a mix has no verifier of its own. Name the row's own task.")
-    if isinstance(task, DatasetTask):  # Each case brings its row, so the task needs none of its own.
-        task = task.model_copy(update={"train": False, "test": False})
-    task.check()
+def _verifier_of(table: object, place: str) -> Task:
+    try:
+        task = Task.parse(table, "task.")
+        if isinstance(task, Mix):
+            raise EtudeError("a mix has no verifier of its own. Name the row's own task.")
+        if isinstance(task, DatasetTask):  # Each case brings its row, so the task needs none of its own.
+            task = task.model_copy(update={"train": False, "test": False})
+        task.check()
+    except EtudeError as error:
+        raise EtudeError(f"{place}: {error}") from error
     return task
