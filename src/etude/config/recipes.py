@@ -4,14 +4,14 @@ import functools
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from etude.config.components import default_name
 from etude.core.errors import EtudeError, nearest
-from etude.core.settings import Settings, flatten
+from etude.core.settings import Settings, flatten, leaves, map_leaves
 from etude.data.paths import RecipeText, nameable
 from etude.data.text import bounded, read_text, too_deep
 
@@ -39,7 +39,7 @@ def read_recipe(recipe: str | Path, kind: type[Settings] = Settings) -> dict[str
         if path.resolve() in chain:
             raise EtudeError(f"{path} extends itself, directly or through other recipes.")
         chain[path.resolve()] = table = _read_table(path)
-    return functools.reduce(lambda base, own: _lay_over(base, dict(_leaves(own)), kind), reversed(chain.values()))
+    return functools.reduce(lambda base, own: _lay_over(base, dict(leaves(own)), kind), reversed(chain.values()))
 
 
 def _find(recipe: str | Path, folder: Path) -> Path:
@@ -59,14 +59,14 @@ def _find(recipe: str | Path, folder: Path) -> Path:
 def _read_table(path: Path) -> dict[str, Any]:
     if path.stat().st_size > LARGEST_FILE:
         raise EtudeError(f"{path} is too large for a recipe (over {LARGEST_FILE >> 20} MB). Is it a data file?")
-    text = read_text(path)
+    text, folder = read_text(path), path.absolute().parent
     try:
-        table: dict[str, Any] = _anchor(_read_toml(text), path.absolute().parent)
+        table = _read_toml(text)
     except tomllib.TOMLDecodeError as error:
         raise EtudeError(f"{path} is not valid TOML: {error}.{_faulty_line(text, str(error))}") from error
     except ValueError as error:
         raise EtudeError(f"{path}: {error}") from None
-    return table
+    return dict(map_leaves(lambda value: RecipeText(value, folder) if isinstance(value, str) else value, table))
 
 
 def _read_toml(text: str) -> Any:
@@ -126,14 +126,6 @@ def _copied(value: Any) -> Any:
     return {key: _copied(item) for key, item in value.items()} if isinstance(value, Mapping) else value
 
 
-def _leaves(table: Mapping[str, Any], *above: str) -> Iterator[tuple[tuple[str, ...], Any]]:
-    for key, value in table.items():
-        if isinstance(value, Mapping) and value:
-            yield from _leaves(value, *above, key)
-        else:
-            yield (*above, key), value
-
-
 def _set(table: dict[str, Any], keys: list[str], value: Any, is_component: bool) -> None:
     """Sets a nested key. Text in a table's place is its `name`, and a component with a new name loses its settings."""
     key, *deeper = keys
@@ -146,17 +138,6 @@ def _set(table: dict[str, Any], keys: list[str], value: Any, is_component: bool)
     if not isinstance(below, dict):
         below = table[key] = {"name": below} if isinstance(below, str | Path) else {}
     _set(below, deeper or ["name"], value, is_component=key != "model")
-
-
-def _anchor(value: Any, folder: Path) -> Any:
-    match value:
-        case str():
-            return RecipeText(value, folder)
-        case dict():
-            return {key: _anchor(item, folder) for key, item in value.items()}
-        case list():
-            return [_anchor(item, folder) for item in value]
-    return value
 
 
 def _faulty_line(text: str, message: str) -> str:

@@ -1,7 +1,7 @@
 """The base of every table of settings."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeGuard, get_args
 
@@ -77,13 +77,25 @@ def several(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else re.split(r"\s*,\s*", str(value).strip("[], "))
 
 
+def leaves(table: Mapping[str, Any], *above: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each value in nested tables, with the keys that lead to it. An empty table is a value."""
+    for key, value in table.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, *above, key)
+        else:
+            yield (*above, key), value
+
+
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested tables as one table with dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        is_table = isinstance(value, Mapping) and value
-        flat |= flatten(value, f"{prefix}{key}.") if is_table else {f"{prefix}{key}": value}
-    return flat
+    return {prefix + ".".join(map(str, keys)): value for keys, value in leaves(table)}
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested dicts and lists, with `change` applied to everything else in them."""
+    if isinstance(value, dict):
+        return {key: map_leaves(change, item) for key, item in value.items()}
+    return [map_leaves(change, item) for item in value] if isinstance(value, list) else change(value)
 
 
 def _plain(value: Any) -> Any:

@@ -27,9 +27,8 @@ from etude.rollout.compatibility import refuse_before_loading
 from etude.rollout.endpoint import EndpointRolloutBuilder
 from etude.rollout.heldout import HeldOutRunner
 from etude.rollout.loading import make_builder, make_sampler, restore_planner
-from etude.runs import atomic
 from etude.runs.evaluation import Cell, EvaluationFolder
-from etude.runs.logs import Log, Record
+from etude.runs.logs import Record
 from etude.tasks.problems import Problems
 
 Builders = Mapping[int | None, RolloutBuilder | EndpointRolloutBuilder]
@@ -99,9 +98,8 @@ class Evaluator:
     def _begin(self) -> None:
         self.folder.begin(self.stored_settings, self.fingerprints)
         for label, eval_set in self.eval_sets.items():
-            if self.settings.split == "train" and not (manifest := self.folder.manifest(label).path).exists():
-                with atomic.replacing(manifest) as draft:
-                    Log(draft).append(eval_set.manifest(label))
+            if self.settings.split == "train" and not (manifest := self.folder.manifest(label)).path.exists():
+                manifest.write(eval_set.manifest(label))
 
     async def _fill(
         self, cell: Cell, decoding: Decoding, builder: RolloutBuilder | EndpointRolloutBuilder, model: str

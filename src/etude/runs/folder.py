@@ -14,7 +14,7 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from etude.core.errors import EtudeError
-from etude.core.settings import Settings, flatten
+from etude.core.settings import Settings, flatten, map_leaves
 from etude.data.paths import PLACES, anchor_path, follow_move, is_there, move_between, places_of
 from etude.data.text import read_text
 from etude.runs import atomic
@@ -60,7 +60,7 @@ class Folder:
         """The resolved settings, as plain data. Paths that have moved along with the folder are as they are now."""
         self._read_marker()
         try:
-            config: dict[str, Any] = self._with_moved_paths(tomllib.loads(read_text(self._config)))
+            config: dict[str, Any] = map_leaves(self._with_moved_path, tomllib.loads(read_text(self._config)))
         except tomllib.TOMLDecodeError as error:
             raise EtudeError(f"{self._config} is damaged: {error}") from error
         return config
@@ -148,16 +148,11 @@ class Folder:
     def remedy(self) -> str:
         return "Choose another --out."
 
-    def _with_moved_paths(self, value: Any) -> Any:
-        match value:
-            case dict():
-                return {key: self._with_moved_paths(own) for key, own in value.items()}
-            case list():
-                return list(map(self._with_moved_paths, value))
-            case str():
-                file, suffix, name = value.partition(".py:")
-                return f"{follow_move(f'{file}.py', self.path)}:{name}" if suffix else follow_move(value, self.path)
-        return value
+    def _with_moved_path(self, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        file, suffix, name = value.partition(".py:")
+        return f"{follow_move(f'{file}.py', self.path)}:{name}" if suffix else follow_move(value, self.path)
 
     def _refused(self, changed: Mapping[str, tuple[Any, Any]], is_final: bool) -> dict[str, tuple[Any, Any]]:
         return {key: values for key, values in changed.items() if not self._allows(key, *values, is_final)}

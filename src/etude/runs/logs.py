@@ -39,11 +39,15 @@ class Log:
                 file.writelines(map(_line, records))
             atomic.flush(self.path)
 
+    def write(self, records: Iterable[Mapping[str, Any]]) -> None:
+        """Replaces the whole log. A crash leaves the old one."""
+        with atomic.replacing(self.path) as draft, draft.open("w", encoding="utf-8") as file:
+            file.writelines(map(_line, records))
+
     def keep(self, wanted: Callable[[Record], bool] = lambda record: True) -> None:
         """Rewrites the log with only the wanted, whole records."""
         if self.path.exists():
-            with atomic.replacing(self.path) as draft, draft.open("w", encoding="utf-8") as file:
-                file.writelines(map(_line, filter(wanted, self)))
+            self.write(filter(wanted, self))
 
 
 def _line(record: Mapping[str, Any]) -> str:

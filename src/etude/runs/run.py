@@ -139,8 +139,7 @@ class RunFolder(Folder):
         kept = [change for change in self.changes if change["step"] <= step]
         if step:
             kept += [dict(change) for change in new if change not in kept]  # a start that was killed may have logged it
-        with atomic.replacing(self.changes.path) as draft:
-            Log(draft).append(kept)
+        self.changes.write(kept)
 
     def rewind(self, step: int, evaluated_step: int) -> None:
         """Deletes what was logged after a checkpoint, since it is about to happen again."""
