@@ -36,8 +36,8 @@ _ROWS_FOR_SCHEMA = 1000
 _BAR_WIDTH = 40
 _NEEDED_BY = "A difficulty map"
 
-Subject = tuple[str, str | None]
-"""A task and a model. Each pair is ranked by itself."""
+TaskAndModel = tuple[str, str | None]
+"""Each such pair is ranked by itself."""
 
 
 class MapSettings(Ranking):
@@ -61,7 +61,7 @@ class MapSettings(Ranking):
 
 @dataclass
 class _Table:
-    """One subject's rows. Their text waits in a temporary file."""
+    """One pair's rows. Their text waits in a temporary file."""
 
     starts: list[int] = field(default_factory=list)
     passes: list[int] = field(default_factory=list)
@@ -73,7 +73,7 @@ class _Table:
         return _Table(*([column[place] for place in kept] for column in vars(self).values()))
 
 
-def build_map(source: str, out: Path, settings: MapSettings, quiet: bool = False) -> dict[Subject, Ranked]:
+def build_map(source: str, out: Path, settings: MapSettings, quiet: bool = False) -> dict[TaskAndModel, Ranked]:
     """Writes the rows with their `difficulty`: all to `out` if it ends in .jsonl, or else as open-instruct's files."""
     display, is_one_file = Display(quiet), out.suffix.lower() == ".jsonl"
     if out.is_dir() if is_one_file else (out.is_file() or suffix_of(out) in SUFFIXES):
@@ -115,10 +115,10 @@ def _open(source: str, out: Path, settings: MapSettings) -> tuple[Iterable[Place
 
 def _read(
     rows: Iterable[PlacedRow], source: str, settings: MapSettings, spool: IO[bytes], display: Display
-) -> dict[Subject, _Table]:
-    """The subjects in order. Each row is spooled as a line of JSON, less its closing brace and old difficulty."""
-    columns, tables, faults, bad, end = settings.columns, defaultdict[Subject, _Table](_Table), list[str](), 0, 0
-    admitted: dict[Subject, bool] = {}
+) -> dict[TaskAndModel, _Table]:
+    """The pairs in order. Each row is spooled as a line of JSON, less its closing brace and old difficulty."""
+    columns, tables, faults, bad, end = settings.columns, defaultdict[TaskAndModel, _Table](_Table), list[str](), 0, 0
+    admitted: dict[TaskAndModel, bool] = {}
     for position, (place, row) in enumerate(rows):
         try:
             passes, attempts = columns.counts(row)
@@ -129,11 +129,11 @@ def _read(
             bad += 1
             faults += [f"  {place}: {error}"] * (bad <= _NAMED_ROWS)
             continue
-        subject = task, None if model is None else str(model)
-        if subject not in admitted:
-            admitted[subject] = settings.admits(*subject)
-        if admitted[subject]:
-            table, name = tables[subject], value_at(row, columns.id)
+        pair = task, None if model is None else str(model)
+        if pair not in admitted:
+            admitted[pair] = settings.admits(*pair)
+        if admitted[pair]:
+            table, name = tables[pair], value_at(row, columns.id)
             table.starts.append(end)
             table.passes.append(passes)
             table.attempts.append(attempts)
@@ -150,18 +150,20 @@ def _read(
     return dict(_limited(sorted(tables.items(), key=lambda item: (item[0][0], item[0][1] or "")), settings))
 
 
-def _limited(tables: Iterable[tuple[Subject, _Table]], settings: MapSettings) -> Iterator[tuple[Subject, _Table]]:
+def _limited(
+    tables: Iterable[tuple[TaskAndModel, _Table]], settings: MapSettings
+) -> Iterator[tuple[TaskAndModel, _Table]]:
     room = settings.max_instances
-    for subject, table in tables:
+    for pair, table in tables:
         if room is None:
-            yield subject, table
+            yield pair, table
         elif room > 0:
-            yield subject, table.first(room)
+            yield pair, table.first(room)
             room -= len(table.ids)
 
 
 def _lines(spool: IO[bytes], parts: Iterable[tuple[_Table, Ranked]]) -> Iterator[bytes]:
-    """The finished rows of these subjects, in the order in which they were read."""
+    """The finished rows of these pairs, in the order in which they were read."""
     endings: list[bytes] = []
     columns = []
     for table, ranked in parts:
@@ -182,8 +184,8 @@ def _write(path: Path, lines: Iterable[bytes]) -> None:
 def _write_folder(
     out: Path,
     spool: IO[bytes],
-    tables: dict[Subject, _Table],
-    ranks: dict[Subject, Ranked],
+    tables: dict[TaskAndModel, _Table],
+    ranks: dict[TaskAndModel, Ranked],
     settings: MapSettings,
     origin: dict[str, str | None],
 ) -> None:

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` does not wait for torch."""
 
 import functools
+import json
 import signal
 import sys
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from etude import __version__
-from etude.cli import datasets, listing, models, results, swe, training
+from etude.cli import datasets, models, results, swe, training
 from etude.core.errors import EtudeError, without_secrets
 from etude.core.wording import printable
 
@@ -51,8 +52,33 @@ block_commands.command()(_reporting(datasets.build))
 app.add_typer(swe_commands := typer.Typer(help="Tasks of repairing repositories.", no_args_is_help=True), name="swe")
 for command in (swe.prepare, swe.build, swe.check):
     swe_commands.command()(_reporting(command))
-app.command("list")(_reporting(listing.list_names))
-app.command("settings")(_reporting(listing.list_settings))
+
+
+@app.command("list")
+@_reporting
+def list_names(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
+    """Name the shipped recipes and components."""
+    from etude.config.components import members_in
+    from etude.config.recipes import shipped_recipes
+
+    names = {
+        "recipes": shipped_recipes(),
+        "tasks": sorted(members_in("etude.tasks.named")),
+        "objectives": sorted(members_in("etude.objectives.named")),
+        "blocks": sorted(members_in("etude.blocks.named")),
+        "curricula": sorted(members_in("etude.curricula.named")),
+    }
+    lines = (f"{kind + ':':<12}{', '.join(members)}" for kind, members in names.items())
+    print(json.dumps(names) if as_json else "\n".join(lines))
+
+
+@app.command("settings")
+@_reporting
+def list_settings() -> None:
+    """Print every setting, with its default and meaning."""
+    from etude.cli.reference import settings_reference
+
+    print(settings_reference(), end="")
 
 
 def _print_version(is_wanted: bool) -> None:

@@ -27,8 +27,8 @@ _ENDPOINT_MODEL_KEYS = ("name", "tool_format", "describe_tools")
 
 
 @dataclass(frozen=True)
-class Subject:
-    """What is evaluated."""
+class Evaluated:
+    """The models to evaluate, and the run that they are checkpoints of, if any."""
 
     run: RunFolder | None
     models: Mapping[int | None, str]
@@ -37,7 +37,7 @@ class Subject:
 
 def resolve(
     model: str | Path, config: str | Path | None, changes: Mapping[str, Any]
-) -> tuple[EvaluationSettings, Subject]:
+) -> tuple[EvaluationSettings, Evaluated]:
     """Lays the changes over the file's settings, and both over what a run says of its own model and task."""
     table = _merged(read_recipe(config, EvaluationSettings) if config else {}, changes)
     given = flatten(table)
@@ -79,7 +79,7 @@ def resolve(
     settings = EvaluationSettings.parse(override(defaults, table) | whole)
     if settings.endpoint:
         settings = _with_served_model(settings)
-    return settings, Subject(run, _models(name, run, settings.checkpoint))
+    return settings, Evaluated(run, _models(name, run, settings.checkpoint))
 
 
 def _with_served_model(settings: EvaluationSettings) -> EvaluationSettings:

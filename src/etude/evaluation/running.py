@@ -12,7 +12,7 @@ from pathlib import Path
 from etude.core.errors import EtudeError
 from etude.evaluation import suite
 from etude.evaluation.evaluator import Evaluator
-from etude.evaluation.resolving import Subject, training_rows
+from etude.evaluation.resolving import Evaluated, training_rows
 from etude.evaluation.settings import EvaluationSettings
 from etude.evaluation.suite import EvaluationSet
 from etude.launch.interruption import Interruption
@@ -53,7 +53,7 @@ class Results:
 
 
 def run_evaluation(
-    settings: EvaluationSettings, subject: Subject, out: str | Path | None, *, retry: bool, quiet: bool = False
+    settings: EvaluationSettings, evaluated: Evaluated, out: str | Path | None, *, retry: bool, quiet: bool = False
 ) -> Results:
     """Without `out`, it resumes the folder under `evals/` that has the same settings, rows, code and weights."""
     ranks = join_process_group(settings.model.device)
@@ -64,10 +64,10 @@ def run_evaluation(
     if out:
         ranks.on_leader(lambda: EvaluationFolder(out).check(settings))
     eval_sets = suite.load(settings.tasks, settings.split, settings.problems, are_several, display)
-    overlaps = _overlap_counts(subject, eval_sets, display) if settings.split == "test" else None
+    overlaps = _overlap_counts(evaluated, eval_sets, display) if settings.split == "test" else None
     fingerprints = {f"the rows of {label}": fingerprint(eval_set.split) for label, eval_set in eval_sets.items()}
     fingerprints |= ranks.on_leader(lambda: code_digests([settings.tasks, settings.blocks]))
-    weights = {step: model_fingerprint(name) for step, name in subject.models.items() if not settings.endpoint}
+    weights = {step: model_fingerprint(name) for step, name in evaluated.models.items() if not settings.endpoint}
     # A run's checkpoints share a folder, so that later ones can join those already evaluated.
     if None in weights:
         fingerprints["the weights"] = weights.pop(None)
@@ -84,11 +84,11 @@ def run_evaluation(
         display.note(f"Attempts are kept in {folder.path}")
         interruption = Interruption(quiet=not ranks.is_leader)
         evaluator = Evaluator(settings, eval_sets, folder, stored, fingerprints, retry, display, ranks, interruption)
-        for step, name in subject.models.items():
+        for step, name in evaluated.models.items():
             evaluator.evaluate(step, name)
             gc.collect()  # frees this model before the next loads
-        cells = [cell for step in subject.models for cell in evaluator.cells(step)]
-        rows = ranks.on_leader(lambda: list(_rows(cells, eval_sets, folder, subject, overlaps)))
+        cells = [cell for step in evaluated.models for cell in evaluator.cells(step)]
+        rows = ranks.on_leader(lambda: list(_rows(cells, eval_sets, folder, evaluated, overlaps)))
         skipped = [label for label in settings.tasks if label not in eval_sets]
         results = Results(folder.path, stored, rows, skipped, cells)
         ranks.on_leader(lambda: folder.write_results(results.to_dict()))
@@ -135,13 +135,13 @@ def _default_folder(settings: EvaluationSettings, fingerprints: Mapping[str, str
 
 
 def _overlap_counts(
-    subject: Subject, eval_sets: Mapping[str, EvaluationSet], display: Display
+    evaluated: Evaluated, eval_sets: Mapping[str, EvaluationSet], display: Display
 ) -> dict[str, Counter[str]] | None:
     """For each task and domain, how many of the problems the run trained on. None where that is not known."""
-    if subject.run is None:
+    if evaluated.run is None:
         return None
     display.note("Reading the run's training rows, to check for overlap.")
-    trained = training_rows(subject.run, (eval_set.task for eval_set in eval_sets.values()))
+    trained = training_rows(evaluated.run, (eval_set.task for eval_set in eval_sets.values()))
     if trained is None:
         display.warn("The run's training rows cannot be read as they were, so overlap with them is not checked.")
         return None
@@ -156,7 +156,7 @@ def _rows(
     cells: list[Cell],
     eval_sets: Mapping[str, EvaluationSet],
     folder: EvaluationFolder,
-    subject: Subject,
+    evaluated: Evaluated,
     overlaps: Mapping[str, Counter[str]] | None,
 ) -> Iterator[Record]:
     for cell, domains in accuracy_by_cell(folder, cells).items():
@@ -165,4 +165,4 @@ def _rows(
             domain = figures["task"]
             task = cell.task if domain == own else domain if cell.task == own else f"{cell.task}/{domain}"
             leaked = None if overlaps is None else overlaps[cell.task][domain]
-            yield {"model": subject.models[cell.step], **asdict(cell), **figures, "task": task, "overlap": leaked}
+            yield {"model": evaluated.models[cell.step], **asdict(cell), **figures, "task": task, "overlap": leaked}
