@@ -44,7 +44,7 @@ def test_generate_gives_the_vendors_tokens(family):
     given = case["settings"]
     settings = {"sampling.max_tokens": given["gen_length"], "sampling.steps": given["steps"], "model.dtype": "float32"}
     shown = []
-    completion = generate(
+    text, sampled = generate(
         CHECKPOINTS / family,
         case["prompt"],
         settings | {"blocks.size": given["block_length"]},
@@ -52,8 +52,8 @@ def test_generate_gives_the_vendors_tokens(family):
         checkpoint=None,
         watch=shown.append,
     )
-    assert (list(completion.ids), completion.text) == (case["generated_ids"], case["text"])
-    assert completion.passes == given["steps"] == len(shown)
+    assert (list(sampled.tokens), text) == (case["generated_ids"], case["text"])
+    assert sampled.passes == given["steps"] == len(shown)
     assert [text.count("\N{LIGHT SHADE}") for text in shown] == list(range(given["gen_length"] - 2, -1, -2))
 
 

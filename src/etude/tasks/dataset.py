@@ -132,10 +132,8 @@ class DatasetTask(RewardedTask):
             problems = problems.take(np.flatnonzero(~np.isin(problems.prompts, problems.prompts[: self.shots])))
         if limit := self.train_limit if split == "train" else self.test_limit:
             problems = problems.take(problems.sample(limit))
-        problems = problems.map(
-            lambda own: replace(own, prompt=prompts.with_context(own.prompt, self.system, examples))
-        )
-        return replace(problems, context=digest((self.system, examples)))
+        framed = problems.map(lambda own: replace(own, prompt=prompts.with_context(own.prompt, self.system, examples)))
+        return replace(framed, context=digest((self.system, examples)))
 
     def verify_own(self, problem: Problem, completion: str) -> Verdict:
         try:

@@ -99,10 +99,9 @@ class Mmlu(ChoiceTask):
 
     name: str = "mmlu"
     columns: ClassVar[tuple[str, ...]] = ("question", "choices", "answer")
-    hub_splits: ClassVar = {
-        "train": Hub("cais/mmlu", "all", "auxiliary_train"),
-        "test": Hub("cais/mmlu", "all", "test"),
-    }
+
+    def default_source(self, split: Split) -> Hub:
+        return Hub("cais/mmlu", "all", "auxiliary_train" if split == "train" else "test")
 
 
 class MmluPro(ChoiceTask):
