@@ -85,7 +85,7 @@ class Canvas:
             self._prompt,
             tokens,
             positions,
-            tuple(trace.canvas[place] for place in positions),
+            tuple(map(trace.canvas.__getitem__, positions)),
             self._temperature,
             clean=trace.canvas,
             block_size=trace.block_size,

@@ -43,14 +43,16 @@ class RowLoss:
         self.count = estimate.tokens if objective.reduction == "token" else totals.count
 
     def views(self, parameters: Parameters) -> list[View]:
-        views = self._estimate_under(parameters).views
-        # The KL term compares whole distributions. Within the support, a policy that has collapsed onto one token
-        # would seem equal to its reference, since both give that token probability 1 there.
-        if parameters is Parameters.REFERENCE:
-            views = [replace(view, supports=()) for view in views]
-        elif self._objective.kl:
-            views = [replace(view, untruncated=bool(view.supports)) for view in views]
-        return [replace(view, parameters=parameters, entropy=bool(self._objective.entropy_bonus)) for view in views]
+        has_kl, entropy = bool(self._objective.kl), bool(self._objective.entropy_bonus)
+
+        def scored(view: View) -> View:
+            # The KL term compares whole distributions. Within the support, a policy that has collapsed onto one token
+            # would seem equal to its reference, since both give that token probability 1 there.
+            supports = () if parameters is Parameters.REFERENCE else view.supports
+            untruncated = has_kl and bool(supports)
+            return replace(view, parameters=parameters, entropy=entropy, supports=supports, untruncated=untruncated)
+
+        return list(map(scored, self._estimate_under(parameters).views))
 
     def row(self, scores: ScoresByWeights) -> SurrogateRow:
         """What the surrogate is shown."""

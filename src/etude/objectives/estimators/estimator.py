@@ -129,8 +129,8 @@ class Exact(Estimator):
 
     def estimate(self, rollout: Rollout, temperature: float, random: np.random.Generator) -> list[Estimate]:
         [segment] = rollout.segments
-        positions = tuple(np.flatnonzero(segment.trained).tolist())
-        targets = tuple(segment.tokens[place] for place in positions)
+        positions = tuple(itertools.compress(itertools.count(), segment.trained))
+        targets = tuple(itertools.compress(segment.tokens, segment.trained))
         experts = segment.extras.get(Routes, Routes()).experts
         view = View(segment.prompt, segment.tokens, positions, targets, temperature, experts=experts)
         if supports := segment.extras.get(Supports):
