@@ -36,12 +36,16 @@ def run_blocking(job: Coroutine[Any, Any, Result]) -> Result:
         return outcome.result()
 
 
-async def on_own_thread(work: Callable[[], Result]) -> Result:
+def start_thread(work: Callable[[], Result]) -> Future[Result]:
     """Runs `work` on a new daemon thread. If it hangs, it holds up neither other work nor the process's exit."""
     outcome: Future[Result] = Future()
     outcome.set_running_or_notify_cancel()
     threading.Thread(target=contextvars.copy_context().run, args=(_settle, outcome, work), daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    return outcome
+
+
+async def on_own_thread(work: Callable[[], Result]) -> Result:
+    return await asyncio.wrap_future(start_thread(work))
 
 
 async def to_thread(work: Callable[..., Result], *arguments: Any) -> Result:

@@ -16,6 +16,7 @@ from etude.runs import atomic
 
 STATE = "state.json"
 OPTIMIZER = "optimizer"
+FIRST_UNDER_WAY = ".first-under-way"
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,19 @@ class Checkpoints:
             raise EtudeError(f"The run {self.folder.parent} has no checkpoint '{choice}'. Use latest, best, or {kept}.")
         return int(choice)
 
+    def announce(self, step: int) -> bool:
+        """Call before training goes on while `step` is written. Returns whether its tensors are saved already."""
+        if not self.steps():
+            with atomic.writing(self.folder):
+                self.folder.mkdir(exist_ok=True)
+                (self.folder / FIRST_UNDER_WAY).touch()
+        return self.path(step).exists()
+
+    @property
+    def awaits_first(self) -> bool:
+        """Whether the first checkpoint was begun and never finished, so that logs can be ahead with none lost."""
+        return (self.folder / FIRST_UNDER_WAY).exists()
+
     @contextmanager
     def writing(self, step: int, state: dict[str, Any]) -> Iterator[Path | None]:
         """The folder to put the tensors in, which becomes the checkpoint at the end. None if they are saved already."""
@@ -65,6 +79,7 @@ class Checkpoints:
             files = sorted(file for file in draft.rglob("*") if file.is_file())
             sizes = {file.relative_to(draft).as_posix(): file.stat().st_size for file in files}
             (draft / STATE).write_text(json.dumps({"sizes": sizes} | state))
+        (self.folder / FIRST_UNDER_WAY).unlink(missing_ok=True)
 
     def check(self, step: int) -> None:
         """Refuses a checkpoint that an interrupted copy has cut short. Half a chat template, say, might still load."""

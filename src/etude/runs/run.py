@@ -102,6 +102,8 @@ class RunFolder(Folder):
         if steps := self.checkpoints.steps():
             self.checkpoints.check(steps[-1])
             return steps[-1]
+        if self.checkpoints.awaits_first:
+            return None
         if self.has_begun and max((own["step"] for own in self.metrics), default=0) > self.config()["checkpoint_every"]:
             raise EtudeError(f"{self.path} has lost its checkpoints, so it cannot resume. Choose another --out.")
         return None
