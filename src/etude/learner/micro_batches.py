@@ -1,7 +1,6 @@
-"""Splits an update's terms among the processes, and packs them into micro-batches that fit in memory."""
+"""Packs an update's terms into micro-batches that fit in memory."""
 
 import gc
-import heapq
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,6 @@ from etude.core.errors import EtudeError
 from etude.core.records import Tokens
 from etude.core.views import View
 from etude.models.policy import Policy
-from etude.objectives.terms import LazyTerm, Term, Update
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -161,29 +159,3 @@ class MicroBatcher:
             )
         self._ceiling = tokens // 2
         self._warn(f"{fault}. Going on as with micro_batch_tokens={self._ceiling}, which gives the same gradient.")
-
-
-def split_among_processes(update: Update, processes: int, shares_prompts: bool) -> list[Update]:
-    """Each process's terms, balanced by tokens. A prompt's terms stay together unless they exceed a fair share."""
-    if processes == 1:
-        return [update]
-    runs = [list(run) for _, run in itertools.groupby(range(len(update)), lambda place: _prompt(update[place]))]
-
-    def tokens(places: Sequence[int]) -> int:
-        views = dict.fromkeys(view for place in places for view in update[place].views)
-        prompts = [view.prompt for view in views]
-        return sum(map(len, set(prompts) if shares_prompts else prompts)) + sum(len(view.tokens) for view in views)
-
-    fair = sum(map(tokens, runs)) / processes
-    units = [unit for run in runs for unit in ([run] if tokens(run) <= fair else [[place] for place in run])]
-    loads = [(0, rank) for rank in range(processes)]
-    places: list[list[int]] = [[] for _ in range(processes)]
-    for unit in sorted(units, key=tokens, reverse=True):  # largest first, each to the least loaded
-        load, rank = loads[0]
-        heapq.heapreplace(loads, (load + tokens(unit), rank))
-        places[rank] += unit
-    return [[update[place] for place in sorted(own)] for own in places]
-
-
-def _prompt(term: Term | LazyTerm) -> Tokens:
-    return term.views[0].prompt if term.views else ()
