@@ -73,6 +73,8 @@ def load_policy(
     dtype = choose_dtype(settings.dtype, device)
     if device.type == "cpu":
         keep_freed_memory()
+    elif device.type == "cuda":  # cuDNN's attention plans anew for each shape, and hardly two passes have the same
+        torch.backends.cuda.enable_cudnn_sdp(False)
     training = settings if isinstance(settings, ModelSettings) else None
     if training and training.scratch:
         network = _from_scratch(training, seed, device)
