@@ -1,16 +1,17 @@
-"""A whole GRPO step in etude and in TRL's GRPOTrainer, side by side.
+"""A whole GRPO step on GSM8K in etude and in TRL's GRPOTrainer, and beside the time of its matrix products alone.
 
     make benchmark-tools
-    .venv/bin/python benchmarks/autoregressive.py [--search]
+    .venv/bin/python benchmarks/autoregressive.py [--workload 2x8] [--search]
 
-Both train SmolLM2-135M-Instruct with the same adapter, precision and prompts, each in a process of its own. The model's
-stop token is one that it does not draw, so every completion has the full length. The reward is random, so no group is
-flat. `--search` times each of TRL's candidate settings and takes the fastest on your machine, as is always done
-on an accelerator.
+Both trainers get the same model, adapter, precision and prompts, each in a process of its own. Answers run to their
+natural end or 256 tokens. The reward is random, so no group is flat. docs/benchmarks.md says how products are counted.
 """
 
 import argparse
+import asyncio
 import contextlib
+import functools
+import gc
 import itertools
 import json
 import multiprocessing
@@ -20,263 +21,309 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+import torch.nn.functional as F
+from transformers import AutoConfig, AutoTokenizer
+
+from etude.models.hardware import choose_device, choose_dtype, keep_freed_memory
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-UNUSED_TOKEN = "<jupyter_script>"
 LOCAL_GSM8K = Path(__file__).parents[2] / "shared/data/gsm8k/train.jsonl"
-GROUP, RANK, ALPHA, RATE, SHOTS = 8, 16, 32, 1e-6, 4
+GROUP, RANK, ALPHA, RATE = 8, 16, 32, 1e-6
+WORKLOADS = {"2x8": 2, "8x8": 8}
+PASS_ROWS = 16
+
+DEVICE = choose_device("auto")
+DTYPE = choose_dtype("auto", DEVICE)
+TRL_FASTEST = {"rows": 2, "attention": "eager" if DTYPE is torch.bfloat16 else "sdpa", "cache": None}
+"""Of those tried on a CPU. `rows` are those of a micro-batch."""
+TRL_CHOICES = {"rows": (1, 2, 4, 8, 16), "attention": ("sdpa", "eager"), "cache": (None, "static")}
 
 
 @dataclass(frozen=True)
 class Workload:
-    prompts: int
+    """Every step takes all the questions, so the two trainers' orders of drawing do not matter."""
+
+    model: str
+    questions: tuple[str, ...]
     tokens: int
-    timed_steps: int
-    trl_rows: int
-    """In a micro-batch: the fastest found."""
-    recomputed: float
-    """etude's activation checkpointing, which costs it time and saves it memory."""
-    pass_tokens: int | None
-    """etude's `micro_batch_tokens`, when it is timed again with nothing recomputed."""
+    steps: int
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [{"prompt": [{"role": "user", "content": question}]} for question in self.questions]
+
+    def prompts(self) -> list[tuple[int, ...]]:
+        render = AutoTokenizer.from_pretrained(self.model).apply_chat_template
+        return [tuple(render(row["prompt"], add_generation_prompt=True, return_dict=False)) for row in self.rows()]
 
 
-WORKLOADS = {
-    "short": Workload(4, 24, timed_steps=3, trl_rows=8, recomputed=0.5, pass_tokens=256),
-    "long": Workload(2, 64, timed_steps=1, trl_rows=1, recomputed=1.0, pass_tokens=None),
-}
-TRL_CANDIDATES = [{"rows": rows, "attention": kind} for rows in (1, 4, 8, 16) for kind in ("sdpa", "eager")]
+def random_reward(lengths: list[int]) -> Callable[..., list[float]]:
+    def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
+        lengths.extend(map(len, completion_ids))
+        return [random.random() for _ in completion_ids]
+
+    return reward
 
 
-def prepare(folder: Path) -> None:
-    """Writes the model and each workload's prompts, already in the chat template, for both trainers to read."""
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    from etude.tasks.task import Task
-
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    words = Task.parse("arithmetic").problems("train")
-    maths = Task.parse({"name": "gsm8k"} | ({"train": LOCAL_GSM8K} if LOCAL_GSM8K.exists() else {})).problems("train")
-
-    def few_shot(number: int) -> list[dict[str, Any]]:
-        """Each prompt has examples of its own, so that only the rows of one group have much in common."""
-        *shown, asked = (maths[number * (SHOTS + 1) + place] for place in range(SHOTS + 1))
-        text = "".join(f"Question: {each.row['question']}\nAnswer: {each.row['answer']}\n\n" for each in shown)
-        return [{"role": "user", "content": f"{text}Question: {asked.row['question']}"}]
-
-    chats = {"short": lambda number: [{"role": "user", "content": words[number].prompt}], "long": few_shot}
-    for name, workload in WORKLOADS.items():
-        numbers = range(workload.prompts * (1 + workload.timed_steps))
-        texts = [
-            tokenizer.apply_chat_template(chats[name](n), tokenize=False, add_generation_prompt=True) for n in numbers
-        ]
-        rows = [{"prompt": text, "tokens": len(tokenizer.encode(text))} for text in texts]
-        (folder / f"{name}.json").write_text(json.dumps(rows))
-
-    tokenizer.chat_template, tokenizer.eos_token = None, UNUSED_TOKEN
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
-    model.save_pretrained(folder / "model")
-    tokenizer.save_pretrained(folder / "model")
-
-
-def uses_bfloat16() -> bool:
-    import torch
-
-    from etude.models.hardware import choose_device, choose_dtype
-
-    return choose_dtype("auto", choose_device("auto")) is torch.bfloat16
-
-
-def rows_of(folder: Path, name: str) -> list[dict[str, Any]]:
-    return json.loads((folder / f"{name}.json").read_text())
-
-
-def in_training_order(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The rows as etude will draw them, so that each of TRL's steps gets the same prompts."""
-    from etude.curricula.named.orders import Shuffle
-
-    return [rows[index] for index in Shuffle().build(rows, seed=0).draw(len(rows), step=0)]
-
-
-def run_etude(folder: Path, name: str, steps: int, options: dict[str, Any]) -> dict[str, Any]:
+def run_etude(workload: Workload, folder: str) -> dict[str, Any]:
     import etude
 
-    workload, model = WORKLOADS[name], dict(options)
+    lengths: list[int] = []
     run = etude.train(
-        micro_batch_tokens=model.pop("micro_batch_tokens", None),
-        rows=rows_of(folder, name),
-        reward=lambda completion, row: random.random(),
+        rows=workload.rows(),
+        reward=random_reward(lengths),
         test_rows=False,
-        out=tempfile.mkdtemp(dir=folder),
+        out=folder,
         quiet=True,
-        steps=steps,
-        prompts_per_step=workload.prompts,
+        steps=workload.steps,
+        prompts_per_step=len(workload.questions),
         group_size=GROUP,
-        model={"name": folder / "model", "lora": {"rank": RANK, "alpha": ALPHA}, **model},
+        model={"name": workload.model, "lora": {"rank": RANK, "alpha": ALPHA}},
         sampling={"max_tokens": workload.tokens},
         optimizer={"lr": RATE},
         eval=False,
     )
+    assert sum(lengths) == sum(step["tokens"] for step in run.metrics)
     assert not any(step["no_signal"] for step in run.metrics)
+    last = run.metrics[-1]
     return {
-        "seconds": [step["seconds"] for step in run.metrics],
-        "training_seconds": [step["seconds"] - step["rollout_seconds"] for step in run.metrics],
-        "length": statistics.fmean(step["length"] for step in run.metrics),
+        "seconds": last["seconds"],
+        "training_seconds": last["seconds"] - last["rollout_seconds"],
+        "sampler_gap": last["sampler_gap"],
+        "lengths": lengths,
     }
 
 
-def run_trl(folder: Path, name: str, steps: int, options: dict[str, Any]) -> dict[str, Any]:
-    import torch
+def run_trl(workload: Workload, folder: str, rows: int, attention: str, cache: str | None) -> dict[str, Any]:
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from etude.models.hardware import keep_freed_memory
-
     keep_freed_memory()  # etude sets the allocator so, and it is no part of either trainer
-    workload, marks, lengths = WORKLOADS[name], [], []
+    marks, lengths, completions = [], [], len(workload.questions) * GROUP
 
     class Clock(TrainerCallback):
-        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-            marks.append(time.perf_counter())
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            marks.append(now())
 
-        on_step_end = on_train_begin
-
-    def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
-        lengths.extend(map(len, completion_ids))
-        return [random.random() for _ in completion_ids]
+        on_step_end = on_step_begin
 
     config = GRPOConfig(
-        tempfile.mkdtemp(dir=folder),
-        model_init_kwargs={
-            "dtype": torch.bfloat16 if uses_bfloat16() else torch.float32,
-            "attn_implementation": options["attention"],
-        },
-        use_cpu=not torch.accelerator.is_available(),
-        bf16=uses_bfloat16(),
+        folder,
+        model_init_kwargs={"dtype": DTYPE, "attn_implementation": attention},
+        cache_implementation=cache,
+        use_cpu=DEVICE.type == "cpu",
+        bf16=DTYPE is torch.bfloat16,
         gradient_checkpointing=False,
-        per_device_train_batch_size=options["rows"],
-        gradient_accumulation_steps=workload.prompts * GROUP // options["rows"],
+        per_device_train_batch_size=min(rows, completions),
+        gradient_accumulation_steps=max(1, completions // rows),
         num_generations=GROUP,
         max_completion_length=workload.tokens,
         loss_type="grpo",
         learning_rate=RATE,
-        max_steps=steps,
-        shuffle_dataset=False,
+        max_steps=workload.steps,
         save_strategy="no",
         report_to=[],
     )
     GRPOTrainer(
-        str(folder / "model"),
-        reward_funcs=reward,
+        workload.model,
+        reward_funcs=random_reward(lengths),
         args=config,
-        train_dataset=Dataset.from_list(in_training_order(rows_of(folder, name))),
+        train_dataset=Dataset.from_list(workload.rows()),
         peft_config=LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"),
         callbacks=[Clock()],
     ).train()
-    return {"seconds": [end - start for start, end in itertools.pairwise(marks)], "length": statistics.fmean(lengths)}
+    return {"seconds": marks[-1] - marks[-2], "lengths": lengths}
 
 
-def measure(trainer: str, folder: Path, name: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Runs one trainer in a new process: a step to warm up, and then the timed ones."""
-    workload = WORKLOADS[name]
+def now() -> float:
+    if DEVICE.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        result = process.submit(_measure_here, trainer, folder, name, options).result()
-    if result["length"] < 0.99 * workload.tokens:
-        raise RuntimeError(f"{trainer}'s completions ended early, so the lengths are not the same.")
-    result |= {key: statistics.fmean(result[key][1:]) for key in ("seconds", "training_seconds") if key in result}
-    print(f"{name:6}{trainer:6}{result['seconds']:7.1f} s {result['memory_mb']:6} MB  {options}", flush=True)
-    return result
+        return process.submit(work, *arguments).result()
 
 
-def _measure_here(trainer: str, folder: Path, name: str, options: dict[str, Any]) -> dict[str, Any]:
-    import torch
+def measure(trainer: Callable[..., dict[str, Any]], workload: Workload, **options: Any) -> dict[str, Any]:
+    result = in_new_process(_last_step, trainer, workload, options)
+    result["length"] = statistics.fmean(result["lengths"])
+    figures = "{seconds:7.1f} s {memory_mb:6} MB {length:6.1f} tokens an answer".format(**result)
+    print(f"{len(workload.questions)}x{GROUP} {trainer.__name__:10}{figures}  {options or ''}", flush=True)
+    return result | options
 
-    with contextlib.redirect_stdout(sys.stderr):
-        result = {"etude": run_etude, "trl": run_trl}[trainer](folder, name, 1 + WORKLOADS[name].timed_steps, options)
-    if torch.cuda.is_available():
-        return result | {"memory_mb": torch.cuda.max_memory_allocated() >> 20}
+
+def _last_step(trainer: Callable[..., dict[str, Any]], workload: Workload, options: dict[str, Any]) -> dict[str, Any]:
+    """A tiny run comes first, and pays for what a process does only once."""
+    for each in (replace(workload, questions=("Hello",), tokens=2, steps=1), workload):
+        gc.collect()
+        with contextlib.redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as folder:
+            result = trainer(each, folder, **options)
+    completions = len(workload.questions) * GROUP
+    assert len(result["lengths"]) == workload.steps * completions
+    return result | {"lengths": result["lengths"][-completions:], "memory_mb": peak_memory() >> 20}
+
+
+def peak_memory() -> int:
+    if DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated()
     # Not `ru_maxrss`, which a new process inherits from its parent.
-    peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return result | {"memory_mb": int(peak[1]) >> 10}
+    return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
 
 
-def matrix_peak() -> float:
-    """The best rate, in FLOP/s, of a large product in the precision that the trainers use."""
-    import torch
-
-    from etude.models.hardware import choose_device, choose_dtype
-
-    device = choose_device("auto")
-    size = 2048 if device.type == "cpu" else 8192
-    matrix, times = torch.randn(size, size, dtype=choose_dtype("auto", device), device=device), []
-    for _ in range(20):
-        started = time.perf_counter()
-        (matrix @ matrix.T)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+def fastest_trl(workload: Workload, search: bool) -> dict[str, Any]:
+    """A search changes one setting at a time, and keeps each change that helps."""
+    options, best = TRL_FASTEST, measure(run_trl, workload, **TRL_FASTEST)
+    for name, choices in TRL_CHOICES.items() if search else ():
+        for trial in [options | {name: choice} for choice in choices if choice != options[name]]:
+            if (result := measure(run_trl, workload, **trial))["seconds"] < best["seconds"]:
+                options, best = trial, result
+    return best
 
 
-def useful_flops(folder: Path, name: str) -> float:
-    """Of one forward pass over a step: the frozen weights' products, with each prompt once."""
-    config, workload = json.loads((folder / "model/config.json").read_text()), WORKLOADS[name]
-    width, key_width = config["hidden_size"], config["num_key_value_heads"] * config["head_dim"]
-    body = config["num_hidden_layers"] * width * (2 * width + 2 * key_width + 3 * config["intermediate_size"])
-    timed = in_training_order(rows_of(folder, name))[workload.prompts :]
-    prompts = sum(row["tokens"] for row in timed) / workload.timed_steps
-    completions = workload.prompts * GROUP * workload.tokens
-    return 2 * (body * (prompts + completions) + width * config["vocab_size"] * completions)
+def decoding_pass(workload: Workload) -> float:
+    """The mean seconds of a pass, sampling included, while `PASS_ROWS` rows run to the full length."""
+    from etude.core.decoding import Decoding
+    from etude.core.protocols import Request
+    from etude.inference.local import local_sampler
+    from etude.models.loading import load_policy
+    from etude.models.settings import ModelSettings
+
+    policy = load_policy(ModelSettings.parse({"name": workload.model, "lora": {"rank": RANK, "alpha": ALPHA}}))
+    policy.renderer.stop_tokens = frozenset()
+    sampler, prompts = local_sampler(policy, PASS_ROWS), workload.prompts()
+
+    async def timed(tokens: int) -> float:
+        requests = [Request(prompts[row // GROUP], Decoding(max_tokens=tokens), row) for row in range(PASS_ROWS)]
+        started = now()
+        answers = await asyncio.gather(*map(sampler.sample, requests))
+        assert {len(answer.tokens) for answer in answers} == {tokens}
+        return now() - started
+
+    async def without_prefill() -> float:
+        _, prefill, whole = [await timed(tokens) for tokens in (2, 1, workload.tokens)]
+        await sampler.aclose()
+        return (whole - prefill) / (workload.tokens - 1)
+
+    return asyncio.run(without_prefill())
 
 
-def compare(folder: Path, name: str, search: bool) -> dict[str, Any]:
-    import torch
+@dataclass(frozen=True)
+class Products:
+    """What this machine needs for the frozen weights' products, and nothing else."""
 
-    workload = WORKLOADS[name]
-    fastest_found = {"rows": workload.trl_rows, "attention": "eager" if uses_bfloat16() else "sdpa"}
-    candidates = TRL_CANDIDATES if search or torch.accelerator.is_available() else [fastest_found]
-    trl = min((measure("trl", folder, name, options) for options in candidates), key=lambda result: result["seconds"])
-    settings = {"activation_checkpointing": workload.recomputed}
-    ours = measure("etude", folder, name, settings)
-    unshared = measure("etude", folder, name, {**settings, "share_prompts": False})
-    stored = measure("etude", folder, name, {"micro_batch_tokens": workload.pass_tokens})
-    forward, peak = useful_flops(folder, name), matrix_peak()
+    body: int
+    head: int
+    """Weights in each."""
+    peak: float
+    """FLOP/s of a large product."""
+    passes: dict[int, float]
+    """Seconds of a decoding pass, by its rows. Few rows cannot reach the peak: they wait for the weights."""
 
-    def figures(result: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "etude": result,
-            "speedup": trl["seconds"] / result["seconds"],
-            "memory_ratio": result["memory_mb"] / trl["memory_mb"],
-            # Sampling is one forward pass; training is one more, and a backward pass to the inputs alone.
-            "share_of_peak": 3 * forward / result["seconds"] / peak,
-            "training_share_of_peak": 2 * forward / result["training_seconds"] / peak,
-        }
+    def forward_flops(self, prompts: list[tuple[int, ...]], lengths: list[int]) -> int:
+        """Tokens that prompts have in common count once. An answer's last token is predicted, but never read."""
+        distinct = len({prompt[: end + 1] for prompt in prompts for end in range(len(prompt))})
+        return 2 * (self.body * (distinct + sum(lengths) - len(lengths)) + self.head * sum(lengths))
 
+    def sampling_seconds(self, prompts: list[tuple[int, ...]], lengths: list[int]) -> float:
+        """The prompts at the peak, then a pass for each token, with only the rows that are still running."""
+        running = [sum(length > drawn for length in lengths) for drawn in range(1, max(lengths))]
+        decoding = np.interp(running, list(self.passes), list(self.passes.values())).sum()
+        return self.forward_flops(prompts, [1] * len(prompts)) / self.peak + float(decoding)
+
+
+@torch.no_grad()
+def time_products(model: str, most_rows: int) -> Products:
+    """With q, k and v fused, and gate and up; each time by the fastest of the ways that torch has."""
+    keep_freed_memory()
+    config, randn = AutoConfig.from_pretrained(model), functools.partial(torch.randn, dtype=DTYPE, device=DEVICE)
+    width, inner = config.hidden_size, config.intermediate_size
+    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+    layer = [(queries + 2 * keys, width), (width, queries), (2 * inner, width), (width, inner)]
+    weights = [randn(shape) for shape in [*layer * config.num_hidden_layers, (config.vocab_size, width)]]
+    ways = [(F.linear, weights), (lambda states, weight: weight @ states.T, weights)]
+    if DEVICE.type == "cpu" and torch.backends.mkldnn.is_available():
+        packed = [torch.ops.mkldnn._reorder_linear_weight(weight, 32) for weight in weights]
+        ways.append((lambda *pair: torch.ops.mkldnn._linear_pointwise(*pair, None, "none", [], ""), packed))
+
+    def best(work: Callable[[], Any], repeats: int) -> float:
+        return min(timeit.repeat(work, timer=now, repeat=repeats, number=1))
+
+    def pass_seconds(rows: int, multiply: Callable[..., Any], held: list[torch.Tensor]) -> float:
+        states = {size: randn(rows, size) for size in (width, queries, inner)}
+        pairs = [(states[weight.shape[1]], weight) for weight in held]
+        return best(lambda: list(itertools.starmap(multiply, pairs)), 4)
+
+    size = 2048 if DEVICE.type == "cpu" else 8192
+    first, second = randn(2, size, size)
+    counts = [rows for rows in (1, 2, 4, 8, 12, 16, 24, 32, 48, 64) if rows <= most_rows]
+    return Products(
+        body=sum(weight.numel() for weight in weights[:-1]),
+        head=weights[-1].numel(),
+        peak=2 * size**3 / best(lambda: first @ second.T, 20),
+        passes={rows: min(pass_seconds(rows, *way) for way in ways) for rows in counts},
+    )
+
+
+def compare(workload: Workload, products: Products, search: bool) -> dict[str, Any]:
+    ours, trl, prompts = measure(run_etude, workload), fastest_trl(workload, search), workload.prompts()
+    # Sampling is one forward pass. The update is one more, and a backward pass to the inputs alone.
+    forward = products.forward_flops(prompts, ours["lengths"]) / products.peak
+    sampling = products.sampling_seconds(prompts, ours["lengths"])
     return {
-        "prompt_tokens": round(statistics.fmean(row["tokens"] for row in rows_of(folder, name))),
+        "prompt_tokens": round(statistics.fmean(map(len, prompts))),
         "trl": trl,
-        **figures(ours),
-        "nothing_recomputed": figures(stored),
-        "speedup_unshared": trl["seconds"] / unshared["seconds"],
-        "peak_gflops": peak / 1e9,
-        "speedup_at_peak": trl["seconds"] / (3 * forward / peak),
+        "etude": ours,
+        "speedup": trl["seconds"] / ours["seconds"],
+        "memory_ratio": ours["memory_mb"] / trl["memory_mb"],
+        "products_seconds": sampling + 2 * forward,
+        "step_over_products": ours["seconds"] / (sampling + 2 * forward),
+        "sampling_over_products": (ours["seconds"] - ours["training_seconds"]) / sampling,
+        "share_of_peak": 3 * forward / ours["seconds"],
+        "training_share_of_peak": 2 * forward / ours["training_seconds"],
+        "peak_gflops": products.peak / 1e9,
+        "speedup_at_peak": trl["seconds"] / (3 * forward),
     }
 
 
 def main() -> None:
+    from etude.tasks.task import Task
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--search", action="store_true")
-    parser.add_argument("--workload", choices=WORKLOADS, action="append")
+    parser.add_argument("--workload", choices=[*WORKLOADS, "pass"], action="append", help="by default, all")
+    parser.add_argument("--search", action="store_true", help="try TRL's other settings, as on any accelerator")
+    parser.add_argument("--steps", type=int, default=1 if DEVICE.type == "cpu" else 2, help="the last is timed")
+    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--model", default=MODEL, help="one with Llama's layers")
+    parser.add_argument("--gsm8k", type=Path, default=LOCAL_GSM8K if LOCAL_GSM8K.exists() else None, help="its rows")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        prepare(Path(scratch))
-        results = {name: compare(Path(scratch), name, arguments.search) for name in arguments.workload or WORKLOADS}
-    print(json.dumps({"speedup": min(result["speedup"] for result in results.values()), **results}))
+    names, search = arguments.workload or ["pass", *WORKLOADS], arguments.search or DEVICE.type != "cpu"
+    problems = Task.parse({"name": "gsm8k"} | ({"train": arguments.gsm8k} if arguments.gsm8k else {})).problems("train")
+
+    def workload(prompts: int) -> Workload:
+        questions = tuple(problems[number].prompt for number in range(prompts))
+        return Workload(arguments.model, questions, arguments.tokens, arguments.steps)
+
+    sizes = {name: WORKLOADS[name] for name in names if name in WORKLOADS}
+    products = in_new_process(time_products, arguments.model, max([PASS_ROWS, *(GROUP * n for n in sizes.values())]))
+    results: dict[str, Any] = {"dtype": str(DTYPE).removeprefix("torch.")}
+    if "pass" in names:
+        seconds, alone = in_new_process(decoding_pass, workload(PASS_ROWS // GROUP)), products.passes[PASS_ROWS]
+        print(f"A pass of {PASS_ROWS} rows {1000 * seconds:.1f} ms, its products {1000 * alone:.1f} ms", flush=True)
+        results["pass"] = {"seconds": seconds, "products_seconds": alone, "over_products": seconds / alone}
+    results |= {name: compare(workload(prompts), products, search) for name, prompts in sizes.items()}
+    print(json.dumps({"speedup": min((results[name]["speedup"] for name in sizes), default=None), **results}))
 
 
 if __name__ == "__main__":
