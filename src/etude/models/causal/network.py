@@ -20,6 +20,7 @@ from etude.models.causal.attention import IMPLEMENTATION, Kernel, UnsupportedAtt
 from etude.models.causal.linear_attention import choose_kernels
 from etude.models.causal.pack import Pack
 from etude.models.causal.routers import ROUTERS, Choices, RoutedTokens, as_bytes, hook_routers
+from etude.models.elementwise import fuse_elementwise
 from etude.models.network import Network, agree, declared_stops, probe_tokens
 
 
@@ -95,6 +96,7 @@ class CausalNetwork(Network):
             module.generation_config.eos_token_id, getattr(self.config, "eos_token_id", None)
         )
         choose_kernels(module)
+        fuse_elementwise(module)
         self._body = _body_of(module)
         self._body_name = next((name for name, child in module.named_modules() if child is self._body), "")
         if module.device.type == "meta":  # it has no weights to probe
