@@ -1,7 +1,8 @@
 """Reads users' files of rows as a stream, each row with its place: JSONL, JSON, CSV, TSV and Parquet.
 
 `json` and `csv` do the parsing. Streaming JSON libraries give no line numbers, pyarrow's readers force one type on a
-column, and CSV sniffers take a title for the header.
+column, and CSV sniffers take a title for the header, or skip the rows above one that has a cell too many.
+Reading a JSON list whole would lose its rows' lines too, and hold all of them in memory.
 """
 
 import csv

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from etude.core.settings import map_leaves
 from etude.report.curves import rounded, spread
 from etude.report.measures import domain_key
 from etude.runs.logs import Log, Record
@@ -96,7 +97,9 @@ class _Group:
     def add(self, attempt: Record) -> int:
         """Adds the attempt, and returns the bytes by which the group grew."""
         shown = {
-            key: _clipped(value) for key, value in attempt.items() if key not in _UNSHOWN and value not in (None, {})
+            key: map_leaves(_clipped, value)
+            for key, value in attempt.items()
+            if key not in _UNSHOWN and value not in (None, {})
         }
         self.sizes.append(len(as_json(shown)) + 1)
         growth = self.sizes[-1] + (0 if self.size else len(as_json(self.record)) + 8)
@@ -125,7 +128,7 @@ def _choose(source: Source, grouped_by: str, room: int, counts: _Counts) -> list
         elif (rank := _rank(attempt, grouped_by, broken)) < bar:
             if rank not in groups:
                 groups[rank] = _Group(
-                    {key: _clipped(attempt[key]) for key in _OF_THE_GROUP} | {"attempts": [], "size": 0}
+                    {key: map_leaves(_clipped, attempt[key]) for key in _OF_THE_GROUP} | {"attempts": [], "size": 0}
                 )
                 heapq.heappush(worst, -rank)
             if source.unrated and domain_key(attempt["domain"]) in source.unrated:
@@ -151,8 +154,4 @@ def _clipped(value: Any) -> Any:
             )
         case float():
             return rounded(value) if math.isfinite(value) else None
-        case dict():
-            return {key: _clipped(item) for key, item in value.items()}
-        case list():
-            return list(map(_clipped, value))
     return value

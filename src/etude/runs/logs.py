@@ -47,7 +47,7 @@ class Log:
     def keep(self, wanted: Callable[[Record], bool] = lambda record: True) -> None:
         """Rewrites the log with only the wanted, whole records."""
         if self.path.exists():
-            self.write(filter(wanted, self))
+            self.write(record for record in self if wanted(record))
 
 
 def _line(record: Mapping[str, Any]) -> str:
