@@ -1,38 +1,26 @@
-import os
-import subprocess
-import sys
+"""What the scripts ask for. tests/integration/test_slurm.py runs them."""
 
 import pytest
 from typer.testing import CliRunner
 
 from etude.cli import app
-
-STAND_INS = {
-    "scontrol": 'if [ "$1" = show ]; then printf "node-a\\nnode-b\\n"; else echo "$@" > requeued; fi',
-    "srun": 'shift 2; SLURM_PROCID=5 SLURM_LOCALID=1 exec "$@"',
-    "python": 'printf "%s\\n" "$RANK/$WORLD_SIZE/$LOCAL_RANK@$MASTER_ADDR" "$@" > started; exit "$ENDING"',
-}
+from etude.launch import slurm
 
 
-@pytest.mark.parametrize(("ending", "is_requeued"), [(0, False), (2, False), (143, True)])
-def test_the_script_starts_the_same_command_and_requeues_a_stopped_job(recipe, monkeypatch, ending, is_requeued):
-    folder, odd = recipe.parent, 'task.system=it\'s $(touch injected) `x` "y"'
-    monkeypatch.chdir(folder)
-    for name, text in STAND_INS.items():
-        (folder / name).write_text(f"#!/bin/sh\n{text}\n")
-        (folder / name).chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(folder / "python"))
-    command = ["train", "recipe.toml", odd, "--out", "my run"]
+@pytest.mark.parametrize(
+    ("command", "asks_for_gpus"),
+    [
+        (["train", "recipe.toml"], False),
+        (["train", "recipe.toml", "model.device=auto"], True),
+    ],
+)
+def test_on_a_cluster_with_gpus_a_job_asks_for_them_if_it_uses_them(recipe, monkeypatch, command, asks_for_gpus):
+    monkeypatch.chdir(recipe.parent)
+    monkeypatch.setattr(slurm, "_cluster_has_gpus", lambda: True)
     assert CliRunner().invoke(app, [*command, "--slurm", "job.sh", "--nodes", "2", "--processes", "4"]).exit_code == 0
-    script = (folder / "job.sh").read_text().splitlines()
-    assert {"#SBATCH --nodes=2", "#SBATCH --ntasks-per-node=4", "#SBATCH --requeue"} <= set(script)
-
-    given = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "8", "SLURM_JOB_NODELIST": "node-[a-b]", "ENDING": str(ending)}
-    job = subprocess.run(["bash", "job.sh"], env={**given, "PATH": f"{folder}:{os.environ['PATH']}"})
-    assert job.returncode == ending
-    assert (folder / "started").read_text().splitlines() == ["5/8/1@node-a", "-m", "etude", *command]
-    assert (folder / "requeued").exists() == is_requeued
-    assert not (folder / "injected").exists()
+    script = (recipe.parent / "job.sh").read_text().splitlines()
+    assert {"#SBATCH --nodes=2", "#SBATCH --ntasks-per-node=4"} <= set(script)
+    assert [line for line in script if "--gpus" in line] == ["#SBATCH --gpus-per-node=4"] * asks_for_gpus
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,7 @@ import csv
 import io
 import json
 import os
-import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -113,31 +110,20 @@ def test_an_edited_reward_is_refused_in_a_cell_that_was_done_unless_it_is_accept
     assert "--accept-changes" in Path(command(grid, "--slurm", "--accept-changes").stdout.strip()).read_text()
 
 
-def test_a_slurm_task_saves_when_told_to_stop_and_resumes(grid):
-    """Runs the array's script as Slurm would: from elsewhere, with the task's number in its environment."""
-    options = ["slurm.partition=short", "slurm.gres=false", "--slurm", "--jobs=3", "--out=all cells"]
-    script = Path(command(grid, "steps=60", "checkpoint_every=100", *options).stdout.strip())
-    directives = [line for line in script.read_text().splitlines() if line.startswith("#SBATCH")]
-    assert {"#SBATCH --array=0-3%3", "#SBATCH --partition=short", '#SBATCH --job-name="all cells"'} < set(directives)
-    assert "--gres" not in script.read_text()
-
-    task = subprocess.Popen(["bash", script], cwd="/", env=os.environ | {"SLURM_ARRAY_TASK_ID": "2"})
-    folder = SweepFolder("all cells")
-    run = folder.run(folder.cells()[2])
-    while not list(run.metrics):
-        assert task.poll() is None
-        time.sleep(0.01)
-    task.terminate()
-    assert task.wait() == 128 + signal.SIGTERM
-    assert 0 < run.checkpoints.steps()[-1] < 60
-    assert set(statuses("all cells").values()) == {"pending"}
-
-    assert command(grid, "steps=60", "checkpoint_every=100", "--out=all cells", "--cells=r1_seed-0").exit_code == 0
-    assert [step["step"] for step in run.metrics] == list(range(1, 61))
-    assert "Resuming" in folder.log(folder.cells()[2]).read_text()
-    assert (
-        "r1_seed-0" not in Path(command(grid, "steps=60", "checkpoint_every=100", *options).stdout.strip()).read_text()
-    )
+@pytest.mark.parametrize(
+    ("options", "asked"),
+    [
+        ([], ["--gres=gpu:1"]),
+        (["model.device=cpu"], []),
+        (["grid.model.device=cpu,auto"], ["--gres=gpu:1"]),
+        (["slurm.gres=false"], []),
+        (["slurm.gpus_per_node=a100:1"], ["--gpus-per-node=a100:1"]),
+    ],
+)
+def test_an_array_asks_for_a_gpu_if_a_cell_uses_one(grid, monkeypatch, options, asked):
+    monkeypatch.setattr(slurm, "_cluster_has_gpus", lambda: True)
+    script = Path(command(grid, *options, "--slurm").stdout.strip()).read_text()
+    assert [word for word in script.split() if word.startswith(("--gres", "--gpus"))] == asked
 
 
 def test_an_array_never_has_more_tasks_than_slurm_allows(grid, monkeypatch):

@@ -39,10 +39,13 @@ def run_here(job: Callable[[], None], processes: int, nodes: int) -> None:
     return launch(job, processes)
 
 
-def write_for_slurm(script: Path, arguments: Sequence[object], processes: int, nodes: int, has_gpus: bool) -> None:
-    from etude.launch.slurm import job_script
+def write_for_slurm(
+    script: Path, arguments: Sequence[object], out: Path, processes: int, nodes: int, device: str
+) -> None:
+    from etude.launch.slurm import job_script, uses_gpus
 
     if script.exists():
         raise EtudeError(f"{script} exists, and may hold your own changes. Remove it, or name another file.")
-    script.write_text(job_script(arguments, script.absolute(), nodes, processes, has_gpus), encoding="utf-8")
+    text = job_script(arguments, script.absolute(), out, nodes, processes, uses_gpus(device))
+    script.write_text(text, encoding="utf-8")
     print(f"Wrote {script}. Submit it with sbatch, adding your --partition, --account and --time.")

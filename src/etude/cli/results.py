@@ -39,12 +39,14 @@ def evaluate(
         return run_here(functools.partial(_evaluate, model, config, changes, out, retry, as_json), processes, nodes)
 
     from etude.evaluation.resolving import resolve
+    from etude.evaluation.running import EVALS
 
     settings, _ = resolve(model, config, changes)
     options = {"--out": out, "--config": config, "--checkpoint": ",".join(checkpoint or ())}
     flags = [f"{name}={value}" for name, value in options.items() if value] + ["--retry"] * retry + ["--json"] * as_json
     arguments = ["eval", model, *(overrides or []), *flags]
-    return write_for_slurm(slurm, arguments, processes, nodes, has_gpus=settings.model.device != "cpu")
+    device = "cpu" if settings.endpoint else settings.model.device
+    return write_for_slurm(slurm, arguments, (out or EVALS).expanduser(), processes, nodes, device)
 
 
 def _evaluate(

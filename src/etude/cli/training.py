@@ -43,9 +43,9 @@ def train(
     elif gpu_memory:
         raise EtudeError("--gpu-memory only plans. Add --dry-run.")
     elif slurm:
-        has_gpus = _planned(table, run).model.device != "cpu"  # a mistake should not wait in the queue
+        device = _planned(table, run).model.device  # a mistake should not wait in the queue
         arguments = ["train", recipe, *(overrides or []), "--out", out, *["--accept-changes"] * accept_changes]
-        write_for_slurm(slurm, arguments, processes, nodes, has_gpus)
+        write_for_slurm(slurm, arguments, run.path, processes, nodes, device)
     else:
         run_here(functools.partial(_train, table, run), processes, nodes)
 

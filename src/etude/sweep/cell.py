@@ -27,6 +27,15 @@ def fault_in(job: Job) -> str | None:
     return None
 
 
+def device_of(job: Job) -> str:
+    """The `model.device` that it runs on."""
+    recipe, model, changes = _plan(job)
+    if recipe:
+        return recipe.model.device
+    settings, _ = resolve(model, None, changes)
+    return "cpu" if settings.endpoint else settings.model.device
+
+
 def run_evaluation(job: Job, folder: SweepFolder) -> Outcome:
     """For a process of its own, whose output it sends to the cell's log."""
     path = folder.cell_path(job.cell)

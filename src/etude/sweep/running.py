@@ -69,11 +69,13 @@ def write_array(
     display: Display,
 ) -> Path | None:
     """The script for the chosen cells that are not done, if any. `arguments` are the sweep and its overrides."""
-    names = [job.cell.name for job in _prepare(grid, chosen, folder, display)]
-    if not names:
+    from etude.sweep.cell import device_of  # imports torch
+
+    if not (jobs := _prepare(grid, chosen, folder, display)):
         return None
+    names, has_gpus = [job.cell.name for job in jobs], any(slurm.uses_gpus(device_of(job)) for job in jobs)
     script = folder.path / "slurm" / "array.sh"
-    atomic.write_text(script, slurm.array_script(arguments, folder.path, names, grid.slurm, at_once))
+    atomic.write_text(script, slurm.array_script(arguments, folder.path, names, grid.slurm, at_once, has_gpus))
     return script
 
 
