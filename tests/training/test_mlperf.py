@@ -42,7 +42,7 @@ def events(folder):
 def supplied_run(folder, name, ids):
     """The log of a run whose first evaluation falls short and whose second meets the target."""
     recipe = Recipe.resolve(read_recipe(name))
-    log, accuracies = Mllog(recipe, RunFolder(folder), SINGLE_PROCESS, 685, len(ids)), [0.72, 0.66]
+    log, accuracies = Mllog(recipe, RunFolder(folder), SINGLE_PROCESS, 700, len(ids)), [0.72, 0.66]
     for step in range(1, recipe.steps + 1):
         log.step_begins(step)
         log.step_ends({"step": step, "loss": 0, "reward": 0.3, "grad_norm": 0.1, "seconds": 9, "rollout_seconds": 7})
@@ -60,9 +60,18 @@ def test_the_checker_accepts_the_full_recipes_with_251_validation_tasks(tmp_path
     assert complaints(tmp_path) == set()
 
 
-def test_with_the_references_256_it_faults_that_count_alone_and_the_settings_are_the_references(tmp_path, shared):
-    supplied_run(tmp_path, "mlperf-grpo-256", (shared / "data/mlperf/val-instance-ids.txt").read_text().split())
-    assert complaints(tmp_path) == {"eval_samples"}
+@pytest.mark.parametrize("batch", [256, 512, 1024])
+def test_the_full_recipes_have_the_rules_time_limits_and_keep_every_evaluated_step(batch):
+    recipe = Recipe.resolve(read_recipe(f"mlperf-grpo-{batch}"))
+    task = recipe.task
+    assert (task.agent.command_seconds, task.test_seconds.train, task.test_seconds.test) == (60, 60, 60)
+    assert task.limits.seconds == 1800
+    assert recipe.keep_checkpoints > recipe.steps - recipe.eval.first
+
+
+def test_the_settings_are_those_of_the_references_log_but_for_its_older_lists_of_tasks(tmp_path, shared):
+    supplied_run(tmp_path, "mlperf-grpo-256", (shared / "data/mlperf/current/val-instance-ids.txt").read_text().split())
+    assert complaints(tmp_path) == set()
 
     lines = (shared / "data/mlperf/gbs256-seed1.mllog").read_text().splitlines()
     reference = {event["key"]: event["value"] for event in (json.loads(line.partition(" ")[2]) for line in lines)}
@@ -70,7 +79,8 @@ def test_with_the_references_256_it_faults_that_count_alone_and_the_settings_are
     differing = {key for key in ours.keys() & reference.keys() if ours[key] != reference[key]}
     of_the_system = r"submission_(org|platform|status)|\w+_parallelism|gradient_accumulation_steps|cache_clear"
     of_the_run = {"seed", "tracked_stats", "eval_accuracy", "opt_learning_rate_decay_steps"}
-    assert {key for key in differing if not re.fullmatch(of_the_system, key)} == of_the_run
+    of_the_lists = {"train_samples", "eval_samples"}
+    assert {key for key in differing if not re.fullmatch(of_the_system, key)} == of_the_run | of_the_lists
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
@@ -95,16 +105,19 @@ def test_a_run_ends_at_the_first_evaluation_that_meets_its_target(recipe):
     (recipe.parent / "reward.py").write_text("def vowels(completion, row):\n    return 'a' in completion\n")
     schedule = {"first": 2, "every": 1, "samples": 4, "temperature": 1, "metric": "pass^4", "target": 0.5}
     settings = {"steps": 40, "eval": schedule, "mllog": True, "out": recipe.parent / "run", "quiet": True}
+    settings |= {"checkpoint_every": 40, "keep_checkpoints": 40}
     run = etude.train(recipe, **settings)
 
     *short, last = run.evals
     assert [record["step"] for record in run.evals] == list(range(2, len(run.metrics) + 1))
     assert max(record["pass^4"] for record in short) < 0.5 <= last["pass^4"]
-    assert RunFolder(run.path).checkpoints.steps()[-1] == last["step"]
+    assert RunFolder(run.path).checkpoints.steps() == [record["step"] for record in run.evals]
     logged = events(run.path)
     assert [own["value"] for own in logged if own["key"] == "eval_accuracy"] == [own["pass^4"] for own in run.evals]
     ending = ["block_start", "tracked_stats", "block_stop", "eval_start", "eval_accuracy", "eval_stop", "run_stop"]
     assert [event["key"] for event in logged[-7:]] == ending
+    times = {event["key"]: event["time_ms"] for event in logged}
+    assert times["block_start"] < times["run_stop"] <= times["eval_start"]
     assert logged[-1]["metadata"].items() >= {"status": "success", "samples_count": 16 * last["step"]}.items()
 
     assert etude.train(recipe, **settings).metrics == run.metrics

@@ -38,6 +38,7 @@ class Mllog:
         self._made_ms = int(time.time() * 1000)
         self._logger: Any = None
         self._in_block = False
+        self._updated_ms: int | None = None
 
     def step_begins(self, step: int) -> None:
         self._start(step - 1)
@@ -46,6 +47,7 @@ class Mllog:
         self._in_block = True
 
     def step_ends(self, metrics: Record) -> None:
+        self._updated_ms = int(time.time() * 1000)
         self._log("tracked_stats", {name: metrics[key] for name, key in _TRACKED.items()}, metrics["step"])
 
     def evaluation_begins(self, step: int) -> None:
@@ -58,10 +60,11 @@ class Mllog:
         self._log("eval_stop", step=step)
 
     def stop(self, step: int, met_target: bool) -> None:
-        """Only the first call counts."""
+        """Only the first call counts. By the rules, a success is timed to the update that made the passing weights."""
         if self._logger:
             self._end_block(step)
-            self._log("run_stop", step=step, more={"status": "success" if met_target else "aborted"})
+            status, time_ms = ("success", self._updated_ms) if met_target else ("aborted", None)
+            self._log("run_stop", step=step, more={"status": status}, time_ms=time_ms)
             self._logger.logger.handlers[0].close()
             self._logger = None
 

@@ -36,7 +36,8 @@ class Progress:
 
     def is_due_checkpoint(self, recipe: Recipe) -> bool:
         is_periodic = self.step > 0 and self.step % recipe.checkpoint_every == 0
-        return is_periodic or self.step == self.best_step or self.is_finished(recipe)
+        is_candidate = bool(recipe.mllog) and self.step == self.evaluated_step  # MLPerf's rules ask for these
+        return is_periodic or is_candidate or self.step == self.best_step or self.is_finished(recipe)
 
     def record_evaluation(self, settings: Evaluation, domains: Sequence[Record]) -> float:
         """Returns the pass rate that is compared with the target. A domain with no right answer yet counts as 0."""

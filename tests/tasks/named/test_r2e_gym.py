@@ -23,11 +23,9 @@ def test_every_form_of_a_row_gives_the_same_task():
 
 
 def test_the_benchmarks_ids_are_those_of_the_hubs_rows(shared):
-    ids = read_ids(shared / "data/mlperf/train-instance-ids.txt") | read_ids(
-        shared / "data/mlperf/val-instance-ids.txt"
-    )
+    ids = {name for path in (shared / "data/mlperf/current").glob("*-instance-ids.txt") for name in read_ids(path)}
     rows = [{"repo_name": name, "commit_hash": each[-40:]} for name in REPOSITORIES for each in ids]
-    assert len(ids) == 941
+    assert len(ids) == 700 + 251
     assert ids <= set(map(instance_id, rows))
 
 
