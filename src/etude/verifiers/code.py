@@ -3,7 +3,7 @@
 import marshal
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -80,20 +80,27 @@ def _count_passes(messages: list[str]) -> PassCount:
     return PassCount(passed if "loaded" in messages else min(passed, total - 1), total)
 
 
-def run_cases(sandbox: Sandbox, candidate: str, inputs: Sequence[str], outputs: Sequence[str]) -> PassCount:
-    """Runs `candidate` as a script on each input, up to the first for which it fails or prints the wrong output."""
+def run_cases(
+    sandbox: Sandbox, candidate: str, inputs: Sequence[str], outputs: Sequence[str], any_case: Collection[str] = ()
+) -> PassCount:
+    """Runs `candidate` as a script on each input, up to the first for which it fails or prints the wrong output.
+
+    `any_case` lists, in lower case, the words that may be printed in any case.
+    """
     if not inputs or len(inputs) != len(outputs):
         raise EtudeError(f"The row has {len(inputs)} inputs and {len(outputs)} outputs. It needs one or more pairs.")
     for passed, (given, expected) in enumerate(zip(inputs, outputs, strict=True)):
         finished = sandbox.run(candidate, given.encode())
-        if finished.status != 0 or not same_output(finished.stdout.decode(errors="replace"), expected):
+        if finished.status != 0 or not same_output(finished.stdout.decode(errors="replace"), expected, any_case):
             return PassCount(passed, len(inputs))
     return PassCount(len(inputs), len(inputs))
 
 
-def same_output(printed: str, expected: str) -> bool:
+def same_output(printed: str, expected: str, any_case: Collection[str] = ()) -> bool:
     """Compares word by word: integers exactly, and other numbers within 1e-6, absolute or relative."""
-    words, golds = printed.split(), expected.split()
+    words, golds = (
+        [word.lower() if word.lower() in any_case else word for word in text.split()] for text in (printed, expected)
+    )
     return len(words) == len(golds) and all(map(_same_word, words, golds))
 
 

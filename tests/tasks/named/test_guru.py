@@ -150,6 +150,13 @@ def test_code_rows():
     assert not judge(streams, "```python\nprint(2)\n```").correct
 
 
+@pytest.mark.usefixtures("sandbox")
+@pytest.mark.parametrize(("printed", "is_right"), [("Yes nO Bob", True), ("NO NO Bob", False), ("YES NO BOB", False)])
+def test_a_program_may_print_yes_and_no_in_any_case_and_no_other_word(printed, is_right):
+    streams = row("codegen__x", {"inputs": [""], "outputs": ["YES\nNO\nBob\n"]})
+    assert judge(streams, f"```python\nprint({printed!r})\n```").correct == is_right
+
+
 @pytest.mark.parametrize(("source", "gold"), [("poetry", "x"), ("logic__zebra_puzzle", "{"), ("table", "")])
 def test_an_unknown_source_or_unreadable_gold_is_a_broken_verdict(source, gold):
     assert judge(row(source, gold), block("x")).error

@@ -120,7 +120,8 @@ class Guru(DatasetTask):
             count = code.run_tests(self.sandbox, dedented(program), tests["functional"], prefix)
         else:
             inputs, outputs = (list(map(_as_stream, tests[key])) for key in ("inputs", "outputs"))
-            count = code.run_cases(self.sandbox, f"{prefix}\n{dedented(program)}", inputs, outputs)
+            # Guru's own verifier takes yes and no in any case, and its rows were filtered by that rule.
+            count = code.run_cases(self.sandbox, f"{prefix}\n{dedented(program)}", inputs, outputs, ("yes", "no"))
         return Verdict(count.correct, float(count.correct), {"partial": count.share})
 
     def _means_the_same(self, answer: str | None, gold: str, question: str) -> bool:
