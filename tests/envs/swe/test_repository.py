@@ -1,8 +1,13 @@
+import asyncio
 import json
 
 import pytest
 
-from etude.envs.swe.repository import matches, read_summary
+from etude.envs.swe.patches import read_patch
+from etude.envs.swe.repository import Repository, matches, read_summary
+from etude.sandbox.backends import Image
+from tests.sandbox.fixtures import bubblewrap  # noqa: F401
+from tests.sandbox.images import BROKEN, FIX
 
 LOG = """PASSED printed/by_a_test.py::test_early
 === short test summary info ===
@@ -24,6 +29,46 @@ def test_a_log_matches_only_the_same_names_with_the_same_statuses():
 
 def test_a_file_that_cannot_be_imported_stands_for_no_test():
     assert not matches("short test summary info\nERROR r2e_tests/test_1.py", {"test_add": "PASSED"})
+
+
+def test_a_skip_stands_for_no_pass_and_one_that_has_no_name_is_ignored():
+    assert not matches(LOG + "SKIPPED a.py::test_d - PASSED", EXPECTED | {"test_d": "PASSED"})
+    assert matches("short test summary info\nPASSED a.py::test_x", {"test_x": "PASSED", "": "ERROR"})
+
+
+QUIRKS = """import unittest, calc
+class Calc(unittest.TestCase):
+    def test_add(self): self.assertEqual(calc.add(2, 3), 5)
+"""
+UNITTEST = """$PYTHON -c 'import unittest; unittest.main(None, argv=["-", "discover", "r2e_tests"])'"""
+PYTEST = "$PYTHON -m pytest -rA r2e_tests"
+
+
+# The expected results are those of R2E-Gym's parser, on the output of pytest or of its own unittest runner.
+@pytest.mark.parametrize(
+    ("runner", "more", "expected"),
+    [
+        (UNITTEST, "    def test_sub(self):\n        with self.subTest(): self.fail()", {}),
+        (UNITTEST, "    def test_sub(self):\n        with self.subTest(): pass", {"Calc.test_sub": "PASSED"}),
+        (UNITTEST, "    @unittest.expectedFailure\n    def test_lucky(self): pass", {}),
+        (UNITTEST, "    @unittest.skip('no')\n    def test_ERROR(self): pass", {"Calc.test_ERROR": "ERROR"}),
+        (UNITTEST, "    @unittest.skip('no')\n    def test_skip(self): pass", {}),
+        (
+            PYTEST,
+            "import pytest\n@pytest.fixture\ndef f(): raise OSError('FAILED')\ndef test_f(f): pass\n"
+            "@pytest.mark.xfail\ndef test_ERROR(): 1 / 0\n@pytest.mark.skip(reason='ERROR')\ndef test_s(): pass",
+            {"test_f": "FAILED", "test_ERROR": "ERROR", "": "ERROR"},
+        ),
+    ],
+)
+def test_only_the_fix_passes_where_r2e_gym_misreads_a_suite(bubblewrap, tmp_path, runner, more, expected):  # noqa: F811
+    for name, text in {"testbed/calc.py": BROKEN, "r2e_tests/test_1.py": QUIRKS + more, "run_tests.sh": runner}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    repository = Repository(bubblewrap, Image(tmp_path), read_patch(FIX), 60)
+    trials = [asyncio.run(trial) for trial in (repository.test_true_fix(), repository.test(""))]
+    assert [trial.fault for trial in trials] == [None, None]
+    assert [trial.passes({"Calc.test_add": "PASSED"} | expected) for trial in trials] == [True, False]
 
 
 def test_node_ids_tell_namesakes_apart():

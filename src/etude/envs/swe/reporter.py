@@ -15,6 +15,16 @@ from collections.abc import Callable
 from typing import Any
 
 PLUGIN = "etude_reporter"
+UNLISTED = "UNLISTED"
+"""The status of what fails the run, and yet has no line in the summary of R2E-Gym's runner."""
+UNITTEST_STATUSES = {
+    "addSuccess": "PASSED",
+    "addFailure": "FAILED",
+    "addError": "ERROR",
+    "addSkip": "SKIPPED",
+    "addSubTest": UNLISTED,
+    "addUnexpectedSuccess": UNLISTED,
+}
 
 
 def install(key: bytes, path: str, is_pytest: bool) -> None:
@@ -31,7 +41,7 @@ def install(key: bytes, path: str, is_pytest: bool) -> None:
     def write() -> None:
         if os.getpid() == owner:
             if is_pytest:  # Its own order, in which a failure overwrites a pass of the same name.
-                lines.sort(key=lambda line: "PEF".index(line[0]))
+                lines.sort(key=lambda line: "PSEF".index(line[0]))
             summary = "\n".join(["short test summary info", *lines]).encode(errors="replace")
             with open(path, "wb") as file:  # noqa: PTH123
                 file.write(hmac.new(key, summary, "sha256").hexdigest().encode() + b"\n" + summary)
@@ -50,6 +60,8 @@ def watch_pytest(record: Callable[[str], None]) -> None:
             record(f"{'FAILED' if is_call else 'ERROR'} {report.nodeid} - {message[:300]}")
         elif report.passed and is_call and not hasattr(report, "wasxfail"):
             record(f"PASSED {report.nodeid}")
+        elif hasattr(report, "wasxfail"):  # Unlike true skips, these have their names in pytest's summary.
+            record(f"SKIPPED {report.nodeid} - {' '.join(report.wasxfail.split())[:300]}")
 
     plugin = sys.modules[PLUGIN] = types.ModuleType(PLUGIN, "PYTEST_DONT_REWRITE")
     vars(plugin).update(
@@ -71,7 +83,8 @@ def watch_unittest(record: Callable[[str], None]) -> None:
 
         def watched(test: Any, *details: Any) -> None:
             names = (type(test).__module__, type(test).__name__, getattr(test, "_testMethodName", ""))
-            record(f"{status} {'::'.join(filter(None, names))}")
+            if method != "addSubTest" or details[1] is not None:
+                record(f"{status} {'::'.join(filter(None, names))}")
             add(test, *details)
 
         setattr(result, method, watched)
@@ -79,7 +92,7 @@ def watch_unittest(record: Callable[[str], None]) -> None:
     def initialise_first(result: TestResult, *arguments: Any, **keywords: Any) -> None:
         TestResult.__init__ = initialise  # type: ignore[method-assign]
         initialise(result, *arguments, **keywords)
-        for method, status in (("addSuccess", "PASSED"), ("addFailure", "FAILED"), ("addError", "ERROR")):
+        for method, status in UNITTEST_STATUSES.items():
             watch(result, method, status)
 
     TestResult.__init__ = initialise_first  # type: ignore[method-assign,assignment]

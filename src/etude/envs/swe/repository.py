@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from etude.envs.swe.patches import Change, admitted, read_patch, write_patch
+from etude.envs.swe.reporter import UNLISTED
 from etude.sandbox.backends import Backend, Image
 from etude.sandbox.layout import WORKSPACE
 from etude.sandbox.programs import last_words
@@ -34,11 +35,11 @@ class Outcome(NamedTuple):
     message: str
 
 
-def read_summary(log: str) -> Iterator[Outcome]:
-    """Unlike R2E-Gym's parser, this takes the status from the start of the line, and never from a failure's message."""
+def read_summary(log: str, statuses: Sequence[str] = STATUSES) -> Iterator[Outcome]:
+    """The lines that start with one of `statuses`."""
     for line in _COLOUR.sub("", log).partition(_HEADING)[2].split("\n"):
         status, _, rest = line.lstrip().partition(" ")
-        if status in STATUSES:
+        if status in statuses:
             test, _, message = rest.partition(" - ")
             yield Outcome(status, test.rstrip(), message.rstrip())
 
@@ -47,12 +48,31 @@ def matches(log: str, expected: Mapping[str, str]) -> bool:
     """Whether the log has just the expected tests, each with its expected status.
 
     R2E-Gym names a test without its file, and `etude swe build` by its node id, which tells namesakes apart.
-    A file that cannot be imported has an empty name. R2E-Gym skips that, and so can pay for a syntax error.
     """
     wanted = {_COLOUR.sub("", name).partition(" - ")[0]: status for name, status in expected.items()}
-    has_files = any("::" in name for name in wanted)
-    found = {test if has_files else ".".join(test.split("::")[1:]): status for status, test, _ in read_summary(log)}
-    return bool(found) and found == wanted
+    if any("::" in name for name in wanted):
+        return {test: status for status, test, _ in read_summary(log)} == wanted
+    found: dict[str, set[str]] = {}
+    for outcome in read_summary(log, (*STATUSES, "SKIPPED")):
+        name, readings = ".".join(outcome.test.split("::")[1:]), _readings(outcome)
+        if outcome.status != "SKIPPED" or wanted.get(name) in readings:
+            found[name] = readings
+    # R2E-Gym gives the empty name to a skip whose reason holds a status, and to a file that cannot be imported.
+    # It then ignores that name, and so can pay for a syntax error. Here only the skip is ignored.
+    if "" not in found:
+        wanted.pop("", None)
+    return bool(found) and found.keys() == wanted.keys() and all(wanted[name] in found[name] for name in found)
+
+
+def _readings(outcome: Outcome) -> set[str]:
+    """What R2E-Gym's parser, which made the expected results, may take a line for: the first status anywhere in it.
+
+    The message may or may not count, since pytest cuts it to the terminal's width. It never makes a pass, since the
+    patched code can write it.
+    """
+    line = f"{outcome.status} {outcome.test}"
+    texts = (line, f"{line} {outcome.message.replace('PASSED', '')}")
+    return {outcome.status} | {next((status for status in STATUSES if status in text), "") for text in texts}
 
 
 TESTS, SCRIPT = "r2e_tests", "run_tests.sh"
@@ -175,7 +195,7 @@ class Repository:
         await session.kill_all()
         signature, _, summary = (await session.run(f"[[ -f {_REPORT} ]] && cat {_REPORT}")).output.partition("\n")
         is_signed = signature == hmac.new(key, summary.encode(errors="replace"), "sha256").hexdigest()
-        if is_signed and (status == 0) == all(each.status == "PASSED" for each in read_summary(summary)):
+        if is_signed and (status != 0) == any(read_summary(summary, ("FAILED", "ERROR", UNLISTED))):
             return Trial(summary)
         log = await session.run("[[ -f /tmp/hidden/log ]] && tail -c 500 /tmp/hidden/log")
         return Trial(fault=f"the tests left no report that fits their exit code, {status}: {last_words(log.output)}")
