@@ -1,4 +1,4 @@
-"""What must hold under every engine, each run for real where it can be."""
+"""What must hold under every back end. tests/integration runs these under the container engines."""
 
 import asyncio
 import json
@@ -123,6 +123,20 @@ def test_a_sandbox_ends_with_bubblewraps_outer_process(is_stuck):
     with pytest.raises(SandboxError, match="killed from outside"):
         asyncio.run(kill_and_go_on())
     eventually(lambda: not processes_named(word))
+
+
+@pytest.mark.parametrize("hosts", ["absent", "a link"])
+def test_localhost_resolves_in_an_image_without_a_hosts_file(bubblewrap, images, tmp_path, hosts):  # noqa: F811
+    subprocess.run(["cp", "--archive", "--link", images / "toy-abc", root := tmp_path / "root"], check=True)
+    (root / "etc/hosts").unlink()
+    if hosts == "a link":
+        (root / "etc/hosts").symlink_to("/run/hosts")
+
+    async def look():
+        async with bubblewrap.open(Image(root)) as session:
+            return await session.run("""cat /etc/group; python -c 'import socket as s; s.gethostbyname("localhost")'""")
+
+    assert asyncio.run(look()) == ("root:x:0:\n", 0)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

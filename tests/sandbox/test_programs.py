@@ -17,7 +17,7 @@ import pytest
 
 from etude.core.errors import EtudeError
 from etude.sandbox import bubblewrap
-from etude.sandbox.programs import Sandbox
+from etude.sandbox.programs import Sandbox, last_words
 from tests.sandbox.fixtures import sandbox  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("sandbox")
@@ -27,7 +27,7 @@ NOBODY = 65534
 
 TRAINER = """
 import json, os, signal, sys
-from etude.sandbox.programs import Sandbox
+from etude.sandbox.programs import Sandbox, last_words
 job = json.loads(sys.argv[1])
 sandbox = Sandbox(**job["settings"])
 if job["user"]:
@@ -101,6 +101,15 @@ def test_no_network(user):
         source = f"import socket; print(socket.socket().connect_ex({server.getsockname()}) == 0)"
         assert Sandbox(unconfined=True).run(source).stdout == b"True\n"
         assert run_as(user, source) == (0, "False\n")
+
+
+def test_localhost_resolves(user):
+    assert run_as(user, "import socket; print(socket.gethostbyname('localhost'))") == (0, "127.0.0.1\n")
+
+
+def test_an_engines_error_is_found_under_its_colours():
+    assert last_words(b"\x1b[91mERROR  : no namespace\n\x1b[0m") == "ERROR  : no namespace"
+    assert last_words("pulling\ncause\n\nSee --help.\n", lines=2) == "cause See --help."
 
 
 def test_none_of_the_users_files_or_environment(user, tmp_path, monkeypatch):

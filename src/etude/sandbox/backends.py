@@ -15,7 +15,7 @@ from pydantic import Field, PositiveInt
 from etude.config.components import Component
 from etude.data.paths import LocalPath
 from etude.sandbox import bubblewrap, layout
-from etude.sandbox.bubblewrap import SandboxError
+from etude.sandbox.bubblewrap import HOSTNAME, HOSTS, SandboxError
 from etude.sandbox.layout import WORKSPACE
 from etude.sandbox.programs import last_words
 from etude.sandbox.session import Launch, Session
@@ -139,6 +139,7 @@ class Apptainer(Backend):
             raise SandboxError("Apptainer needs a SIF file or a root folder. Set task.sandbox.name=bubblewrap.")
         command = [self.executable(), "--silent", "exec", "--containall", "--no-init", "--writable-tmpfs", "--no-eval"]
         command += ["--no-mount", "home,cwd,hostfs,bind-paths", "--net", "--network", "none", "--pwd", WORKSPACE]
+        command += ["--hostname", HOSTNAME, "--bind", f"{HOSTS}:/etc/hosts:ro"]  # The machine's is among bind-paths.
         # A cluster's profile often asks for the user's folders, and so the tasks' rows, in every container.
         passed_in = ("ENV_", "_BIND", "_MOUNT", "_OVERLAY", "_HOME")
         unwanted = tuple(engine + key for engine in ("APPTAINER", "SINGULARITY") for key in passed_in)
@@ -146,7 +147,8 @@ class Apptainer(Backend):
         # Outside a user namespace, the limit would count all of the user's processes.
         processes = f"read -r _ _ ids </proc/self/uid_map; ((ids < 4294967295)) && processes={self.processes}"
         prelude = f"{processes}; {self.prelude()}"
-        return Launch([*command, str(image.path)], variables, prelude, layout.removing(image.hidden))
+        setup = layout.removing(image.hidden)
+        return Launch([*command, str(image.path)], variables, prelude, setup, repeats_signals=True)
 
 
 class Docker(Backend):
@@ -161,6 +163,7 @@ class Docker(Backend):
         command = [self.executable(), "run", "--rm", "--interactive", "--name", container, "--pull", "never"]
         command += ["--network", "none", "--cap-drop", "all", "--cap-add", "dac_override", "--log-driver", "none"]
         command += ["--security-opt", "no-new-privileges", "--pids-limit", str(self.processes)]
+        command += ["--hostname", HOSTNAME, "--add-host", f"{HOSTNAME}:127.0.0.1"]
         command += ["--entrypoint", "env", "--", image.name]
         removal = [self.executable(), "rm", "--force", container]
         return Launch(command, dict(os.environ), self.prelude(), layout.removing(image.hidden), removal)

@@ -12,6 +12,10 @@ from etude.core.errors import EtudeError
 WORKING_FOLDER = "/scratch"
 """Not /tmp, where an interpreter that lives under it would show as a folder."""
 
+HOSTNAME = "sandbox"
+HOSTS = Path(__file__).with_name("hosts")
+"""Resolves `localhost` and `HOSTNAME`, for tests that start a server of their own."""
+
 # Not the whole of /usr: containers often keep the user's project in /usr/src.
 SYSTEM = ("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache")
 
@@ -45,13 +49,14 @@ def command(readable: Iterable[Path], disk_bytes: int) -> list[str]:
     for path in (*map(Path, SYSTEM), *readable):
         # Without --dir, the folders above a mount are made private to root.
         words += ["--dir", str(path.parent), "--ro-bind-try", str(path), str(path)]
+    words += ["--ro-bind", str(HOSTS), "/etc/hosts"]
     return [*words, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", WORKING_FOLDER, "--"]
 
 
 def isolation(writable: Iterable[str], disk_bytes: int) -> list[str]:
     """The start of every sandbox's command: its namespaces, /proc, /dev and some empty folders."""
     words = [executable(), "--as-pid-1", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-cgroup-try"]
-    words += ["--unshare-uts", "--hostname", "sandbox", "--cap-drop", "ALL"]
+    words += ["--unshare-uts", "--hostname", HOSTNAME, "--cap-drop", "ALL"]
     words += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if _is_root() else ["--unshare-user"]
     words += ["--proc", "/proc", "--dev", "/dev"]
     return words + [word for folder in writable for word in memory_folder(folder, disk_bytes)]

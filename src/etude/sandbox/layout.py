@@ -12,13 +12,13 @@ from pathlib import Path
 
 from etude.core.errors import EtudeError
 from etude.sandbox import bubblewrap
+from etude.sandbox.bubblewrap import HOSTS
 
 WORKSPACE = "/testbed"
 """The folder that an agent works in, as R2E-Gym's images name it."""
 
 _ORIGINAL = "/.original"
 _MADE_HERE = {"dev", "proc", "sys", "tmp", WORKSPACE[1:]}
-_HOSTS = Path(__file__).with_name("hosts")
 _DESCRIBE = (
     "import json, site, sys; print(json.dumps([sys.executable, [sys.prefix, sys.base_prefix], site.getsitepackages()]))"
 )
@@ -52,7 +52,7 @@ def interpreter(python: Path | None) -> Interpreter:
 @functools.cache
 def has_overlays(executable: str) -> bool:
     """They need bubblewrap 0.11, and a kernel that allows them."""
-    trial = [executable, "--ro-bind", "/", "/", "--overlay-src", str(_HOSTS.parent), "--tmp-overlay", "/tmp", "true"]
+    trial = [executable, "--ro-bind", "/", "/", "--overlay-src", str(HOSTS.parent), "--tmp-overlay", "/tmp", "true"]
     return subprocess.run(trial, capture_output=True, check=False).returncode == 0
 
 
@@ -64,7 +64,9 @@ def system(root: Path | None, hidden: Sequence[str], python: Interpreter | None)
     """Arguments that mount everything but the workspace. `python` is for a `root` with no system of its own."""
     words = []
     for entry in sorted(root.iterdir()) if root else ():
-        if entry.name not in _MADE_HERE and f"/{entry.name}" not in hidden:
+        if entry.name == "etc" and (entry.is_symlink() or not _is_plain_file(entry / "hosts")):
+            words += _mirror_without_hosts(entry)
+        elif entry.name not in _MADE_HERE and f"/{entry.name}" not in hidden:
             words += _mirror(entry, f"/{entry.name}")
     for path in hidden if root else ():
         if root and path.count("/") > 1 and not path.startswith(WORKSPACE):
@@ -74,9 +76,7 @@ def system(root: Path | None, hidden: Sequence[str], python: Interpreter | None)
             words += ["--dir", str(folder.parent), *_mirror(folder, str(folder))]
         for copy in _installed_copies(root, python) if root else ():
             words += _mask(copy, str(copy))
-    if python or (root and (root / "etc/hosts").is_file() and not (root / "etc/hosts").is_symlink()):
-        words += ["--ro-bind", str(_HOSTS), "/etc/hosts"]
-    return words
+    return [*words, "--dir", "/etc", "--ro-bind", str(HOSTS), "/etc/hosts"]
 
 
 def workspace(root: Path | None, hidden: Sequence[str], disk_bytes: int, overlay: bool) -> tuple[list[str], str]:
@@ -110,6 +110,16 @@ def _mirror(source: Path, target: str) -> list[str]:
     if source.is_symlink():
         return ["--symlink", str(source.readlink()), target]
     return ["--ro-bind", str(source), target] if source.exists() else []
+
+
+def _mirror_without_hosts(etc: Path) -> list[str]:
+    """For an /etc with no file to mount the hosts on. Mounted whole, it would be read-only, and none could be made."""
+    names = [] if etc.is_symlink() else sorted({entry.name for entry in etc.iterdir()} - {"hosts"})
+    return ["--dir", "/etc", *(word for name in names for word in _mirror(etc / name, f"/etc/{name}"))]
+
+
+def _is_plain_file(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()
 
 
 def _mask(source: Path, target: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import marshal
 import os
+import re
 import resource
 import selectors
 import shutil
@@ -157,10 +158,11 @@ class Sandbox(Settings):
         raise SandboxError(f"The sandbox did not start. {last_words(stderr)}")
 
 
-def last_words(output: str | bytes | bytearray) -> str:
-    """The line in which a program says why it failed."""
-    end = output[-500:]
-    return (end if isinstance(end, str) else end.decode(errors="replace")).strip().rpartition("\n")[2]
+def last_words(output: str | bytes | bytearray, lines: int = 1) -> str:
+    """The last lines, in which a program says why it failed, without their colours."""
+    end = output[-500 * lines :]
+    text = re.sub(r"\x1b\[[\d;]*m", "", end if isinstance(end, str) else end.decode(errors="replace"))
+    return " ".join([line for line in map(str.strip, text.splitlines()) if line][-lines:])
 
 
 def _stop(process: subprocess.Popen[bytes], line: socket.socket) -> None:

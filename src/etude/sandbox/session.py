@@ -101,6 +101,8 @@ class Launch:
     """A script that must succeed before the sandbox is used."""
     removal: Sequence[str] = ()
     """A command that ends the sandbox, if killing the engine's process does not."""
+    repeats_signals: bool = False
+    """Whether the engine ends by the signal that ended the first process, as Apptainer does. Others exit 128 + N."""
 
 
 class Result(NamedTuple):
@@ -235,7 +237,10 @@ class Session:
         status = await asyncio.to_thread(self._end)
         if not self._is_started:
             self.terminal.read()
-            return SandboxError(f"The sandbox did not start. {last_words(self.terminal.data)}")
+            # An engine may follow the cause with a summary, or with advice on its usage.
+            return SandboxError(f"The sandbox did not start. {last_words(self.terminal.data, lines=4)}")
+        if status < 0 and self._launch.repeats_signals:
+            status = 128 - status
         if status < 0 or status in _ENGINE_FAILURES:  # Nothing inside can signal the engine.
             return (SandboxError if status < 0 else KilledError)("The sandbox was killed from outside.")
         return WreckedError("The sandbox's first process has ended.")

@@ -1,0 +1,46 @@
+"""The tests of every back end, under Apptainer, Podman and Docker."""
+
+import asyncio
+import shutil
+
+import pytest
+
+from etude.sandbox.backends import Backend, Image
+from etude.sandbox.bubblewrap import SandboxError
+from tests.integration.engines import engine, require
+from tests.sandbox.images import NAME, ROW, images  # noqa: F401
+from tests.sandbox.test_backends import (  # noqa: F401
+    problem,
+    task,
+    test_a_hang_a_flood_and_a_killed_sandbox_each_affect_only_their_own_episode,
+    test_a_repair_scores_1_and_leaves_nothing_behind,
+    test_a_sandbox_ends_with_etude,
+    test_the_agent_sees_no_answer_no_network_and_nothing_of_the_user,
+)
+
+
+@pytest.fixture(scope="module", params=["apptainer", "podman", "docker"])
+def backend(request, program, tmp_path_factory):
+    """Each engine that can run here, with `ROW`'s image."""
+    name, folder = request.param, tmp_path_factory.mktemp("e")
+    with engine(program, name, folder):
+        root = request.getfixturevalue("images") / ROW["instance_id"]
+        if name == "apptainer":
+            require(name, "exec", "--containall", "--writable-tmpfs", "--net", "--network", "none", root, "true")
+        else:
+            require(name, "import", shutil.make_archive(folder / "root", "tar", root), NAME)
+            require(name, "run", "--rm", "--pull", "never", "--network", "none", NAME, "true")
+        yield Backend.parse({"name": name, "processes": 64})
+
+
+def test_an_engine_that_cannot_start_an_image_says_why(backend, tmp_path):
+    (tmp_path / "bin").mkdir()
+
+    async def start():
+        async with backend.open(Image(tmp_path, "localhost/absent")):
+            pass
+
+    cause = "exist in container" if backend.name == "apptainer" else "localhost/absent"
+    with pytest.raises(SandboxError, match=f"did not start.*{cause}") as failure:
+        asyncio.run(start())
+    assert "\x1b" not in str(failure.value)
