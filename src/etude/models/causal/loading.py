@@ -43,6 +43,7 @@ def load_network(
             device_map=place,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # it would fetch code from the hub, and choose kernels that need have no backward pass
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, by name
             **options,
