@@ -19,7 +19,7 @@ from etude.core.decoding import Decoding
 from etude.core.needs import Needs
 from etude.core.protocols import Request
 from etude.inference.diffusion.engine import DenoisingEngine
-from etude.inference.scheduler import QueuedRequest
+from etude.inference.engine import QueuedRequest
 from etude.models.diffusion.attention import as_rows, attend, bias_of
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.hardware import choose_device, choose_dtype

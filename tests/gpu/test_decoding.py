@@ -108,7 +108,7 @@ def test_the_host_waits_once_a_stride_and_not_once_a_token(load, device, kind, s
             tiny.sample(sampler, [(4, 5, 6)] * 2 + [(7, 8)], max_tokens=length, top_p=0.9)
         return len(calls)
 
-    reads = 4 if "moe" in kind else 2  # one after another: tokens, log-probs, and experts by way of numpy
+    reads = 4  # one after another: tokens and log-probs, each by way of numpy
     count(STRIDE, 2)  # whatever is set up once
     assert 0 < count(STRIDE, 3 * STRIDE) - count(STRIDE, STRIDE) <= 2 * reads
     assert count(1, 6) - count(1, 2) >= 4

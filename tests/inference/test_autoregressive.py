@@ -33,6 +33,17 @@ def test_logprobs_equal_plain_ones_while_rows_come_and_go(model, kind):
         torch.testing.assert_close(torch.tensor(generation.logprobs), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_moe_text"])
+def test_greedy_tokens_equal_transformers(model, kind):
+    plain, policy = AutoModelForCausalLM.from_pretrained(model(kind)), tiny.policy(model(kind))
+    prompts, stops = [*dict.fromkeys(PROMPTS), (9,)], list(policy.renderer.stop_tokens)
+    generations = tiny.sample(local_sampler(policy, 4), prompts, max_tokens=12, temperature=0)
+    for prompt, generation in zip(prompts, generations, strict=True):
+        inputs = torch.tensor([prompt])
+        [expected] = plain.generate(inputs, do_sample=False, max_new_tokens=12, eos_token_id=stops)
+        assert prompt + generation.tokens == tuple(expected.tolist())
+
+
 def test_a_rollout_depends_on_its_seed_and_not_on_its_batch(model):
     policy = tiny.policy(model())
     state = torch.random.get_rng_state()
@@ -42,17 +53,20 @@ def test_a_rollout_depends_on_its_seed_and_not_on_its_batch(model):
     assert torch.equal(state, torch.random.get_rng_state())
 
 
-def test_no_token_is_computed_twice_and_no_place_idles(model):
-    policy = tiny.policy(model())
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_moe_text", "lfm2"])
+def test_no_token_is_computed_twice_and_no_place_idles(model, kind):
+    policy = tiny.policy(model(kind))
     shapes = []
     embedding = policy.network.module.get_input_embeddings()
     embedding.register_forward_hook(lambda module, inputs, output: shapes.append(inputs[0].shape))
-    generations = tiny.sample(local_sampler(policy, batch_size=3), [(4,) * 30] * 6 + [(5,) * 20] * 6, max_tokens=40)
+    sampler = local_sampler(policy, batch_size=3)
+    shapes.clear()
+    generations = tiny.sample(sampler, [(4,) * 30] * 6 + [(5,) * 20] * 6, max_tokens=40)
 
     decoded = [rows for rows, length in shapes if length == 1]
-    assert [length for _, length in shapes if length > 1] == [30, 20]
-    assert sum(decoded) == sum(len(each.tokens) - 1 for each in generations)
-    in_waves = sum(max(len(each.tokens) - 1 for each in generations[first : first + 3]) for first in (0, 3, 6, 9))
+    assert [length for _, length in shapes if length > 1] == [29, 19]  # each row's first pass feeds the last token
+    assert sum(decoded) == sum(len(each.tokens) for each in generations)
+    in_waves = sum(max(len(each.tokens) for each in generations[first : first + 3]) for first in (0, 3, 6, 9))
     assert len(decoded) < in_waves
 
 

@@ -1,4 +1,4 @@
-"""An episode's cache, kept between its requests."""
+"""The paged cache: what is shared and kept, what happens when it is full, and when it is given back."""
 
 import asyncio
 
@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from etude.core.decoding import Decoding
 from etude.core.protocols import Request
+from etude.inference import kv_cache, local, model_runner
 from etude.inference.local import local_sampler
 from tests import tiny
 
@@ -80,6 +81,7 @@ def test_a_request_that_is_given_up_frees_its_place(model):
     policy = tiny.policy(model())
     counts = count_tokens(policy)
     sampler = local_sampler(policy, 1)
+    counts.clear()
 
     async def give_up_one():
         long, short = (Request(PROMPT, Decoding(max_tokens=size, temperature=0), 0) for size in (100, 2))
@@ -91,3 +93,72 @@ def test_a_request_that_is_given_up_frees_its_place(model):
 
     asyncio.run(give_up_one())
     assert len(counts) < 8
+
+
+@pytest.fixture
+def runners(monkeypatch):
+    """Those of the samplers that are made, with small pages, and each one's largest cache."""
+    made = []
+
+    class Watched(model_runner.ModelRunner):
+        peak = 0
+
+        def decode(self, *arguments):
+            self.peak = max(self.peak, self.cache.nbytes)
+            super().decode(*arguments)
+
+    monkeypatch.setattr(kv_cache, "CPU_PAGE", 4)
+    monkeypatch.setattr(local, "ModelRunner", lambda *arguments: made.append(Watched(*arguments)) or made[-1])
+    return made
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "qwen3_moe", "qwen3_5_moe_text"])
+def test_a_full_cache_changes_no_result_and_leaks_no_page(model, kind, runners, monkeypatch):
+    monkeypatch.setattr(model_runner, "PREFILL_TOKENS", 17)
+    policy = tiny.policy(model(kind), replay_routing="moe" in kind)
+    counts = count_tokens(policy)
+
+    def play(limit):
+        sampler = local_sampler(policy, 6, limit)
+        cache = runners[-1].cache
+
+        async def together():
+            lone = Request((5,), Decoding(max_tokens=1), 0, episode=9)  # while it is open, the cache is not released
+            await sampler.sample(lone)
+            alone = (sampler.sample(Request(PROMPT[:9], Decoding(max_tokens=40), seed)) for seed in range(4))
+            turns = (converse(sampler, own, PROMPT[own % 2 * 3 :]) for own in range(4))
+            results = await asyncio.gather(*alone, *turns)
+            await sampler.sample(lone)  # the last prompt is kept, and this one needs no page
+            assert len(cache.pages.free) == len(cache.pages) - 2  # but for the spare one, and the episode's
+            return results
+
+        counts.clear()
+        results = asyncio.run(together())
+        return [*results[:4], *(generation for turns in results[4:] for _, generation in turns)], sum(counts)
+
+    roomy, computed = play(None)
+    for limit in (runners[0].peak // 2, 1):
+        tight, recomputed = play(limit)
+        assert recomputed > computed
+        assert limit == 1 or runners[-1].peak <= limit
+        for ours, theirs in zip(tight, roomy, strict=True):
+            assert (ours.tokens, ours.extras) == (theirs.tokens, theirs.extras)
+            assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+
+
+def test_a_common_start_is_computed_and_held_once_and_then_given_back(model, runners):
+    plain, policy = AutoModelForCausalLM.from_pretrained(model()), tiny.policy(model())
+    counts = count_tokens(policy)
+    sampler, system = local_sampler(policy, 8), tuple(range(5, 45)) * 3
+    prompts = [(*system, own, 5, 6) for own in (7, 8, 9) for _ in range(4)]
+    counts.clear()
+    generations = tiny.sample(sampler, prompts, max_tokens=4)
+
+    assert sum(counts) == len(system) + 3 * 2 + sum(len(each.tokens) for each in generations)
+    [runner] = runners
+    page = runner.cache.pages.place_bytes
+    assert runner.peak < 2.5 * runner.cache.pages_for(len(prompts[0])) * page
+    assert runner.cache.nbytes == page  # the spare one
+    for prompt, generation in zip(prompts, generations, strict=True):
+        expected = tiny.plain_logprobs(plain, prompt, generation.tokens)
+        torch.testing.assert_close(torch.tensor(generation.logprobs), expected, atol=1e-4, rtol=1e-4)

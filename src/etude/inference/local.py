@@ -5,19 +5,22 @@ import functools
 from etude.core.protocols import Sampler
 from etude.inference.autoregressive import AutoregressiveEngine
 from etude.inference.diffusion.engine import DenoisingEngine
-from etude.inference.model_cache import check_model_cache
-from etude.inference.scheduler import Scheduler
+from etude.inference.engine import LocalSampler
+from etude.inference.model_runner import ModelRunner
+from etude.inference.padded import PaddedEngine, check_padding
 from etude.models.causal.network import CausalNetwork
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.policy import Policy, Snapshot
 
 
-def local_sampler(policy: Policy, batch_size: int) -> Sampler:
+def local_sampler(policy: Policy, batch_size: int, cache_bytes: int | None = None) -> Sampler:
+    """`cache_bytes` limits the paged cache. By default that is a share of the device's memory."""
     snapshot = Snapshot(policy)
     network = snapshot.network
     if isinstance(network, DiffusionNetwork):
-        return Scheduler(snapshot, functools.partial(DenoisingEngine, network, policy.renderer, batch_size))
+        return LocalSampler(snapshot, functools.partial(DenoisingEngine, network, policy.renderer, batch_size))
     assert isinstance(network, CausalNetwork)
-    if not network.shares_prompts:
-        check_model_cache(network)
-    return Scheduler(snapshot, functools.partial(AutoregressiveEngine, network, policy.renderer, batch_size))
+    if (runner := ModelRunner(network, cache_bytes)).start():
+        return LocalSampler(snapshot, functools.partial(AutoregressiveEngine, runner, policy.renderer, batch_size))
+    check_padding(network)
+    return LocalSampler(snapshot, functools.partial(PaddedEngine, network, policy.renderer, batch_size))

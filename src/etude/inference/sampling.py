@@ -1,14 +1,15 @@
 """Samples a token from each row of logits, with temperature, top-k, top-p and min-p."""
 
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from etude.core.decoding import Decoding
+from etude.core.decoding import TRUNCATION_KEYS, Decoding
 from etude.core.errors import DivergedError
 from etude.core.replay import bitmap_bytes
 
@@ -32,6 +33,27 @@ def sample_tokens(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple
     tokens = torch.searchsorted(cumulative, points).clamp(max=logits.shape[-1] - 1)
     kept = weights > 0 if decoding.truncates else None
     return tokens.squeeze(-1), (weights.gather(-1, tokens) / total).log().squeeze(-1), kept
+
+
+@functools.lru_cache(maxsize=256)
+def sampling_rule(decoding: Decoding) -> Decoding:
+    """The settings that shape a draw, without the others."""
+    return Decoding(**{key: getattr(decoding, key) for key in ("temperature", *TRUNCATION_KEYS)})
+
+
+def sample_rows(
+    logits: Tensor, uniforms: Tensor, rules: Sequence[Decoding], rule_of_row: Tensor, records: bool
+) -> tuple[Tensor, ...]:
+    """Tokens, log-probs and, if it `records`, bitmaps of the kept tokens, for rows whose settings may differ."""
+    samples: list[Tensor] = []
+    for index, rule in enumerate(rules):
+        tokens, logprobs, kept = sample_tokens(logits, uniforms, rule)
+        own = [tokens[:, None], logprobs[:, None]]
+        if records:
+            own.append(as_bitmaps(torch.zeros_like(logits, dtype=torch.bool) if kept is None else kept))
+        pairs = zip(own, samples, strict=False)
+        samples = [new.where(rule_of_row[:, None] == index, old) for new, old in pairs] if samples else own
+    return tuple(samples)
 
 
 def as_bitmaps(kept: Tensor) -> Tensor:

@@ -36,23 +36,21 @@ class UncastBuffers(nn.Module):
         return self
 
 
-def can_pack_bfloat16() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+def can_pack(weight: Tensor) -> bool:
+    if not weight.is_cpu or not torch.backends.mkldnn.is_available():
+        return False
+    return weight.dtype is torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-class PackedLinear(nn.Linear):
-    """A frozen CPU layer that keeps a copy of its weight in oneDNN's own layout."""
+def pack_weight(weight: Tensor) -> Tensor:
+    """A copy in oneDNN's own layout, which it would otherwise make anew for every product."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+    return packed
 
-    packed: Tensor
 
-    @classmethod
-    def convert(cls, layer: nn.Linear) -> None:
-        layer.__class__ = cls
-        layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 32)
-
-    def forward(self, input: Tensor) -> Tensor:
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(input, self.packed, self.bias, "none", [], "")
-        return output
+def packed_linear(states: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(states, packed, bias, "none", [], "")
+    return output
 
 
 def silence_redistribution_advice() -> None:

@@ -1,13 +1,11 @@
-"""Chooses the device and the precision, and on a CPU avoids page faults and the repacking of weights."""
+"""Chooses the device and the precision, and on a CPU avoids page faults."""
 
 import ctypes
 import platform
 
 import torch
-from torch import nn
 
 from etude.core.errors import EtudeError
-from etude.models import compat
 
 
 def choose_device(name: str) -> torch.device:
@@ -51,7 +49,7 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 LARGEST_PACKED_MODEL = 2**31
-"""Bytes. A packed copy doubles what the frozen weights take, which a larger model cannot spare."""
+"""Bytes. A packed copy doubles what the weights take, which a larger model cannot spare."""
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
@@ -62,11 +60,3 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def pack_for_decoding(layers: list[nn.Linear]) -> None:
-    """Lays frozen bfloat16 weights out as oneDNN reads them. It otherwise does so anew for every token."""
-    layers = [layer for layer in layers if layer.weight.is_cpu and layer.weight.dtype is torch.bfloat16]
-    if compat.can_pack_bfloat16() and sum(layer.weight.nbytes for layer in layers) <= LARGEST_PACKED_MODEL:
-        for layer in layers:
-            compat.PackedLinear.convert(layer)

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from etude.core.distributed import SINGLE_PROCESS, ProcessGroup
 from etude.core.errors import error_number
 from etude.core.views import View
-from etude.models.hardware import pack_for_decoding
+from etude.models.fused import fuse_linears
 from etude.models.network import Network
 from etude.models.readout import Scores, read_out
 from etude.models.renderer import TokenizerRenderer
@@ -132,20 +132,23 @@ class Policy:
 
 
 class Snapshot:
-    """A policy's network as a sampler reads it: whole, in `dtype`, and with trained weights of its own."""
+    """A policy's network as a sampler reads it: whole, in `dtype`, fused, and with trained weights of its own."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self.network = policy.unsharded if policy.sharding else _sampling_copy(policy)
         self._copies = {name: self.network.module.get_parameter(name) for name in policy.trained}
-        linear = (layer for layer in self.network.module.modules() if type(layer) is nn.Linear)
-        changing = set(map(id, self._copies.values()))
-        pack_for_decoding([layer for layer in linear if id(layer.weight) not in changing])
+        products, changing = fuse_linears(self.network.module), set(map(id, self._copies.values()))
+        for product in products:
+            product.load()
+        self._changing_products = [product for product in products if product.holds(changing)]
 
     @torch.no_grad()
     def refresh(self) -> None:
         for name, weight in self._policy.whole_weights():
             self._copies[name].copy_(weight)
+        for product in self._changing_products:
+            product.load()
 
 
 def _sampling_copy(policy: Policy) -> Network:

@@ -16,7 +16,7 @@ from etude.core.protocols import Request
 from etude.core.records import Finish
 from etude.core.views import MASK, View
 from etude.inference.diffusion.engine import DenoisingEngine
-from etude.inference.scheduler import QueuedRequest, Scheduler
+from etude.inference.engine import LocalSampler, QueuedRequest
 from etude.models.renderer import TokenizerRenderer
 from etude.models.settings import InferenceSettings
 from etude.models.source import load_tokenizer
@@ -41,7 +41,7 @@ def sample(kind, requests, batch_size=64, network=None, context=None):
     start = functools.partial(DenoisingEngine, network or shared_network(kind), renderer_of(kind, context), batch_size)
 
     async def together():
-        return await asyncio.gather(*map(Scheduler(None, start).sample, requests))
+        return await asyncio.gather(*map(LocalSampler(None, start).sample, requests))
 
     return asyncio.run(together())
 

@@ -16,7 +16,7 @@ from etude.core.protocols import Request
 from etude.core.views import MASK, View
 from etude.inference.diffusion.canvas import quotas
 from etude.inference.diffusion.engine import DenoisingEngine
-from etude.inference.scheduler import Scheduler
+from etude.inference.engine import LocalSampler
 from tests.inference.diffusion.test_engine import PROMPT, ask, logprobs_on, sample, shared_network, trace
 from tests.models.diffusion.vendors import FOLDER, Dense, block_numbers, each_kind, load
 
@@ -40,7 +40,7 @@ def on_tables(cases, plans=None):
 
     network, renderer = load("llada"), SimpleNamespace(context=999, stop_tokens={TABLE["eos"]})
     network.read, network.logits, network.mask_token = read, torch.clone, TABLE["mask"]
-    sampler = Scheduler(None, functools.partial(DenoisingEngine, network, renderer, 64))
+    sampler = LocalSampler(None, functools.partial(DenoisingEngine, network, renderer, 64))
     plans = plans or [BlockPlan(case["gen_length"] // 2, TABLE["indicator"]) for case in cases]
     decodings = [Decoding(max_tokens=case["gen_length"], steps=case["steps"], temperature=0) for case in cases]
 

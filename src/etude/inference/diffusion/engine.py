@@ -14,8 +14,8 @@ from etude.core.views import MASK
 from etude.inference.diffusion.canvas import Canvas
 from etude.inference.diffusion.proposals import Proposal, propose, propose_label, read
 from etude.inference.diffusion.runner import CachedModelRunner, ModelRunner, Row
+from etude.inference.engine import QueuedRequest
 from etude.inference.sampling import to_device
-from etude.inference.scheduler import QueuedRequest
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.readout import ACCELERATOR_CHUNK, CPU_CHUNK
 from etude.models.renderer import TokenizerRenderer
@@ -56,6 +56,12 @@ class DenoisingEngine:
             runner.drop_finished()
         finished = [canvas for canvas in self._running if canvas.is_finished]
         return [(self._running.pop(canvas)[0], canvas.generation(self._version)) for canvas in finished]
+
+    def forget(self, episode: int) -> None:
+        """It keeps nothing between turns."""
+
+    def release(self) -> None:
+        """Its memory goes with it."""
 
     def _admit(self, admitted: list[QueuedRequest]) -> None:
         joining: dict[ModelRunner, list[Row]] = defaultdict(list)
