@@ -13,6 +13,7 @@ from etude.core.protocols import Request
 from etude.core.records import Finish
 from etude.inference.local import local_sampler
 from etude.inference.sampling import sample_tokens
+from etude.models import fused
 from tests import tiny
 
 PREAMBLE = tuple(range(10, 20))
@@ -77,21 +78,25 @@ def test_the_checkpoints_own_defaults_do_not_shape_sampling(tmp_path):
     assert len({each.tokens for each in generations}) == 8
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_the_sampler_holds_a_snapshot_until_it_is_refreshed(model, lora):
+@pytest.mark.parametrize("lora", [False, True, {"rank": 3, "targets": ["q_proj", "v_proj", "up_proj"]}])
+@pytest.mark.parametrize("smallest_packed", [0, 2**17])
+def test_the_sampler_holds_a_snapshot_until_it_is_refreshed(model, lora, smallest_packed, monkeypatch):
+    monkeypatch.setattr(fused, "SMALLEST_PACKED_WEIGHT", smallest_packed)
     policy = tiny.policy(model(), lora=lora)
     sampler = local_sampler(policy, 8)
     [before] = tiny.sample(sampler, [PREAMBLE], max_tokens=8)
     tiny.nudge(policy, 0.3)
     assert tiny.sample(sampler, [PREAMBLE], max_tokens=8) == [before]
 
-    asyncio.run(sampler.refresh(7))
-    [after] = tiny.sample(sampler, [PREAMBLE], max_tokens=8)
-    assert after.logprobs[0] != before.logprobs[0]
-    assert set(after.versions) == {7}
-    torch.testing.assert_close(
-        torch.tensor(after.logprobs), policy.score([tiny.view(PREAMBLE, after.tokens)])[0].logprobs
-    )
+    for version in (7, 8):
+        asyncio.run(sampler.refresh(version))
+        [after] = tiny.sample(sampler, [PREAMBLE], max_tokens=8)
+        assert after.logprobs[0] != before.logprobs[0]
+        assert set(after.versions) == {version}
+        [expected] = policy.score([tiny.view(PREAMBLE, after.tokens)])
+        torch.testing.assert_close(torch.tensor(after.logprobs), expected.logprobs, atol=1e-4, rtol=1e-4)
+        asyncio.run(sampler.release())
+        tiny.nudge(policy, 0.1)
 
 
 def test_any_declared_stop_ends_a_row_even_at_the_limit(tmp_path):

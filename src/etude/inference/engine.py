@@ -85,6 +85,11 @@ class LocalSampler:
         self._snapshot.refresh()
         self._version = version
 
+    async def release(self) -> None:
+        """Frees the sampler's own weights as well, until the next `refresh`. No request may be open."""
+        self._stop_engine()
+        self._snapshot.release()
+
     async def aclose(self) -> None:
         self._episodes.clear()
         self._stop_if_idle()

@@ -55,7 +55,7 @@ class Graphs:
         with torch.cuda.device(self._device):
             graph = torch.cuda.CUDAGraph()
             self._pool = self._pool or torch.cuda.graph_pool_handle()
-            self._stream = self._stream or torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            self._stream = self._stream or torch.cuda.Stream()
             # With lag, the learner uses the device from another thread meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 outputs = function(*inputs)

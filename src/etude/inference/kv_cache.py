@@ -185,8 +185,9 @@ class KVCache:
 
     def release(self) -> None:
         """Gives the memory back. No table is valid afterwards."""
-        for held in (self.pages, self.slots, self._page_after, self._key_of, *self._copies.values()):
-            held.clear()
+        self.pages.clear()
+        self.slots.clear()
+        self._page_after, self._key_of, self._copies = {}, {}, {self.pages: [], self.slots: []}
         self.epoch += 1
 
     def _copy_later(self, pool: Pool, source: int) -> int:

@@ -103,7 +103,7 @@ class Prefill(_Pass):
             if start:
                 seen = [_gather(part, tables, query.dtype)[:, :, : start + length] for part in stored]
             outputs.append(kernel.causal(queries, *seen).transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).unflatten(0, self.tokens.shape)
+        return torch.cat(outputs).view(*self.tokens.shape, *outputs[0].shape[1:])
 
 
 class PagedAttention(_Pass):

@@ -1,6 +1,6 @@
 """A sampler's linear layers as few, large products: one for all that read the same input, their adapters included."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,9 +30,10 @@ class FusedLinear:
     """
 
     def __init__(self, layers: Sequence[Any], may_pack: bool) -> None:
-        self._layers = layers
         self._bases: list[nn.Linear] = [getattr(layer, "base_layer", layer) for layer in layers]
-        self._adapted = {index: layer for index, layer in enumerate(layers) if isinstance(layer, lora.Linear)}
+        self._adapted: dict[int, Any] = {
+            index: layer for index, layer in enumerate(layers) if isinstance(layer, lora.Linear)
+        }
         self._sizes = [base.out_features for base in self._bases]
         self.is_packed = may_pack and sum(base.weight.numel() for base in self._bases) >= SMALLEST_PACKED_WEIGHT
         self._scaling = next((layer.scaling["default"] for layer in self._adapted.values()), 1.0)
@@ -45,14 +46,11 @@ class FusedLinear:
         for index, layer in enumerate(layers if self.is_useful else ()):
             layer.forward = _Part(self, index)
 
-    def holds(self, weights: Container[int]) -> bool:
-        """Whether any of its weights, an adapter's too, has one of these ids."""
-        return any(id(weight) in weights for layer in self._layers for weight in layer.parameters())
-
     @torch.no_grad()
     def load(self) -> None:
         """Reads the layers' weights as they are now."""
-        weights, outputs = [base.weight for base in self._bases], sum(self._sizes)
+        weights: list[Tensor] = [base.weight for base in self._bases]
+        outputs = sum(self._sizes)
         down, self._up = self._adapters()
         if self.is_packed:
             is_merged = self._up is not None and down.dtype is torch.float32
@@ -61,7 +59,7 @@ class FusedLinear:
                 weight.addmm_(self._up.T, down, alpha=self._scaling)
                 down, self._up = down[:0], None
             self._weight = compat.pack_weight(weight)
-        elif self._weight is not None and self._weight.data_ptr() == weights[0].data_ptr():
+        elif self._weight is not None:  # the layers' weights are views of it
             self._weight[outputs:] = down
         else:
             self._weight = torch.cat([*weights, down])
@@ -72,9 +70,9 @@ class FusedLinear:
             self._bias = F.pad(torch.cat(biases), (0, len(down)))
 
     def release(self) -> None:
-        """Lets go of the weights, until `load`."""
-        self._weight = self._input = None
-        self._outputs = ()
+        """Frees a packed copy, or a fused weight that its layers have let go of, until `load`."""
+        if self.is_packed or not self._bases[0].weight.numel():
+            self._weight = None
 
     def output(self, index: int, states: Tensor) -> Tensor:
         outputs = self._outputs if states is self._input else self._multiply(states)
@@ -98,7 +96,7 @@ class FusedLinear:
         for index, layer in self._adapted.items():
             downs.append(layer.lora_A["default"].weight.to(like.dtype))
             ups[index] = layer.lora_B["default"].weight.T.to(like.dtype)
-        down, up = torch.cat(downs), torch.block_diag(*ups)  # type: ignore[no-untyped-call]
+        down, up = torch.cat(downs), torch.block_diag(*ups)
         padding = (0, 0, 0, -len(down) % ALIGNMENT)
         return F.pad(down, padding), F.pad(up, padding)
 

@@ -138,17 +138,25 @@ class Snapshot:
         self._policy = policy
         self.network = policy.unsharded if policy.sharding else _sampling_copy(policy)
         self._copies = {name: self.network.module.get_parameter(name) for name in policy.trained}
-        products, changing = fuse_linears(self.network.module), set(map(id, self._copies.values()))
-        for product in products:
+        self._products = fuse_linears(self.network.module)
+        for product in self._products:
             product.load()
-        self._changing_products = [product for product in products if product.holds(changing)]
 
     @torch.no_grad()
     def refresh(self) -> None:
         for name, weight in self._policy.whole_weights():
-            self._copies[name].copy_(weight)
-        for product in self._changing_products:
+            if not (own := self._copies[name]).numel():
+                own.data = own.new_empty(weight.shape)
+            own.copy_(weight)
+        for product in self._products:
             product.load()
+
+    def release(self) -> None:
+        """Frees all that it does not share with the policy, until `refresh`."""
+        for weight in self._copies.values():
+            weight.data = weight.new_empty(0)
+        for product in self._products:
+            product.release()
 
 
 def _sampling_copy(policy: Policy) -> Network:
