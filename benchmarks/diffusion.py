@@ -20,7 +20,7 @@ from etude.core.needs import Needs
 from etude.core.protocols import Request
 from etude.inference.diffusion.engine import DenoisingEngine
 from etude.inference.engine import QueuedRequest
-from etude.models.diffusion.attention import as_rows, attend, bias_of
+from etude.models.diffusion.attention import Layout, as_rows, attend, bias_of
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.renderer import TokenizerRenderer
@@ -31,7 +31,7 @@ PROMPT, LENGTH, STEPS, BLOCK = 256, 256, 128, 32
 WIDTH, LAYERS, HEADS, VOCABULARY = 512, 8, 4, 4096
 
 
-class WholeCanvases:
+class WholeCanvases(Layout):
     """Rows of one length, under one mask."""
 
     def __init__(self, canvases, bias):
@@ -40,7 +40,7 @@ class WholeCanvases:
         self.positions = torch.arange(length).repeat(self.rows).numpy()
         self.bias = bias
 
-    def attend(self, layer, *parts):
+    def attend(self, *parts):
         return attend(*(as_rows(part, self.rows) for part in parts), self.bias)
 
 

@@ -107,7 +107,7 @@ def test_blocks_equal_each_row_under_a_dense_mask(device, dtype, kind, masks):
     runs += [] if grid is ONE_BLOCK else [two_copies(grid, 21, length, length) for length in lengths]
     pack = Pack(runs, device)
     parts, fast, plain = inputs(len(pack.tokens), device, dtype), [], []
-    output = pack.attend(0, *parts)
+    output = pack.attend(*parts)
     for run in dict.fromkeys(each for last in runs for each in (*last.past, last)):
         past, own = pack.places(run.past), pack.places([run])
         earlier, blocks = (np.array([grid.start(int(at)) for at in pack.positions[places]]) for places in (past, own))
@@ -116,6 +116,21 @@ def test_blocks_equal_each_row_under_a_dense_mask(device, dtype, kind, masks):
         plain.append(dense(parts[0][own], parts[1][past + own], parts[2][past + own], visible))
         fast.append(output[own])
     assert_same(torch.cat(fast), torch.cat(plain), parts)
+
+
+@pytest.mark.parametrize("kind", GRIDS)
+def test_the_last_layer_without_a_gradient_gives_the_same_where_it_is_read(device, kind, monkeypatch):
+    torch.manual_seed(0)
+    grid, lengths = GRIDS[kind], (83, 76, 40)
+    spans = [Span((1,) * size, 0, grid) if grid is ONE_BLOCK else two_copies(grid, 21, size, size) for size in lengths]
+    pack = Pack(spans, device)
+    parts = inputs(len(pack.tokens), device, torch.float32)
+    wanted = np.array([place for span in spans[:2] for place in pack.places([span])[:9:-3]])
+    monkeypatch.setattr(diffusion, "CPU_STRIP", 16)
+    with torch.no_grad():
+        last = Pack(spans, device).attend_at(wanted)(*parts)
+    torch.testing.assert_close(last[wanted], pack.attend(*parts)[wanted], atol=1e-4, rtol=0)
+    assert not last[pack.places(spans[2:])].any()
 
 
 class Allocations(TorchDispatchMode):
@@ -169,7 +184,7 @@ def test_65536_tokens_take_less_memory_than_their_mask(device, case, monkeypatch
     with allocations(device) as seen:
         heads = (1, 1, 1) if case == "both" else (2, 1, 1)
         parts = inputs(np.prod(pack.tokens.shape), device, torch.bfloat16, heads)
-        output = pack.attend(0, *parts) if case == "blocks" else attend_causally(pack, parts, *RULES[case])
+        output = pack.attend(*parts) if case == "blocks" else attend_causally(pack, parts, *RULES[case])
         output.sum().backward()
     assert parts[0].nbytes < seen.peak
     assert on_host + seen.peak < LONG**2 / 4  # a mask of booleans takes a byte for each pair

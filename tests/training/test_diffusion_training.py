@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import etude
 from etude import EtudeError
@@ -93,6 +93,31 @@ def test_a_run_resumes_exactly_evaluates_and_exports_in_the_vendors_layout(tmp_p
     )
     assert {attempt["denoising"]["block_size"] for attempt in results.attempts()} == {4}
     assert "steps=4" in str(results)
+
+
+def split_experts(file):
+    """Rewrites a file as release 0.1 wrote it, with a tensor for each expert."""
+    tensors = load_file(file)
+    for name in [name for name in tensors if ".experts." in name]:
+        stack = tensors.pop(name)
+        rows = stack.expand(16) if stack.ndim == 0 else stack
+        tensors |= {name.replace(".experts.", f".experts.{index}."): row.clone() for index, row in enumerate(rows)}
+    save_file(tensors, file, {"format": "pt"})
+
+
+@pytest.mark.parametrize("lora", [{"rank": 2}, False])
+def test_a_run_that_was_stored_expert_by_expert_resumes_and_exports(tmp_path, lora):
+    model, objective = {"name": CHECKPOINTS / "llada2", "lora": lora}, {"name": "d1", "epochs": 1}
+    train(tmp_path / "new", model, objective=objective, steps=1)
+    stored = etude.Run(shutil.copytree(tmp_path / "new", tmp_path / "old"))
+    files = [*stored.path.glob("checkpoints/*/optimizer/*"), *stored.path.glob("checkpoints/*/adapter_model.*")]
+    assert len(files) == 1 + bool(lora)
+    for file in files:
+        split_experts(file)
+    exported = stored.export(tmp_path / "exported")
+    torch.testing.assert_close(logprobs(exported), logprobs(tmp_path / "new"), atol=1e-3, rtol=1e-3)
+    old, new = (train(tmp_path / name, model, objective=objective) for name in ("old", "new"))
+    assert outcome(old.path) == outcome(new.path)
 
 
 @pytest.mark.parametrize("origin", ["bidirectional", "block_causal", "adapted"])

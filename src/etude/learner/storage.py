@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 
 from etude.core.distributed import ProcessGroup
 from etude.learner.optimizer import Optimizer, Reference
+from etude.models.diffusion.feed_forward import as_stored
 
 FILE_BYTES = 2**27
 """The writer holds two copies of a file in host memory."""
@@ -45,7 +46,7 @@ def load_tensors(holder: Optimizer | Reference, folder: Path, ranks: ProcessGrou
         for name, stored in found.items():
             if sum(chunk.sizes.numel() for chunk in stored.chunks) < stored.size.numel():
                 raise OSError(f"part of {name} is missing")
-        load(tensors, storage_reader=reader, no_dist=ranks.size == 1)
+        load(as_stored(tensors, found), storage_reader=reader, no_dist=ranks.size == 1)
 
 
 @contextmanager

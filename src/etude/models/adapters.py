@@ -18,6 +18,7 @@ from etude.core.errors import EtudeError, suggest
 from etude.core.views import View
 from etude.models.causal.experts import apply_unmerged, fused_experts, stacks_of
 from etude.models.causal.network import CausalNetwork
+from etude.models.diffusion.feed_forward import adapt_each_expert, stack_name
 from etude.models.network import Network, agree, probe_tokens
 from etude.models.settings import Lora
 from etude.models.source import SavedAdapter, reading
@@ -59,6 +60,7 @@ def attach(network: Network, settings: Lora, seed: int) -> PeftModel:
         torch.default_generator.manual_seed(seed)
         try:
             adapter = get_peft_model(network.module, config)
+            adapt_each_expert(adapter)
         except ValueError as error:
             raise EtudeError(
                 f"peft cannot adapt this model: {error} Set model.lora.targets, or model.lora=false."
@@ -96,7 +98,7 @@ def continues(network: Network, settings: Lora, saved: SavedAdapter) -> bool:
     # Its file can hold more than its options say, such as resized embeddings. peft wraps experts once for each stack.
     wrappers = [*names, *(f"{name}.base_layer" for name in names if name in experts)]
     keys = {f"base_model.model.{name}.lora_{matrix}.weight" for name in wrappers for matrix in "AB"}
-    return {*_ending_in(every_layer, form.targets)} == {*names} and saved.shapes().keys() == keys
+    return {*_ending_in(every_layer, form.targets)} == {*names} and {*map(stack_name, saved.shapes())} == keys
 
 
 def expert_rank(network: Network, settings: Lora) -> int:
@@ -181,7 +183,9 @@ def _apply(network: Network, saved: SavedAdapter) -> PeftModel:
     first_new = _fit_vocabulary(network, saved)
     resized = _vocabulary_weights(network)
     with _peft_errors():
-        adapter = PeftModel(network.module, saved.config).eval()
+        adapter = PeftModel(network.module, saved.config)
+        adapt_each_expert(adapter)
+        adapter.eval()
         for weight in resized:
             weight[first_new:] = torch.nan  # so that any which the adapter does not fill show
         folder = str(Path(saved.weights).parent)

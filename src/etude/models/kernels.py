@@ -25,11 +25,6 @@ def is_compute_bound(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def prefers_products(query: Tensor) -> bool:
-    """On a CPU in bfloat16, explicit products beat the fused kernel; but they keep their scores in memory."""
-    return query.is_cpu and query.dtype is torch.bfloat16
-
-
 def fused(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None = None, causal: bool = False
 ) -> Tensor:

@@ -149,7 +149,7 @@ def _counts(module: nn.Module, layers: list[nn.Module], settings: ModelSettings)
     if lora := settings.lora:
         endings = tuple(f"{target}.weight" for target in lora.targets or ("",))
         matrices = (each for name, each in inside if name.endswith(endings) and name.split(".")[-2] not in ROUTERS)
-        adapter = lora.rank * sum(sum(matrix.shape) for matrix in matrices if matrix.ndim == 2)
+        adapter = lora.rank * sum(sum(each.shape[-2:]) * each.shape[:-2].numel() for each in matrices if each.ndim > 1)
     return (
         sum(weight.numel() for weight in module.parameters()),
         sum(weight.numel() for _, weight in inside),

@@ -188,7 +188,7 @@ def test_a_model_from_scratch_is_seeded_learns_and_loads_again(block_size, tmp_p
 def test_lora_trains_every_projection_and_a_snapshot_follows(family, dtype, quantise, tmp_path):
     network = load(family, dtype, quantise=quantise)
     shape = network.architecture
-    assert len(network.projections()) == (7 + 2 * (4 + 3 * 17) if shape.routing else 7 * shape.layers)
+    assert len(network.projections()) == (7 + 2 * (4 + 3 * 2) if shape.routing else 7 * shape.layers)
     if quantise:
         assert {network.module.get_submodule(name).weight.dtype for name in network.projections()} == {torch.uint8}
         assert torch.cosine_similarity(logits(network).float(), logits(load(family))).median() > 0.7
@@ -203,10 +203,7 @@ def test_lora_trains_every_projection_and_a_snapshot_follows(family, dtype, quan
         before = logits(snapshot.network)
     tiny.nudge(policy)
     policy.score([VIEW])[0].logprobs.sum().backward()
-    assert all(weight.grad.any() for name, weight in policy.trained.items() if ".experts." not in name)
-    assert any(weight.grad is not None for name, weight in policy.trained.items() if ".experts." in name) is bool(
-        shape.routing
-    )
+    assert all(weight.grad.any() for weight in policy.trained.values())
     with torch.inference_mode():
         assert torch.equal(logits(snapshot.network), before)
         snapshot.refresh()

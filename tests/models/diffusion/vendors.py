@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from etude.core.views import MASK
+from etude.models.diffusion.attention import Layout
 from etude.models.diffusion.loading import from_autoregressive, load_network
 from tests import tiny
 
@@ -33,14 +34,14 @@ def load(kind, dtype=torch.float32, **options):
         return from_autoregressive(tiny.save_model(folder, vocab_size=112), 4, CPU, dtype, **options)
 
 
-class Dense:
+class Dense(Layout):
     """One row under a full attention mask."""
 
     def __init__(self, tokens, blocks):
         self.tokens, self.positions = np.array(tokens), np.arange(len(tokens))
         self._visible = torch.tensor(blocks)[:, None] >= torch.tensor(blocks)
 
-    def attend(self, layer, *parts):
+    def attend(self, *parts):
         output = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in parts), self._visible, enable_gqa=True)
         return output.transpose(0, 1).flatten(1)
 

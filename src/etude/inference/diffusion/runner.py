@@ -11,7 +11,7 @@ from torch import Tensor
 from etude.core.records import Tokens
 from etude.core.views import View
 from etude.inference.diffusion.canvas import Canvas
-from etude.models.diffusion.attention import Grid, RangeMask, as_rows, bounds, by_length, padded
+from etude.models.diffusion.attention import Grid, Layout, RangeMask, as_rows, bounds, by_length, padded
 from etude.models.diffusion.network import DiffusionNetwork
 
 LENGTH_STEP = 32
@@ -125,11 +125,11 @@ class _Rectangle(NamedTuple):
     mask: RangeMask
 
 
-class _Windows:
+class _Windows(Layout):
     """A `Layout` in which windows of similar length attend together."""
 
     def __init__(self, windows: Sequence[Window], cache: BlockKVCache, device: torch.device) -> None:
-        self._cache = cache
+        self._cache, self._layer = cache, 0
         self._rectangles: list[_Rectangle] = []
         offsets: dict[int, int] = {}
         columns = []
@@ -143,7 +143,7 @@ class _Windows:
             offset += tokens.size
 
             horizons = np.minimum(bounds([window.grid for window in group], positions)[1], reaches[:, None])
-            mask = RangeMask([(0, horizons)], int(reaches.max()), device)
+            mask = RangeMask([(0 * horizons, horizons)], int(reaches.max()), device)
             are_adjacent = slots[-1] - slots[0] + 1 == len(slots)  # and so are read without a copy
             index = slice(slots[0], slots[-1] + 1) if are_adjacent else torch.tensor(slots, device=device)
             self._rectangles.append(_Rectangle(len(group), tokens.size, index, int(reaches.max()), mask))
@@ -152,7 +152,8 @@ class _Windows:
         self._real = slice(None) if is_real.all() else torch.from_numpy(is_real.nonzero()[0]).to(device)
         self._slots, self._places = (torch.from_numpy(part[is_real]).to(device) for part in (slots, self.positions))
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        layer = self._layer = self._layer + 1
         keys, values = self._store(("keys", layer), key), self._store(("values", layer), value)
         queries = query.split([rectangle.size for rectangle in self._rectangles])
         outputs = [

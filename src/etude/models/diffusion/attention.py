@@ -3,22 +3,23 @@
 import functools
 import math
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.models.kernels import HIDDEN, LARGEST_MASK, fused, prefers_products, recomputed
+from etude.models.kernels import HIDDEN, LARGEST_MASK, fused, is_compute_bound, recomputed
 
 Integers = NDArray[np.int64]
 Item = TypeVar("Item")
 Position = TypeVar("Position", int, Integers)
 
-EXPLICIT_SCORES = 2**23
-"""The most that explicit products may keep."""
+CPU_STRIP = 128
+"""Queries. A CPU's kernel computes hidden scores too, which strips leave out. A backward pass loses more by them."""
 
 PADDING = 1 / 8
 """The share of padding that a row may take on to join longer ones in a rectangle."""
@@ -72,14 +73,23 @@ ONE_BLOCK = Grid(0, 2**40)
 """Bidirectional attention."""
 
 
-class Layout(Protocol):
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""A layer's queries, keys and values, each [tokens, heads, dim] -> [tokens, heads * dim]"""
+
+
+class Layout(ABC):
     """The tokens of one forward pass, laid end to end, and which of them see which."""
 
     tokens: Integers
     positions: Integers
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """[tokens, heads, dim] -> [tokens, heads * dim]"""
+    @abstractmethod
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """An `Attend`, which each layer calls in turn."""
+
+    def attend_at(self, wanted: Integers) -> Attend:
+        """The same for the last layer, whose output need be right only at the `wanted` places."""
+        return self.attend
 
 
 def by_length(items: Iterable[Item], length: Callable[[Item], int]) -> Iterator[list[Item]]:
@@ -114,31 +124,24 @@ def as_rows(flat: Tensor, rows: int) -> Tensor:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
     """[rows, heads, queries, dim] and [rows, key heads, keys, dim] -> [rows * queries, heads * dim]"""
-    rows, heads, queries, dim = query.shape
-    key_heads, keys = key.shape[1:3]
-    output: Tensor
-    if prefers_products(query) and rows * heads * queries * keys <= EXPLICIT_SCORES:
-        scores = (query * dim**-0.5).reshape(rows, key_heads, -1, dim) @ key.mT
-        if bias is not None:
-            scores = (scores.view(rows, heads, queries, keys) + bias.to(scores.dtype)).view_as(scores)
-        output = (scores.softmax(-1) @ value).view(rows, heads, queries, dim)
-    else:
-        output = fused(query, key, value, None if bias is None else bias.to(query.dtype))
-    return output.transpose(1, 2).reshape(rows * queries, heads * dim)
+    # The kernels take float32 scores from bfloat16 inputs too, but a CPU's is slow on those.
+    dtype = torch.float32 if is_compute_bound(query.device) else query.dtype
+    with torch.autocast(query.device.type, enabled=False):
+        output = fused(query.to(dtype), key.to(dtype), value.to(dtype), None if bias is None else bias.to(dtype))
+    return output.transpose(1, 2).flatten(2).flatten(0, 1).to(value.dtype)
 
 
 class RangeMask:
     """An attention mask, held as the ranges of keys that each query sees. A large one is built strip by strip."""
 
-    def __init__(self, ranges: Sequence[tuple[Integers | int, Integers]], keys: int, device: torch.device) -> None:
+    def __init__(self, ranges: Sequence[tuple[Integers, Integers]], keys: int, device: torch.device) -> None:
         """Each range has first and end keys of [rows, queries], in a part of the keys that no other range touches."""
-        edges = np.empty((len(ranges), 2, *ranges[0][1].shape), np.int32)
-        for own, (first, end) in zip(edges, ranges, strict=True):
-            own[0], own[1] = first, end
+        edges = np.array(ranges, np.int32)
         if (edges == edges[..., :1]).all():
             edges = edges[..., :1]
         rows, queries = edges.shape[2:]
-        self._size = size = max(1, LARGEST_MASK // (rows * keys))
+        size = max(1, LARGEST_MASK // (rows * keys))
+        self._size = size = min(size, CPU_STRIP) if is_compute_bound(device) and not torch.is_grad_enabled() else size
         self._strips: list[tuple[Tensor, list[slice]]] = []
         if queries <= size:
             self._bias = bias_of(_within(edges, np.arange(keys, dtype=np.int32)), device)
@@ -160,7 +163,8 @@ class RangeMask:
 
 def _attend_strip(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, seen: Sequence[slice]) -> Tensor:
     places = torch.cat([torch.arange(part.start, part.stop, device=key.device) for part in seen])
-    key, value = (torch.cat([whole[:, :, part] for part in seen], dim=2) for whole in (key, value))
+    parts = ([whole[:, :, part] for part in seen] for whole in (key, value))
+    key, value = (torch.cat(own, dim=2) if own[1:] else own[0] for own in parts)
     bias = torch.where(_within(edges, places), 0.0, HIDDEN).unsqueeze(1)
     return attend(query, key, value, bias).view(len(query), query.shape[2], -1)
 

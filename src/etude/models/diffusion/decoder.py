@@ -1,73 +1,16 @@
 """The pre-norm transformer that every family of diffusion models is built from.
 
-States are [tokens, width], and a `Layout` knows the rows. Modules have Llama's names, so that LoRA targets mean the
-same for every model.
+States are [tokens, width], and only the `Attend` that a pass is given knows the rows. Modules have Llama's names,
+so that LoRA targets mean the same for every model.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.models import compat
-from etude.models.diffusion.attention import Layout
-from etude.models.diffusion.families import Architecture, Routing
-
-
-class Mlp(nn.Module):
-    def __init__(self, width: int, inner_width: int) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(width, inner_width, bias=False)
-        self.up_proj = nn.Linear(width, inner_width, bias=False)
-        self.down_proj = nn.Linear(inner_width, width, bias=False)
-
-    def forward(self, states: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(F.silu(self.gate_proj(states)) * self.up_proj(states))
-        return output
-
-
-class Router(compat.UncastBuffers):
-    """Chooses each token's experts among the best groups, in float32. The bias sways the choice, not the weights."""
-
-    expert_bias: Tensor
-
-    def __init__(self, width: int, routing: Routing) -> None:
-        super().__init__()
-        self.routing = routing
-        self.weight = nn.Parameter(torch.empty(routing.experts, width))
-        self.register_buffer("expert_bias", torch.zeros(routing.experts))
-
-    def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """The experts and their weights, both [tokens, chosen]."""
-        routing = self.routing
-        with torch.autocast(states.device.type, enabled=False):
-            scores = F.linear(states.float(), self.weight.float()).sigmoid()
-        grouped = (scores.detach() + self.expert_bias).unflatten(-1, (routing.groups, -1))
-        ratings = grouped.topk(2).values.sum(-1)
-        losers = ratings.topk(routing.groups - routing.chosen_groups, largest=False).indices
-        eligible = grouped.scatter(1, losers[..., None].expand(-1, -1, grouped.shape[-1]), -torch.inf)
-        experts = eligible.flatten(1).topk(routing.chosen).indices
-        weights = scores.gather(-1, experts)
-        if routing.chosen > 1:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return experts, weights * routing.scale
-
-
-class Mixture(nn.Module):
-    def __init__(self, width: int, routing: Routing) -> None:
-        super().__init__()
-        self.gate = Router(width, routing)
-        self.experts = nn.ModuleList(Mlp(width, routing.width) for _ in range(routing.experts))
-        self.shared_experts = Mlp(width, routing.shared_width) if routing.shared_width else None
-
-    def forward(self, states: Tensor) -> Tensor:
-        experts, weights = self.gate(states)
-        order = experts.flatten().argsort(stable=True)
-        loads = experts.flatten().bincount(minlength=len(self.experts)).tolist()
-        shares = states.index_select(0, order // experts.shape[1]).split(loads)
-        outputs = torch.cat([expert(share) for expert, share in zip(self.experts, shares, strict=True) if len(share)])
-        by_token = outputs.index_select(0, order.argsort()).unflatten(0, experts.shape)
-        mixed: Tensor = (by_token * weights[..., None]).sum(1).to(outputs.dtype)
-        return mixed if self.shared_experts is None else mixed + self.shared_experts(states)
+from etude.models.diffusion.attention import Attend
+from etude.models.diffusion.families import Architecture
+from etude.models.diffusion.feed_forward import Mixture, Mlp
 
 
 def _matrix_dtype(states: Tensor) -> torch.dtype:
@@ -100,9 +43,9 @@ class Rotation:
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Architecture, index: int) -> None:
+    def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.index, self.head_dim = index, shape.head_dim
+        self.head_dim = shape.head_dim
         self.q_proj = nn.Linear(shape.width, shape.heads * shape.head_dim, shape.qkv_bias)
         self.k_proj = nn.Linear(shape.width, shape.key_heads * shape.head_dim, shape.qkv_bias)
         self.v_proj = nn.Linear(shape.width, shape.key_heads * shape.head_dim, shape.qkv_bias)
@@ -110,11 +53,11 @@ class Attention(nn.Module):
         self.q_norm = Norm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.k_norm = Norm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
 
-    def forward(self, states: Tensor, rotate: Rotation, layout: Layout, wanted: Tensor | None) -> Tensor:
+    def forward(self, states: Tensor, rotate: Rotation, attend: Attend, wanted: Tensor | None) -> Tensor:
         by_head = (len(states), -1, self.head_dim)
         query = rotate(self.q_norm(self.q_proj(states).view(by_head)))
         key = rotate(self.k_norm(self.k_proj(states).view(by_head)))
-        mixed = layout.attend(self.index, query, key, self.v_proj(states).view(by_head))
+        mixed = attend(query, key, self.v_proj(states).view(by_head))
         output: Tensor = self.o_proj(mixed if wanted is None else mixed.index_select(0, wanted))
         return output
 
@@ -124,7 +67,7 @@ class Layer(nn.Module):
         super().__init__()
         routing = shape.routing
         self.input_layernorm = Norm(shape.width, shape.norm_eps)
-        self.self_attn = Attention(shape, index)
+        self.self_attn = Attention(shape)
         self.post_attention_layernorm = Norm(shape.width, shape.norm_eps)
         self.mlp: nn.Module
         if routing and index >= routing.dense_layers:
@@ -132,9 +75,9 @@ class Layer(nn.Module):
         else:
             self.mlp = Mlp(shape.width, shape.mlp_width)
 
-    def forward(self, states: Tensor, rotate: Rotation, layout: Layout, wanted: Tensor | None = None) -> Tensor:
+    def forward(self, states: Tensor, rotate: Rotation, attend: Attend, wanted: Tensor | None = None) -> Tensor:
         """With `wanted`, only those tokens go on once they have attended."""
-        attended = self.self_attn(self.input_layernorm(states), rotate, layout, wanted)
+        attended = self.self_attn(self.input_layernorm(states), rotate, attend, wanted)
         states = (states if wanted is None else states.index_select(0, wanted)) + attended
         output: Tensor = states + self.mlp(self.post_attention_layernorm(states))
         return output
@@ -148,14 +91,14 @@ class Body(nn.Module):
         self.layers = nn.ModuleList(Layer(shape, index) for index in range(shape.layers))
         self.norm = Norm(shape.width, shape.norm_eps)
 
-    def forward(self, tokens: Tensor, positions: Tensor, layout: Layout, wanted: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, wanted: Tensor, attend: Attend, attend_last: Attend) -> Tensor:
         """The final states of the `wanted` tokens."""
         states = self.embed_tokens(tokens)
         rotate = Rotation(self.shape, positions, _matrix_dtype(states))
         *others, last = self.layers
         for layer in others:
-            states = layer(states, rotate, layout)
-        output: Tensor = self.norm(last(states, rotate, layout, wanted))
+            states = layer(states, rotate, attend)
+        output: Tensor = self.norm(last(states, rotate, attend_last, wanted))
         return output
 
 

@@ -80,7 +80,7 @@ class Family:
     switches: Mapping[str, tuple[Any, ...]]
     """The values that the decoder implements. A switch may also be null or absent."""
     names: Mapping[str, str] = field(default_factory=dict)
-    """Patterns in the decoder's weight names, and what the vendor has there. Weights of one name are stacked."""
+    """Patterns in the decoder's weight names, and what the vendor has there. Weights of one name are joined."""
 
     def architecture(self, config: Config) -> Architecture:
         switches = {**_PLAIN, **self.switches}

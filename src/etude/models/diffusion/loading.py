@@ -10,8 +10,9 @@ from transformers import PreTrainedTokenizerBase
 from etude.core.errors import EtudeError
 from etude.models.diffusion import weights
 from etude.models.diffusion.families import ADAPTED, Config, family_of
+from etude.models.diffusion.feed_forward import FourBitGroupedLinear, is_stack
 from etude.models.diffusion.network import DiffusionNetwork
-from etude.models.diffusion.weights import four_bit
+from etude.models.quantisation import four_bit
 from etude.models.sharding import Sharding, sliced_like
 from etude.models.source import find_file, load_config, load_tokenizer, read_json, reading, split_revision
 
@@ -73,11 +74,13 @@ def _load(
         for key, tensor in weights.read(module, network.family, _weight_files(name)):
             path, _, attribute = key.rpartition(".")
             layer = module.get_submodule(path)
-            if path in quantised and attribute == "weight":
+            if path in quantised and is_stack(key):
+                module.set_submodule(path, FourBitGroupedLinear(tensor.to(device, dtype)))
+            elif path in quantised and attribute == "weight":
                 assert isinstance(layer, nn.Linear)
-                module.set_submodule(path, four_bit(layer, tensor, device, dtype))
+                module.set_submodule(path, four_bit(tensor, layer.bias, device, dtype))
             elif isinstance(empty := getattr(layer, attribute), nn.Parameter):
-                # Stacked weights would share their storage without the copy.
+                # Joined weights would share their storage without the copy.
                 setattr(layer, attribute, nn.Parameter(sliced_like(empty, tensor.to(device, dtype, copy=True))))
             else:
                 setattr(layer, attribute, tensor.to(device, torch.float32, copy=True))

@@ -53,9 +53,10 @@ class DiffusionNetwork(Network):
 
     def run(self, layout: Layout, wanted: Sequence[int]) -> Tensor:
         """One forward pass. Returns the states at the `wanted` places of the layout."""
-        inputs = (np.where(layout.tokens == MASK, self.mask_token, layout.tokens), layout.positions, np.array(wanted))
-        tokens, positions, places = (torch.from_numpy(part).to(self.device, torch.long) for part in inputs)
-        states: Tensor = self.module.model(tokens, positions, layout, places)
+        places = np.array(wanted, np.int64)
+        on_host = (np.where(layout.tokens == MASK, self.mask_token, layout.tokens), layout.positions, places)
+        inputs = (torch.from_numpy(part).to(self.device, torch.long) for part in on_host)
+        states: Tensor = self.module.model(*inputs, layout.attend, layout.attend_at(places))
         return states
 
     def read(self, views: Sequence[View]) -> Tensor:

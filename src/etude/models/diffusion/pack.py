@@ -1,14 +1,26 @@
 """Whole rows in one forward pass, with what they have in common computed once."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from etude.core.records import Tokens
-from etude.models.diffusion.attention import Grid, RangeMask, as_rows, bounds, by_length, padded
+from etude.models.diffusion.attention import (
+    Attend,
+    Grid,
+    Integers,
+    Layout,
+    RangeMask,
+    as_rows,
+    bounds,
+    by_length,
+    padded,
+)
 
 
 class Span(NamedTuple):
@@ -25,15 +37,31 @@ class Span(NamedTuple):
 
 
 class _Rectangle(NamedTuple):
+    """Spans of similar length, padded to the longest."""
+
+    offset: int
     rows: int
-    size: int
+    length: int
     past: Tensor | None
     """[rows * longest past], places in the pack."""
-    mask: RangeMask
+    ranges: list[tuple[Integers, Integers]]
+    """As `RangeMask` takes them. The keys are a row's past, then its own."""
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.length
+
+    def mask(self, queries: slice, device: torch.device) -> RangeMask:
+        keys = self.length + (0 if self.past is None else len(self.past) // self.rows)
+        return RangeMask([(first[:, queries], end[:, queries]) for first, end in self.ranges], keys, device)
 
 
-class Pack:
-    """A `Layout` in which spans of similar length attend together, so that costs follow the real lengths."""
+_Queries = tuple[slice, RangeMask]
+"""Which columns of a rectangle attend, and to what."""
+
+
+class Pack(Layout):
+    """Spans of similar length attend together, so that costs follow the real lengths."""
 
     def __init__(self, spans: Iterable[Span], device: torch.device) -> None:
         distinct = dict.fromkeys(each for span in spans for each in (*span.past, span))
@@ -44,6 +72,7 @@ class Pack:
                 (span for span in distinct if bool(span.past) is has_past), lambda span: len(span.tokens)
             )
         ]
+        self._device = device
         self._offsets: dict[Span, int] = {}
         self._rectangles: list[_Rectangle] = []
         rectangles = [padded([span.tokens for span in group]) for group in groups]
@@ -61,16 +90,15 @@ class Pack:
             # Among the span's own keys. Padding sees the last of them at least: not every kernel can see nothing.
             end = np.minimum(ends - positions[:, :1], is_real.sum(1, keepdims=True))
             first = np.minimum((starts - positions[:, :1]) * is_noised, end - 1)
-            past, keys = None, tokens.shape[1]
+            past, ranges = None, [(first, end)]
             if group[0].past:
                 places, is_past = padded([self.places(span.past) for span in group])
                 past, width = torch.from_numpy(places.ravel()).to(device), places.shape[1]
                 earlier = np.minimum(starts, is_past.sum(1, keepdims=True))
-                mask = RangeMask([(0, earlier), (width + first, width + end)], width + keys, device)
-            else:
-                mask = RangeMask([(first, end)], keys, device)
-            self._rectangles.append(_Rectangle(len(group), tokens.size, past, mask))
+                ranges = [(np.zeros_like(earlier), earlier), (width + first, width + end)]
+            self._rectangles.append(_Rectangle(self._offsets[group[0]], len(group), tokens.shape[1], past, ranges))
         self.positions = np.concatenate(every_position)
+        self._everywhere = [(slice(each.length), each.mask(slice(None), device)) for each in self._rectangles]
 
     def places(self, spans: Sequence[Span]) -> list[int]:
         """Where in the pack the tokens of these spans lie."""
@@ -80,14 +108,33 @@ class Pack:
             places += range(offset, offset + len(span.tokens))
         return places
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self._attend(self._everywhere, query, key, value)
+
+    def attend_at(self, wanted: Integers) -> Attend:
+        """Prompts, and clean copies of answers, then only lend their keys and values."""
+        plans: list[_Queries | None] = []
+        for each in self._rectangles:
+            columns = (wanted[(each.offset <= wanted) & (wanted < each.offset + each.size)] - each.offset) % each.length
+            queries = slice(int(columns.min()), int(columns.max()) + 1) if len(columns) else None
+            plans.append(queries and (queries, each.mask(queries, self._device)))
+        return functools.partial(self._attend, plans)
+
+    def _attend(self, plans: Sequence[_Queries | None], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Tokens that the plans leave out get zeros."""
         sizes = [rectangle.size for rectangle in self._rectangles]
         parts = zip(*(part.split(sizes) if sizes[1:] else (part,) for part in (query, key, value)), strict=True)
         outputs = []
-        for (rows, _, past, mask), own in zip(self._rectangles, parts, strict=True):
-            queries, keys, values = (as_rows(part, rows) for part in own)
+        for (_, rows, length, past, _), plan, own in zip(self._rectangles, plans, parts, strict=True):
+            if plan is None:
+                outputs.append(torch.zeros_like(own[0]).flatten(1))
+                continue
+            (columns, mask), (queries, keys, values) = plan, (as_rows(part, rows) for part in own)
             if past is not None:
                 keys = torch.cat([as_rows(key.index_select(0, past), rows), keys], dim=2)
                 values = torch.cat([as_rows(value.index_select(0, past), rows), values], dim=2)
-            outputs.append(mask.attend(queries, keys, values))
+            output = mask.attend(queries[:, :, columns], keys, values)
+            if len(output) < rows * length:
+                output = F.pad(output.unflatten(0, (rows, -1)), (0, 0, columns.start, length - columns.stop))
+            outputs.append(output.flatten(0, -2))
         return torch.cat(outputs) if outputs[1:] else outputs[0]

@@ -1,11 +1,10 @@
-"""Reads and writes a decoder's weights under a vendor's names, and quantises them to 4 bits."""
+"""Reads and writes a decoder's weights under a vendor's names."""
 
-import importlib
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import cast
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from etude.core.errors import EtudeError
 from etude.models.diffusion.families import Family
+from etude.models.diffusion.feed_forward import expert_name, is_stack
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -29,13 +29,25 @@ def read(module: nn.Module, family: Family, files: Sequence[str]) -> Iterator[tu
 
     Files are read rather than mapped, so that their pages do not stay in the process beside the model.
     """
-    expected = _by_vendor_name(module, family)
-    found: dict[str, list[int]] = {}
-    for file in files:
-        with safe_open(file, "pt", backend="pread") as shard:
-            found |= {name: shard.get_slice(name).get_shape() for name in shard.offset_keys()}
-    for name, parts in expected.items():
-        shape = [sum(map(len, parts.values())), *next(iter(parts.values())).shape[1:]]
+    own = module.state_dict()
+    with ExitStack() as opened:
+        shards = [opened.enter_context(safe_open(file, "pt", backend="pread")) for file in files]
+        holders = {name: shard for shard in shards for name in shard.offset_keys()}
+        _check(own, family, {name: shard.get_slice(name).get_shape() for name, shard in holders.items()})
+        for name, parts in _by_vendor_name(own, family).items():
+            first = own[parts[0]]
+            if is_stack(name):
+                each = (expert_name(name, expert) for expert in range(len(first)))
+                yield parts[0], torch.stack([holders[key].get_tensor(key) for key in each])
+            else:
+                sizes = [len(own[part]) for part in parts]
+                yield from zip(parts, holders[name].get_tensor(name).split(sizes), strict=True)
+
+
+def _check(own: Mapping[str, Tensor], family: Family, found: Mapping[str, list[int]]) -> None:
+    empty = {name: torch.empty(tensor.shape, device="meta") for name, tensor in own.items()}
+    expected = {name: list(tensor.shape) for name, tensor in _as_vendors(empty, family).items()}
+    for name, shape in expected.items():
         if name not in found:
             raise EtudeError(f"the weight {name} is missing.")
         if found[name] != shape:
@@ -43,20 +55,13 @@ def read(module: nn.Module, family: Family, files: Sequence[str]) -> Iterator[tu
     for name in found:
         if name not in expected and not name.endswith(_DERIVED):
             raise EtudeError(f"the weight {name} has no place in the model that config.json describes.")
-    for file in files:
-        with safe_open(file, "pt", backend="pread") as shard:
-            for name in filter(expected.__contains__, shard.offset_keys()):
-                parts = expected[name]
-                yield from zip(parts, shard.get_tensor(name).split(list(map(len, parts.values()))), strict=True)
 
 
 def write(module: nn.Module, family: Family, folder: Path, shard_bytes: int) -> None:
-    tensors = {}
-    for name, parts in _by_vendor_name(module, family).items():
-        first, *others = parts.values()
-        if not first.is_floating_point():
-            raise EtudeError("A model held in 4 bits cannot be saved. Save its adapter, or load it unquantised.")
-        tensors[name] = torch.cat([first, *others]) if others else first
+    own = module.state_dict()
+    if not all(tensor.is_floating_point() for tensor in own.values()):
+        raise EtudeError("A model held in 4 bits cannot be saved. Save its adapter, or load it unquantised.")
+    tensors = _as_vendors(own, family)
     split = split_torch_state_dict_into_shards(tensors, max_shard_size=shard_bytes)
     for file, names in split.filename_to_tensors.items():
         save_file({name: tensors[name] for name in names}, folder / file, metadata={"format": "pt"})
@@ -65,22 +70,19 @@ def write(module: nn.Module, family: Family, folder: Path, shard_bytes: int) -> 
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _by_vendor_name(module: nn.Module, family: Family) -> dict[str, dict[str, Tensor]]:
-    stacks: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name, tensor in module.state_dict().items():
-        stacks[family.vendor_name(name)][name] = tensor
-    return dict(stacks)
+def _as_vendors(own: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
+    """The tensors as the vendor's files hold them: some joined into one, and the experts apart."""
+    tensors = {}
+    for name, parts in _by_vendor_name(own, family).items():
+        if is_stack(name):
+            tensors |= {expert_name(name, expert): matrix for expert, matrix in enumerate(own[parts[0]])}
+        else:
+            tensors[name] = torch.cat([own[part] for part in parts]) if parts[1:] else own[parts[0]]
+    return tensors
 
 
-def four_bit(layer: nn.Linear, weight: Tensor, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    """A frozen bitsandbytes layer to replace `layer`: its `weight` as NF4, with matrix work in `dtype`."""
-    try:
-        layers = importlib.import_module("bitsandbytes.nn")
-    except ImportError:
-        raise EtudeError("4-bit weights need bitsandbytes. Install the extra: pip install 'etude[4bit]'.") from None
-    quantised = layers.Linear4bit(layer.in_features, layer.out_features, False, dtype, quant_type="nf4", device="meta")
-    quantised.weight = layers.Params4bit(weight.to(dtype), requires_grad=False, quant_type="nf4").to(device)
-    quantised.bias = layer.bias
-    # Its CPU kernel for inference repacks the weights in place, after which no gradient passes through them.
-    quantised.support_avx512bf16_for_cpu = False
-    return cast(nn.Module, quantised).eval()
+def _by_vendor_name(names: Iterable[str], family: Family) -> dict[str, list[str]]:
+    parts = defaultdict(list)
+    for name in names:
+        parts[family.vendor_name(name)].append(name)
+    return parts

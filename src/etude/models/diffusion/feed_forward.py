@@ -1,0 +1,174 @@
+"""The feed-forward layers: a plain MLP, and LLaDA2's mixture, whose experts are stacked for grouped products.
+
+The vendor's files, and etude's up to 0.1, hold a tensor for each expert: `experts.3.up_proj.weight` is row 3 of
+`experts.up_proj.weight` here. The same goes for an adapter's matrices and an optimiser's moments.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Container, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from etude.models import compat
+from etude.models.diffusion.families import Routing
+from etude.models.experts import grouped_linear, mix_experts
+from etude.models.kernels import recomputed
+from etude.models.quantisation import FourBitTensor
+from etude.models.sharding import own_slice, sliced_like
+
+_ONE_EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.")
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, inner_width: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(width, inner_width, bias=False)
+        self.up_proj = nn.Linear(width, inner_width, bias=False)
+        self.down_proj = nn.Linear(inner_width, width, bias=False)
+
+    def forward(self, states: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(F.silu(self.gate_proj(states)) * self.up_proj(states))
+        return output
+
+
+class Router(compat.UncastBuffers):
+    """Chooses each token's experts among the best groups, in float32. The bias sways the choice, not the weights."""
+
+    expert_bias: Tensor
+
+    def __init__(self, width: int, routing: Routing) -> None:
+        super().__init__()
+        self.routing = routing
+        self.weight = nn.Parameter(torch.empty(routing.experts, width))
+        self.register_buffer("expert_bias", torch.zeros(routing.experts))
+
+    def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """The experts and their weights, both [tokens, chosen]."""
+        routing = self.routing
+        with torch.autocast(states.device.type, enabled=False):
+            scores = F.linear(states.float(), self.weight.float()).sigmoid()
+        grouped = (scores.detach() + self.expert_bias).unflatten(-1, (routing.groups, -1))
+        ratings = grouped.topk(2).values.sum(-1)
+        losers = ratings.topk(routing.groups - routing.chosen_groups, largest=False).indices
+        eligible = grouped.scatter(1, losers[..., None].expand(-1, -1, grouped.shape[-1]), -torch.inf)
+        experts = eligible.flatten(1).topk(routing.chosen).indices
+        weights = scores.gather(-1, experts)
+        if routing.chosen > 1:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return experts, weights * routing.scale
+
+
+class GroupedLinear(nn.Linear):
+    """One projection of every expert: a weight of [experts, outputs, inputs]."""
+
+    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False, device="meta")
+        self.experts = experts
+        self.weight = nn.Parameter(torch.empty(experts, outputs, inputs))
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
+        return grouped_linear(rows, self.weight, ends)
+
+
+class FourBitGroupedLinear(GroupedLinear):
+    """bitsandbytes has no grouped product, so the weight is expanded for each pass, and again for the backward one."""
+
+    def __init__(self, weight: Tensor) -> None:
+        with torch.device("meta"):
+            super().__init__(len(weight), weight.shape[2], weight.shape[1])
+        self._quantised = FourBitTensor.of(weight)
+        self.weight = nn.Parameter(self._quantised.packed, requires_grad=False)
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
+        output: Tensor = recomputed(lambda rows: grouped_linear(rows, self._quantised.expand(), ends), rows)
+        return output
+
+
+class GroupedLora(lora.Linear):
+    """peft's layer over a `GroupedLinear`, with a pair of matrices for each expert."""
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
+        change = self.lora_B["default"](self.lora_A["default"](x, ends), ends)
+        return torch.add(self.base_layer(x, ends), change, alpha=self.scaling["default"])
+
+
+def adapt_each_expert(module: nn.Module) -> None:
+    """peft has given each `GroupedLinear` one pair of matrices, as it does any linear layer. This gives it a stack."""
+    for layer in list(module.modules()):
+        if isinstance(layer, lora.Linear) and isinstance(base := layer.base_layer, GroupedLinear):
+            if layer.lora_variant or layer.lora_bias["default"]:
+                raise ValueError("the experts of a diffusion model take only plain LoRA.")
+            rank, inputs = layer.r["default"], base.in_features
+            down, up = GroupedLinear(base.experts, inputs, rank), GroupedLinear(base.experts, rank, base.out_features)
+            nn.init.uniform_(down.weight, -(inputs**-0.5), inputs**-0.5)  # as peft starts a single matrix
+            nn.init.zeros_(up.weight)
+            layer.lora_A["default"], layer.lora_B["default"] = down.to(base.weight.device), up.to(base.weight.device)
+            layer.__class__ = GroupedLora
+
+
+class Experts(nn.Module):
+    def __init__(self, width: int, routing: Routing) -> None:
+        super().__init__()
+        self.gate_proj = GroupedLinear(routing.experts, width, routing.width)
+        self.up_proj = GroupedLinear(routing.experts, width, routing.width)
+        self.down_proj = GroupedLinear(routing.experts, routing.width, width)
+        self.register_load_state_dict_pre_hook(_stack_on_loading)
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(F.silu(self.gate_proj(rows, ends)) * self.up_proj(rows, ends), ends)
+        return output
+
+
+class Mixture(nn.Module):
+    def __init__(self, width: int, routing: Routing) -> None:
+        super().__init__()
+        self.gate = Router(width, routing)
+        self.experts = Experts(width, routing)
+        self.shared_experts = Mlp(width, routing.shared_width) if routing.shared_width else None
+
+    def forward(self, states: Tensor) -> Tensor:
+        chosen, weights = self.gate(states)
+        mixed = mix_experts(states, chosen, weights, self.gate.routing.experts, self.experts)
+        return mixed if self.shared_experts is None else mixed + self.shared_experts(states)
+
+
+def is_stack(name: str) -> bool:
+    return ".experts." in name
+
+
+def stack_name(name: str) -> str:
+    """The name of the stack that one expert's tensor belongs to. Any other name stays as it is."""
+    return _ONE_EXPERT.sub("", name)
+
+
+def expert_name(stack: str, expert: int) -> str:
+    return stack.replace(".experts.", f".experts.{expert}.")
+
+
+def as_stored(tensors: Mapping[str, Tensor], stored: Container[str]) -> dict[str, Tensor]:
+    """Where to load a checkpoint's tensors: a stack that it holds expert by expert gives way to this process's rows."""
+    targets = {}
+    for name, tensor in tensors.items():
+        if name in stored or expert_name(name, 0) not in stored:
+            targets[name] = tensor
+        elif tensor.dim() == 0:  # a count of steps, which is the same for all
+            targets[expert_name(name, 0)] = tensor
+        else:
+            experts = own_slice(sliced_like(tensor, torch.arange(len(tensor)))).tolist()
+            targets |= {expert_name(name, expert): row for expert, row in zip(experts, own_slice(tensor), strict=True)}
+    return targets
+
+
+def _stack_on_loading(module: nn.Module, tensors: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    rows: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for name in list(tensors):
+        if name.startswith(prefix) and (expert := _ONE_EXPERT.search(name)):
+            # peft adds the adapter's name only to the keys that it knows.
+            stack = re.sub(r"(lora_[AB])(?=\.weight$)", r"\1.default", stack_name(name))
+            rows[stack][int(expert[1])] = tensors.pop(name)
+    tensors |= {name: torch.stack([own[expert] for expert in sorted(own)]) for name, own in rows.items()}
