@@ -20,7 +20,7 @@ from etude.core.needs import Needs
 from etude.core.protocols import Request
 from etude.inference.diffusion.engine import DenoisingEngine
 from etude.inference.engine import QueuedRequest
-from etude.models.diffusion.attention import Layout, as_rows, attend, bias_of
+from etude.models.diffusion.attention import FlatLayout, as_rows, attend, bias_of
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.renderer import TokenizerRenderer
@@ -31,7 +31,7 @@ PROMPT, LENGTH, STEPS, BLOCK = 256, 256, 128, 32
 WIDTH, LAYERS, HEADS, VOCABULARY = 512, 8, 4, 4096
 
 
-class WholeCanvases(Layout):
+class WholeCanvases(FlatLayout):
     """Rows of one length, under one mask."""
 
     def __init__(self, canvases, bias):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from etude.core.views import MASK
-from etude.models.diffusion.attention import Layout
+from etude.models.diffusion.attention import FlatLayout
 from etude.models.diffusion.loading import from_autoregressive, load_network
 from tests import tiny
 
@@ -34,7 +34,7 @@ def load(kind, dtype=torch.float32, **options):
         return from_autoregressive(tiny.save_model(folder, vocab_size=112), 4, CPU, dtype, **options)
 
 
-class Dense(Layout):
+class Dense(FlatLayout):
     """One row under a full attention mask."""
 
     def __init__(self, tokens, blocks):

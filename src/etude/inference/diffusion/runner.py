@@ -11,7 +11,7 @@ from torch import Tensor
 from etude.core.records import Tokens
 from etude.core.views import View
 from etude.inference.diffusion.canvas import Canvas
-from etude.models.diffusion.attention import Grid, Layout, RangeMask, as_rows, bounds, by_length, padded
+from etude.models.diffusion.attention import FlatLayout, Grid, RangeMask, as_rows, bounds, by_length, padded
 from etude.models.diffusion.network import DiffusionNetwork
 
 LENGTH_STEP = 32
@@ -125,8 +125,8 @@ class _Rectangle(NamedTuple):
     mask: RangeMask
 
 
-class _Windows(Layout):
-    """A `Layout` in which windows of similar length attend together."""
+class _Windows(FlatLayout):
+    """A `FlatLayout` in which windows of similar length attend together."""
 
     def __init__(self, windows: Sequence[Window], cache: BlockKVCache, device: torch.device) -> None:
         self._cache, self._layer = cache, 0

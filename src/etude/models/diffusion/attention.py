@@ -77,7 +77,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """A layer's queries, keys and values, each [tokens, heads, dim] -> [tokens, heads * dim]"""
 
 
-class Layout(ABC):
+class FlatLayout(ABC):
     """The tokens of one forward pass, laid end to end, and which of them see which."""
 
     tokens: Integers

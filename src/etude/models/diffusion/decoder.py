@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from etude.models.diffusion.attention import Attend
 from etude.models.diffusion.families import Architecture
 from etude.models.diffusion.feed_forward import Mixture, Mlp
+from etude.models.elementwise import rms_norm
 
 
 def _matrix_dtype(states: Tensor) -> torch.dtype:
@@ -22,7 +23,7 @@ class Norm(nn.RMSNorm):
     """Casts its output once, where autocast would do so for each projection that reads it."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps).to(_matrix_dtype(x))
+        return rms_norm(x, self.weight.to(x.dtype), self.eps or 0.0).to(_matrix_dtype(x))
 
 
 class Rotation:

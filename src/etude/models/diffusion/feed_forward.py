@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from etude.models import compat
 from etude.models.diffusion.families import Routing
+from etude.models.elementwise import swiglu
 from etude.models.experts import grouped_linear, mix_experts
 from etude.models.kernels import recomputed
 from etude.models.quantisation import FourBitTensor
@@ -32,7 +33,7 @@ class Mlp(nn.Module):
         self.down_proj = nn.Linear(inner_width, width, bias=False)
 
     def forward(self, states: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(F.silu(self.gate_proj(states)) * self.up_proj(states))
+        output: Tensor = self.down_proj(swiglu(self.gate_proj(states), self.up_proj(states)))
         return output
 
 
@@ -120,7 +121,7 @@ class Experts(nn.Module):
         self.register_load_state_dict_pre_hook(_stack_on_loading)
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(F.silu(self.gate_proj(rows, ends)) * self.up_proj(rows, ends), ends)
+        output: Tensor = self.down_proj(swiglu(self.gate_proj(rows, ends), self.up_proj(rows, ends)), ends)
         return output
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from etude.core.views import MASK, View
 from etude.models.diffusion import weights
-from etude.models.diffusion.attention import ONE_BLOCK, Grid, Layout
+from etude.models.diffusion.attention import ONE_BLOCK, FlatLayout, Grid
 from etude.models.diffusion.decoder import Decoder
 from etude.models.diffusion.families import Config, family_of
 from etude.models.diffusion.pack import Pack, Span
@@ -51,7 +51,7 @@ class DiffusionNetwork(Network):
             return Grid(origin, self.block_size, tuple(prompt_length + end for end in (0, *block_ends)))
         return Grid(origin, block_size or self.block_size)
 
-    def run(self, layout: Layout, wanted: Sequence[int]) -> Tensor:
+    def run(self, layout: FlatLayout, wanted: Sequence[int]) -> Tensor:
         """One forward pass. Returns the states at the `wanted` places of the layout."""
         places = np.array(wanted, np.int64)
         on_host = (np.where(layout.tokens == MASK, self.mask_token, layout.tokens), layout.positions, places)

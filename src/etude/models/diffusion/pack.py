@@ -12,9 +12,9 @@ from torch import Tensor
 from etude.core.records import Tokens
 from etude.models.diffusion.attention import (
     Attend,
+    FlatLayout,
     Grid,
     Integers,
-    Layout,
     RangeMask,
     as_rows,
     bounds,
@@ -60,7 +60,7 @@ _Queries = tuple[slice, RangeMask]
 """Which columns of a rectangle attend, and to what."""
 
 
-class Pack(Layout):
+class Pack(FlatLayout):
     """Spans of similar length attend together, so that costs follow the real lengths."""
 
     def __init__(self, spans: Iterable[Span], device: torch.device) -> None:
