@@ -92,6 +92,8 @@ class Pack:
                     torch.cat([inherited[:, : siblings.start].expand(len(own), -1, -1, -1), own], dim=2)
                     for inherited, own in zip(seen[siblings.parent], (keys, values), strict=True)
                 )
+            elif len(sizes) > 1:  # as views, they would keep the whole pack's tensors until the backward pass
+                queries, keys, values = queries.clone(), keys.clone(), values.clone()
             seen |= zip(siblings.branches, zip(keys, values, strict=True), strict=True)
             outputs.append(siblings.unpad(kernel.causal(queries, keys, values, self._masks)))
         return torch.cat(outputs).unsqueeze(0)
