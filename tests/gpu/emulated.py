@@ -158,6 +158,10 @@ def mem_get_info(device=None):
     return capacity - allocated, capacity
 
 
+def memory_reserved(device=None):
+    return allocated
+
+
 def is_bf16_supported(including_emulation=True):
     return True
 

@@ -8,7 +8,9 @@ from typing import Protocol
 
 import torch
 
+from etude.core.errors import EtudeError
 from etude.core.protocols import Generation, Request
+from etude.models.hardware import is_out_of_memory
 from etude.models.policy import Snapshot
 
 
@@ -106,7 +108,7 @@ class LocalSampler:
         except Exception as error:
             for result in self._open:
                 if not result.done():
-                    result.set_exception(error)
+                    result.set_exception(_explained(error))
             self._stop_engine()
         self._waiting.clear()
 
@@ -118,3 +120,10 @@ class LocalSampler:
         if self._engine:
             self._engine.release()
         self._engine = None
+
+
+def _explained(error: Exception) -> Exception:
+    """As an `EtudeError`, running out of memory stops every process at the same place, and the run is saved."""
+    if not is_out_of_memory(error):
+        return error
+    return EtudeError("The device ran out of memory in sampling. Lower sampler_batch, and the same command resumes.")

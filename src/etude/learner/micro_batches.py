@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import torch
-
 from etude.core.errors import EtudeError
 from etude.core.records import Tokens
 from etude.core.views import View
+from etude.models.hardware import is_out_of_memory
 from etude.models.policy import Policy
 
 Item = TypeVar("Item")
@@ -86,15 +85,6 @@ def _cut(items: Mapping[int, Sequence[View]], budget: int, shares_prompts: bool)
         part[0].append(place)
         part[1].add(items[place])
     return [sorted(places) for places, _ in parts]
-
-
-_OUT_OF_MEMORY_MESSAGES = ("DefaultCPUAllocator", "bad_alloc", "out of memory", "ALLOC_FAILED")
-"""The CPU, Apple's GPU and CUDA's libraries raise a plain `RuntimeError`."""
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    says_so = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY_MESSAGES)
-    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 class MicroBatcher:

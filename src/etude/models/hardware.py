@@ -1,8 +1,9 @@
-"""Chooses the device and the precision, and on a CPU avoids page faults."""
+"""Chooses the device and the precision, knows its memory, and on a CPU avoids page faults."""
 
 import ctypes
 import platform
 
+import psutil
 import torch
 
 from etude.core.errors import EtudeError
@@ -28,6 +29,24 @@ def enter_device(device: torch.device) -> None:
     """Makes it this thread's default, which collectives and some kernels go by."""
     if device.type not in ("cpu", "mps") and device.index is not None:
         torch.accelerator.set_device_index(device.index)
+
+
+def device_memory(device: torch.device) -> tuple[int, int]:
+    """The bytes that this process can use, counting those that it holds already, and the bytes in all."""
+    if device.type in ("cpu", "mps"):
+        return (total := psutil.virtual_memory().total), total
+    module = torch.get_device_module(device)
+    free, total = module.mem_get_info(device)
+    return free + module.memory_reserved(device), total
+
+
+_OUT_OF_MEMORY_MESSAGES = ("DefaultCPUAllocator", "bad_alloc", "out of memory", "ALLOC_FAILED")
+"""The CPU, Apple's GPU and CUDA's libraries raise a plain `RuntimeError`."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    says_so = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY_MESSAGES)
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

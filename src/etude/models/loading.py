@@ -17,7 +17,7 @@ from etude.models.causal.network import CausalNetwork
 from etude.models.causal.routers import freeze_routers
 from etude.models.diffusion import loading as diffusion
 from etude.models.diffusion.families import is_diffusion
-from etude.models.hardware import choose_device, choose_dtype, keep_freed_memory
+from etude.models.hardware import choose_device, choose_dtype, enter_device, keep_freed_memory
 from etude.models.network import Network
 from etude.models.policy import Policy
 from etude.models.renderer import TokenizerRenderer
@@ -70,6 +70,7 @@ def load_policy(
     Without the settings for training, a policy keeps whatever form it was saved in.
     """
     device = choose_device(settings.device)
+    enter_device(device)
     dtype = choose_dtype(settings.dtype, device)
     if device.type == "cpu":
         keep_freed_memory()

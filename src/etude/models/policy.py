@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from etude.core.distributed import SINGLE_PROCESS, ProcessGroup
 from etude.core.errors import error_number
 from etude.core.views import View
 from etude.models.fused import fuse_linears
+from etude.models.hardware import enter_device
 from etude.models.network import Network
 from etude.models.readout import Scores, read_out
 from etude.models.renderer import TokenizerRenderer
@@ -48,6 +50,8 @@ class Policy:
         self._adapted_block_size = adapted_block_size
         self.device = next(network.module.parameters()).device
         self.trained = {name: weight for name, weight in network.module.named_parameters() if weight.requires_grad}
+        self.recomputed_layers: Callable[[Sequence[View]], int] = lambda views: 0
+        """How many layers a pass over these views leaves to be computed again in the backward pass."""
 
     @functools.cached_property
     def unsharded(self) -> Network:
@@ -63,7 +67,8 @@ class Policy:
         # An adapter casts its own weights, and its base is held in `dtype` already.
         casts_weights = self.adapter is None and self.dtype is not torch.float32
         casting = functools.partial(torch.autocast, self.device.type, torch.bfloat16, enabled=casts_weights)
-        with casting(cache_enabled=False):  # the cache would hold every layer whole, though sliced or recomputed
+        # Autocast's cache would hold every layer whole, though sliced or recomputed.
+        with casting(cache_enabled=False), self._recomputing(self.recomputed_layers(views)):
             states = self.sharding.run(read) if self.sharding else read()
         with casting():
             scores = read_out(self.network, states, views, frozen_head=self.adapter is not None)
@@ -72,11 +77,25 @@ class Policy:
         return scores
 
     def checkpoint_activations(self, share: float = 1.0) -> None:
-        """Has the first layers recomputed. By the time the backward pass reaches them, the others' memory is free."""
-        layers = list(self.network.layers())
+        """Has this share of the layers recomputed in every pass."""
+        count = math.ceil(share * len(list(self.network.layers())))
+        self.recomputed_layers = lambda views: count
+
+    @contextmanager
+    def _recomputing(self, count: int) -> Iterator[None]:
+        """The first layers: by the time the backward pass reaches them, the others' memory is free."""
+        layers = list(itertools.islice(self.network.layers(), count))
+        own = [vars(layer).get("forward") for layer in layers]
         # transformers' own switch acts only in training mode, which would turn dropout on.
-        for layer in layers[: math.ceil(share * len(layers))]:
+        for layer in layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+        try:
+            yield
+        finally:
+            for layer, forward in zip(layers, own, strict=True):
+                del layer.forward
+                if forward:
+                    layer.forward = forward
 
     def copy_weights(self) -> list[Tensor]:
         """This process's slices of the trained weights."""
@@ -135,6 +154,7 @@ class Snapshot:
     """A policy's network as a sampler reads it: whole, in `dtype`, fused, and with trained weights of its own."""
 
     def __init__(self, policy: Policy) -> None:
+        enter_device(policy.device)
         self._policy = policy
         self.network = policy.unsharded if policy.sharding else _sampling_copy(policy)
         self._copies = {name: self.network.module.get_parameter(name) for name in policy.trained}
@@ -144,6 +164,7 @@ class Snapshot:
 
     @torch.no_grad()
     def refresh(self) -> None:
+        enter_device(self._policy.device)  # for the sampling that follows on this thread, too
         for name, weight in self._policy.whole_weights():
             if not (own := self._copies[name]).numel():
                 own.data = own.new_empty(weight.shape)

@@ -91,8 +91,8 @@ class ModelSettings(InferenceSettings):
     """In a mixture of experts, leave the routers untrained and compute them in float32."""
     replay_routing: bool = False
     """In a mixture of experts, train each token through the experts that sampling chose for it."""
-    activation_checkpointing: bool | Annotated[float, Field(gt=0, le=1)] = False
-    """Recompute every layer in the backward pass, or this share of them, trading time for memory."""
+    activation_checkpointing: bool | Annotated[float, Field(gt=0, le=1)] | None = None
+    """Recompute every layer in the backward pass, or this share of them. By default, as few as a pass needs to fit."""
 
     @model_validator(mode="before")
     @classmethod

@@ -113,7 +113,7 @@ class Estimate:
         kept += element * model.heads * self.row * (self.on_cpu and element == 2)  # scores, where nothing is fused
         is_cast = not recipe.model.lora and element == 2
         kept += 8 * model.width * (not recipe.model.lora) + 6 * model.width * is_cast
-        recomputed = math.ceil(float(recipe.model.activation_checkpointing) * model.layers)
+        recomputed = math.ceil(float(recipe.model.activation_checkpointing or 0) * model.layers)
         live = max(1, model.layers - recomputed)
         layers = tokens * (kept * (live + 1) + 4 * model.width * recomputed)
         casts = is_cast * element * (model.parameters - model.in_layers * (1 - live / model.layers))
