@@ -133,6 +133,18 @@ def test_the_last_layer_without_a_gradient_gives_the_same_where_it_is_read(devic
     assert not last[pack.places(spans[2:])].any()
 
 
+def test_layers_share_their_masks_and_keep_no_view_of_the_whole_pack(device):
+    pack, kept = CausalPack([((0,) * 20, (token,) * size) for token, size in enumerate((30, 25))], device), []
+    for _ in range(2):
+        parts, saved = inputs(pack.tokens.numel(), device, torch.float32), []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            attend_causally(pack, parts, 25, None)
+        kept.append({each.untyped_storage().data_ptr(): each for each in saved if each.is_floating_point()})
+        assert not kept[-1].keys() & {part.untyped_storage().data_ptr() for part in parts}
+    if device.type == "cpu":  # CUDA's kernel keeps a padded copy
+        assert [kept[0][both].shape for both in kept[0].keys() & kept[1].keys()] == [(2 * 30, 20 + 30)]
+
+
 class Allocations(TorchDispatchMode):
     """The most bytes that tensors have held at once."""
 

@@ -30,13 +30,12 @@ def fused(
 ) -> Tensor:
     """[rows, heads, queries, dim] and [rows, key heads, keys, dim]. `causal` queries are the last of the keys."""
     (heads, queries), (key_heads, keys) = query.shape[1:3], key.shape[1:3]
+    is_masked = bias is not None
     if causal and queries < keys:
         # Built with its true lengths, torch's marker would also be a host tensor of twice their product.
         marker = causal_lower_right(0, 0)
         marker.seq_len_q, marker.seq_len_kv = queries, keys
-        bias, causal, is_masked = marker, False, not query.is_cuda
-    else:
-        is_masked = bias is not None
+        bias, causal = marker, False
     # Given grouped heads, the other kernels would give way to plain products, which hold every score.
     if heads > key_heads and (is_masked or not (query.is_cpu or _has_flash(query, key, value))):
         key, value = (part.repeat_interleave(heads // key_heads, dim=1) for part in (key, value))

@@ -1,7 +1,7 @@
 """Attention kernels, and the hook by which a transformers model hands its attention to them."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -32,20 +32,6 @@ class Kernel:
     window: int | None
     softcap: float | None
 
-    def bias(self, distance: Tensor, dtype: torch.dtype, present: Tensor | None = None) -> Tensor:
-        """What to add to the score of a key that lies `distance` tokens before its query."""
-        visible = distance >= 0
-        if self.window:
-            visible &= distance < self.window
-        if present is not None:
-            visible &= present
-        return torch.where(visible, 0.0, HIDDEN).to(dtype)
-
-    def scores(self, query: Tensor, key: Tensor) -> Tensor:
-        """The queries of the heads that share a key head must be stacked along the query axis."""
-        scores = (query * self.scale) @ key.mT
-        return torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
-
     def causal(self, query: Tensor, key: Tensor, value: Tensor, masks: Masks | None = None) -> Tensor:
         """Attention for queries that are the last of their keys' sequence, with scores and softmax in float32."""
         masks = {} if masks is None else masks
@@ -63,11 +49,9 @@ class Kernel:
             return fused(query, key, value, None, self.scale, causal=True)
         group = heads // key_heads
         size = max(1, LARGEST_MASK // (keys * (rows * heads if self.softcap else group)))
-        attend = (
-            functools.partial(recomputed, self._strip)
-            if queries > size
-            else functools.partial(self._strip, masks=masks)
-        )
+        attend: Callable[..., Tensor] = functools.partial(self._strip, masks=masks)
+        if queries > size:
+            attend = functools.partial(recomputed, self._strip)
         if is_compute_bound(query.device):
             size = min(size, max(1, CPU_STRIP // group))
         outputs = []
@@ -82,10 +66,13 @@ class Kernel:
         masks, group = {} if masks is None else masks, heads // key_heads
         if (kind := (self.window, queries, keys, group, query.dtype)) not in masks:
             places = torch.arange(keys, device=query.device, dtype=torch.int32)
-            masks[kind] = self.bias(places[-queries:].repeat(group)[:, None] - places, query.dtype)
+            distance = places[-queries:, None] - places
+            visible = (distance >= 0) & (distance < (self.window or keys))
+            masks[kind] = torch.where(visible, 0.0, HIDDEN).to(query.dtype).repeat(group, 1)
         stacked = query.reshape(rows, key_heads, -1, dim)
         if self.softcap:
-            output = (self.scores(stacked, key) + masks[kind]).softmax(-1) @ value
+            capped = torch.tanh((stacked * (self.scale / self.softcap)) @ key.mT)
+            output = masks[kind].add(capped, alpha=self.softcap).softmax(-1) @ value
         else:
             output = fused(stacked, key, value, masks[kind], self.scale)
         return output.reshape(rows, heads, queries, -1)
