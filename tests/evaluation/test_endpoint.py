@@ -110,6 +110,15 @@ def test_a_passing_fault_is_retried_and_a_full_context_ends_one_episode(server):
     ]
 
 
+def test_a_length_that_the_server_refuses_gives_no_score_but_a_prompt_that_is_too_long_fails(server):
+    too_long = (400, {"error": "max_tokens=9000 cannot be greater than max_model_len=8192"})
+    server.fault = lambda request: request["max_tokens"] > 8192 and too_long
+    with pytest.raises(EtudeError, match=r"sampling\.max_tokens.*8192"):
+        evaluate(server, sampling={"max_tokens": 9000})
+    server.fault = lambda request: (400, {"error": "This model's maximum context length is 9"})
+    assert {own["finish"] for own in evaluate(server, sampling={"max_tokens": 9000}).attempts()} == {"context_full"}
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [((401, {}), "ETUDE_SERVER_TOKEN"), ((503, "asleep"), "answered 503"), ((200, []), "not a chat completion")],

@@ -211,7 +211,6 @@ def test_a_run_replays_in_its_later_updates(model, tmp_path):
     [
         ("llama", {}, "no router in LlamaForCausalLM"),
         (None, {}, "is for autoregressive models"),
-        ("qwen3_moe", {"servers": {"addresses": ["http://127.0.0.1:8000"]}}, "servers report none"),
         ("qwen3_moe", {"objective": "sft", "group_size": 1}, "sft samples nothing"),
     ],
 )

@@ -9,6 +9,7 @@ from typing import TypeVar
 import httpx2
 
 Result = TypeVar("Result")
+Send = Callable[[], Awaitable[httpx2.Response]]
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0
 """Seconds before a retry. The pause doubles each time."""
@@ -48,7 +49,7 @@ def new_client(
 
 async def with_retries(
     path: str,
-    send: Callable[[], Awaitable[httpx2.Response]],
+    send: Send,
     read: Callable[[httpx2.Response], Result],
     retries: int,
     also_retried: Collection[int] = (),

@@ -19,6 +19,7 @@ from etude.core.protocols import Sampler
 from etude.core.records import Problem
 from etude.evaluation.settings import EvaluationSettings
 from etude.evaluation.suite import EvaluationSet
+from etude.inference.remote.job import Job
 from etude.launch.interruption import Interrupted, Interruption
 from etude.models.loading import load_policy
 from etude.report.terminal import Display
@@ -82,7 +83,8 @@ class Evaluator:
         policy = load_policy(model, ranks=self.ranks)
         if settings.servers and model.quantise and not policy.adapter:
             raise EtudeError(f"{name} has no adapter, and 4-bit weights cannot be sent to servers. Remove servers.")
-        sampler = make_sampler(policy, settings.sampler_batch, settings.servers, self.folder.path, warn)
+        job = Job(self.folder.path, name, self.display.note, warn, self.interruption.cancellable)
+        sampler = make_sampler(policy, settings.sampler_batch, settings.servers, job)
         builders = {}
         for size, blocks in schedules.items():
             builders[size] = make_builder(policy, sampler, settings.sampling, blocks)

@@ -54,7 +54,7 @@ class Endpoint(Settings):
             fault = f"The server {client.base_url} failed: {error}."
             if isinstance(error, http.RejectedError):
                 if error.status in (400, 413) and _TOO_LONG.search(error.body):
-                    raise ContextFullError from None
+                    raise ContextFullError(error.message) from None
                 if error.status in (401, 403):
                     fault += f" Set {TOKEN_VARIABLE} to the server's key."
             raise EtudeError(fault) from None

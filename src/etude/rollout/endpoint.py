@@ -1,6 +1,7 @@
 """Rollouts of a model behind an OpenAI-compatible address. They are played by the same episode loop as any other."""
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -84,9 +85,12 @@ class _ChatConversation:
         options: dict[str, Any] = {"tools": self._tools} if self._tools else {}
         if self._messages[-1]["role"] == "assistant":  # in the words of vLLM and SGLang
             options |= {"continue_final_message": True, "add_generation_prompt": False}
+        turn = {"messages": self._messages, "seed": next(self._seeds), **options}
         try:
-            answer = await self._ask({"messages": self._messages, "seed": next(self._seeds), **options})
-        except ContextFullError:
+            answer = await self._ask(turn)
+        except ContextFullError as refusal:
+            if not self._texts:
+                await self._blame_max_tokens(turn, refusal)
             return None
         try:
             return self._read(answer)
@@ -95,6 +99,12 @@ class _ChatConversation:
 
     def close(self, finish: Finish, verdict: Verdict) -> Rollout:
         return Rollout([], finish, "\n".join(self._texts), verdict, passes=self._tokens)
+
+    async def _blame_max_tokens(self, turn: Mapping[str, Any], refusal: ContextFullError) -> None:
+        """Raises if the prompt itself fits. The model was then never asked, so it must not be scored as wrong."""
+        with contextlib.suppress(ContextFullError):
+            await self._ask({**turn, "max_tokens": 1})
+            raise EtudeError(f"The server has no room for sampling.max_tokens. Lower it. It says: {refusal}")
 
     def _read(self, answer: Any) -> Turn:
         choice = answer["choices"][0]

@@ -1,7 +1,6 @@
 """Connects a loaded model to a sampler and a block schedule. Training, evaluation and generation all start here."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from etude.blocks.planner import Planner
 from etude.blocks.schedule import Schedule
@@ -9,6 +8,7 @@ from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.protocols import Sampler
 from etude.inference.local import local_sampler
+from etude.inference.remote.job import Job
 from etude.inference.remote.sampler import RemoteSampler
 from etude.inference.remote.settings import Servers
 from etude.inference.run_settings import run_of
@@ -21,21 +21,9 @@ _FREE_SETTINGS = ("size", "b1")
 """The settings of a schedule that its learnt state does not depend on."""
 
 
-def make_sampler(
-    policy: Policy,
-    batch_size: int,
-    servers: Servers | None,
-    folder: Path,
-    warn: Callable[[str], None],
-    training: Decoding | None = None,
-) -> Sampler:
-    """A sampler in this process, or on `servers`, which get the policy's weights through the job's `folder`.
-
-    `training` is the decoding that will be trained on, if any. Call `refresh` before sampling, and `aclose` after.
-    """
-    if servers is None:
-        return local_sampler(policy, batch_size)
-    return RemoteSampler(policy, servers, folder / "serving", warn, training or Decoding())
+def make_sampler(policy: Policy, batch_size: int, servers: Servers | None, job: Job) -> Sampler:
+    """A sampler in this process, or on `servers`. Call `refresh` before sampling, and `aclose` after."""
+    return RemoteSampler(policy, servers, job, batch_size) if servers else local_sampler(policy, batch_size)
 
 
 def make_builder(

@@ -186,9 +186,8 @@ class Recipe(Settings):
             raise ValueError("a frozen base cannot be sharded with model.quantise or model.freeze_router. Remove one.")
         if self.servers and self.servers.refit == "nccl" and self.model.lora:
             raise ValueError("servers.refit='nccl' sends whole weights. Remove it, or set model.lora=false.")
-        if self.model.replay_routing and (self.servers or objective.supervised):
-            obstacle = "servers report none" if self.servers else f"{objective.name} samples nothing"
-            raise ValueError(f"model.replay_routing needs the sampler's experts, and {obstacle}. Set it to false.")
+        if self.model.replay_routing and objective.supervised:
+            raise ValueError(f"model.replay_routing needs the sampler's experts, and {objective.name} samples nothing.")
         if objective.minibatches > self.prompts_per_step:
             raise ValueError("objective.minibatches cannot exceed prompts_per_step, since groups stay whole.")
         if objective.supervised:

@@ -4,6 +4,7 @@ import gc
 import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from etude.core.protocols import Stateful
 from etude.core.randomness import derive_seed
 from etude.core.records import Problem
 from etude.curricula.coordinator import Coordinator
+from etude.inference.remote.job import Job
 from etude.launch.interruption import Interruption
 from etude.launch.processes import join_process_group
 from etude.learner.learner import Learner
@@ -43,14 +45,14 @@ from etude.training.recipe import Recipe
 
 def plan(recipe: Recipe, run: RunFolder, download: bool = True) -> Recipe:
     """The recipe, fitted to its model. It refuses whatever can be seen to fail before weights are loaded."""
+    on_cpu = choose_device(recipe.model.device).type == "cpu"
     for stage in (*(recipe.stages or {}).values(), recipe):
         stage.task.check()
         stage.curriculum.check()
         if stage.mllog:
             stage.mllog.check()
         if stage.servers:
-            stage.servers.check()
-    choose_device(recipe.model.device)
+            stage.servers.check(0 if on_cpu else stage.max_lag)
     model = reopened(recipe.model, run.starting_model(recipe.model.name))
     if download or model.scratch or model.adapt_block_size or Path(model.name).is_absolute():
         recipe = recipe.suited_to(denoises(model))
@@ -209,7 +211,10 @@ class Trainer:
 
         versions_kept = recipe.max_lag if recipe.objective.estimator.denoises else 0
         learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference, versions_kept, display.warn)
-        sampler = make_sampler(policy, recipe.sampler_batch, recipe.servers, run.path, display.warn, recipe.sampling)
+        interruption = Interruption(quiet=not ranks.is_leader)
+        job = Job(run.path, start, display.note, display.warn, interruption.cancellable)
+        job = replace(job, training=recipe.sampling, replays_routing=recipe.model.replay_routing, lag=recipe.max_lag)
+        sampler = make_sampler(policy, recipe.sampler_batch, recipe.servers, job)
         builder = make_builder(policy, sampler, recipe.sampling, recipe.blocks, recipe.seed)
         for warning in idle_warnings(recipe.blocks, recipe.objective, policy, problems, recipe.sampling.max_tokens):
             display.warn(warning)
@@ -223,7 +228,7 @@ class Trainer:
         if saved_step is not None:
             checkpointer.restore(saved_step)
             display.note(f"Resuming {run.path} after step {saved_step}.")
-        pipeline = Pipeline(recipe, problems, coordinator, builder, ranks, Interruption(quiet=not ranks.is_leader))
+        pipeline = Pipeline(recipe, problems, coordinator, builder, ranks, interruption)
         return Loop(recipe, held_out, progress, pipeline, learner, checkpointer, logger)
 
     def _load_weights(self, start: str, saved_step: int | None) -> tuple[Policy, list[Tensor] | None]:

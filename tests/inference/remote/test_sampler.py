@@ -15,6 +15,7 @@ from etude.core.protocols import Request
 from etude.core.records import Finish
 from etude.core.replay import Supports
 from etude.inference.local import local_sampler
+from etude.inference.remote.job import Job
 from etude.inference.remote.sampler import RemoteSampler
 from etude.inference.remote.settings import Servers
 from tests import tiny
@@ -39,7 +40,7 @@ def with_sampler(policy, run, servers, work, warnings=None, **settings):
     async def session():
         table = Servers(addresses=[server.address for server in servers], **{"tolerance": 1e-3, **settings})
         warn = pytest.fail if warnings is None else warnings.append
-        async with contextlib.aclosing(RemoteSampler(policy, table, run / "serving", warn, Decoding())) as sampler:
+        async with contextlib.aclosing(RemoteSampler(policy, table, Job(run, "", print, warn), 8)) as sampler:
             await sampler.refresh(0)
             return await work(sampler)
 
@@ -162,17 +163,20 @@ def test_a_server_with_too_short_a_context_is_refused(model, run):
 
 
 @pytest.mark.parametrize("lora", [True, False])
-def test_a_server_that_restarts_never_supplies_the_starting_models_tokens(model, run, server, lora):
+def test_a_server_that_restarts_supplies_no_tokens_until_it_has_rejoined(model, run, server, lora):
     policy, warnings = tiny.nudge(tiny.policy(model(), lora=lora)), []
 
     async def work(sampler):
         other.kill()
         with served(model(), run, port=int(other.address.rpartition(":")[2])):
             await assert_as_in_process(sampler, policy, 0)
+            await sampler.refresh(1)
+            await assert_as_in_process(sampler, policy, 1)
 
     with served(model(), run) as other:
         with_sampler(policy, run, [other, server], work, warnings, retries=1)
-    [warning] = warnings
+    warning, rejoined = warnings
+    assert rejoined == f"The server {other.address} has rejoined."
     assert other.address in warning
     assert ("404" if lora else "no longer holds this run's weights") in warning
 
@@ -185,7 +189,6 @@ def test_a_silent_server_is_dropped_and_its_requests_move(model, run, server):
         await assert_as_in_process(sampler, policy, 0)
 
     with served(model(), run) as other:
-        with_sampler(policy, run, [other, server], work, warnings, retries=0, timeout=3)
-    assert warnings == [
-        f"The server {other.address} is dropped: /v1/completions got no answer (nor did a health check)."
-    ]
+        with_sampler(policy, run, [other, server], work, warnings, silence=3)
+    [warning] = warnings
+    assert f"{other.address} is dropped: it gave no sign of life" in warning

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from etude.core.errors import EtudeError
-from etude.inference.remote.wire import Completion, Json
+from etude.inference.remote.wire import CompletionRequest, Json
 from etude.inference.remote.worker import PauseMode, RefusedError, Worker
 
 LARGEST_BODY = 2**24
@@ -56,7 +56,7 @@ async def _models(worker: Worker, request: Request) -> Json:
 
 
 async def _complete(worker: Worker, request: Request) -> Json:
-    completion = asyncio.create_task(worker.complete(Completion.model_validate_json(await _body(request))))
+    completion = asyncio.create_task(worker.complete(CompletionRequest.model_validate_json(await _body(request))))
     hang_up: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([completion, hang_up], return_when=asyncio.FIRST_COMPLETED)

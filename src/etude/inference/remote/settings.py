@@ -3,38 +3,99 @@
 import importlib.util
 import os
 import re
-from typing import Any, Literal
+import shlex
+import shutil
+import sysconfig
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from etude.core.errors import EtudeError
-from etude.core.settings import Settings
+from etude.core.settings import Settings, several
 
 TOKEN_VARIABLE = "ETUDE_SERVER_TOKEN"
+ASLEEP_BYTES = 2**31
+"""An estimate of what a sleeping vLLM keeps on each GPU: its CUDA context and graphs."""
+
+
+class Vllm(Settings):
+    """Has etude start vLLM, and stop it. It runs on the learner's GPUs, unless `gpus` or `nodes` gives it its own."""
+
+    program: str = Field("vllm", min_length=1)
+    """The `vllm` command, which may belong to another environment."""
+    gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(several)] = ()
+    """Which GPUs it gets on each of the learner's machines, such as `6,7`."""
+    nodes: int = Field(0, ge=0)
+    """How many nodes of the Slurm job it gets, with all their GPUs."""
+    tensor_parallel: int = Field(1, ge=1)
+    """How many GPUs make one server."""
+    memory: float | None = Field(None, gt=0, le=1)
+    """The share of each GPU that it fills. On the learner's GPUs, by default what the learner leaves between steps."""
+    options: str = ""
+    """More of vLLM's flags, as in a shell. They come after etude's own, and so override them."""
+
+    @property
+    def shares_gpus(self) -> bool:
+        return not (self.gpus or self.nodes)
+
+    @model_validator(mode="after")
+    def _refuse_clashes(self) -> Self:
+        if self.gpus and self.nodes:
+            raise ValueError("gpus puts vLLM on the learner's machines, and nodes on others. Keep one.")
+        if len(set(self.gpus)) < len(self.gpus) or len(self.gpus) % self.tensor_parallel:
+            raise ValueError(f"gpus must list a multiple of {self.tensor_parallel} different GPUs.")
+        shlex.split(self.options)  # which raises at an unclosed quote
+        return self
 
 
 class Servers(Settings):
-    """Where rollouts are sampled, in place of the trainer's own process: `vllm serve` or `etude serve`."""
+    """Where rollouts are sampled, in place of the trainer's own process: on vLLM, or on `etude serve`."""
 
-    addresses: tuple[str, ...] = Field(min_length=1)
-    """Each as `host:port` or a URL. One string may hold several, between commas."""
+    vllm: Vllm | None = None
+    addresses: tuple[str, ...] = ()
+    """Servers that you started, each as `host:port` or a URL. One string may hold several, between commas."""
     refit: Literal["folder", "nccl"] = "folder"
     """How new weights reach the servers: through the run's folder, as an adapter always does, or by vLLM's transfer."""
     concurrency: int = Field(256, ge=1)
     """The most requests that one process has open at one server."""
     retries: int = Field(3, ge=0, le=10)
     """How often a failed request is repeated before its server is dropped."""
-    timeout: float = Field(120.0, gt=0)
-    """Seconds that a server may take to start, or to answer a health check. A completion may take any time."""
+    timeout: float = Field(900.0, gt=0)
+    """Seconds that a server may take to start, or to load weights. A completion may take any time."""
+    silence: float = Field(50.0, gt=0)
+    """Seconds without a sign of life after which a server counts as frozen."""
     tolerance: float = Field(0.1, gt=0)
-    """The largest mean gap between a server's log-probs and the learner's, at start-up."""
+    """The largest mean gap between a server's log-probs and the learner's, when it joins."""
 
-    def check(self) -> None:
-        """Refuses what this machine lacks."""
+    def check(self, lag: int = 0) -> None:
+        """Refuses what cannot work on this machine. `lag` is that of a learner on GPUs."""
         read_token()
         if self.refit == "nccl" and importlib.util.find_spec("vllm") is None:
             raise EtudeError("servers.refit='nccl' needs vLLM beside the trainer. Install it, or remove the setting.")
+        if not self.vllm:
+            return
+        if not find_program(self.vllm.program):
+            raise EtudeError(
+                f"There is no program '{self.vllm.program}'. Install vLLM, in any environment, and set "
+                "servers.vllm.program to the path of its `vllm` command."
+            )
+        if self.vllm.shares_gpus and lag:
+            raise EtudeError(
+                "On the learner's GPUs vLLM sleeps while the learner works, so max_lag must be 0. "
+                "Or give it its own, with servers.vllm.gpus or servers.vllm.nodes."
+            )
+
+    @model_validator(mode="after")
+    def _refuse_clashes(self) -> Self:
+        if bool(self.vllm) == bool(self.addresses):
+            raise ValueError("set either servers.vllm=true, which starts vLLM, or servers.addresses.")
+        if self.vllm and self.vllm.shares_gpus and self.refit == "nccl":
+            raise ValueError(
+                "refit='nccl' cannot send from a GPU to itself. Remove it, or set vllm.gpus or vllm.nodes."
+            )
+        return self
 
     @field_validator("addresses", mode="before")
     @classmethod
@@ -45,6 +106,12 @@ class Servers(Settings):
     @classmethod
     def _as_urls(cls, addresses: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(map(_url, addresses)))
+
+
+def find_program(name: str) -> str | None:
+    """On the PATH, or else in etude's own environment, which need not be activated."""
+    name = str(Path(name).expanduser()) if name.startswith("~") else name
+    return shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
 
 
 def read_token() -> str | None:

@@ -6,19 +6,22 @@ The fields are vLLM's. What vLLM has no field for, such as blocks and traces, tr
 import base64
 import dataclasses
 import functools
+import io
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from etude.core.blocks import Denoising
 from etude.core.decoding import COMMON_KEYS, Decoding
+from etude.core.errors import EtudeError
 from etude.core.needs import Predictions
 from etude.core.protocols import Generation, Request
 from etude.core.records import Finish
-from etude.core.replay import Support, Supports, support_of
+from etude.core.replay import Routes, Support, Supports, support_of
 
 Json = dict[str, Any]
 
@@ -41,7 +44,7 @@ class Extension(BaseModel):
     """Episodes whose caches can go."""
 
 
-class Completion(BaseModel):
+class CompletionRequest(BaseModel):
     """A request, as far as etude uses vLLM's. Other fields are refused, since they would do nothing."""
 
     model_config = ConfigDict(extra="forbid")
@@ -77,17 +80,21 @@ def request_body(request: Request, model: str | None, stops: Collection[int], ro
     """The body of a request. `room` caps `max_tokens`, since vLLM refuses one that could outgrow the context."""
     common = request.decoding.model_dump(include=COMMON_KEYS)
     common["max_tokens"] = min(request.decoding.max_tokens, room or request.decoding.max_tokens)
-    body = Completion(model=model, prompt=list(request.prompt), seed=request.seed, **common)
+    body = CompletionRequest(model=model, prompt=list(request.prompt), seed=request.seed, **common)
     return body.model_dump(exclude={"etude"}) | {"stop_token_ids": sorted(stops)}
 
 
 def support_fields(decoding: Decoding, vocabulary: int) -> Json:
     """Has vLLM list the likeliest tokens at each draw. Those that it ruled out have `LEAST_LOGPROB`.
 
-    It keeps every token that ties with the k-th, as is common in bfloat16, so twice as many are asked for. Its own
-    `--return-sampling-mask` is of no use here, since a server started so refuses greedy evaluation.
+    Its own `--return-sampling-mask` is of no use here, since a server started so refuses greedy evaluation.
     """
-    return {"logprobs": min(2 * decoding.top_k, vocabulary), "return_tokens_as_token_ids": True}
+    return {"logprobs": listed_logprobs(decoding, vocabulary), "return_tokens_as_token_ids": True}
+
+
+def listed_logprobs(decoding: Decoding, vocabulary: int) -> int:
+    """vLLM keeps every token that ties with the k-th, as is common in bfloat16, so twice as many are asked for."""
+    return min(2 * decoding.top_k, vocabulary)
 
 
 def extension(request: Request, ended: Collection[int]) -> Json:
@@ -144,6 +151,18 @@ def generation(choice: Mapping[str, Any], request: Request, version: Callable[[s
         if (count := len(extras[Supports].each)) != len(tokens):
             raise ValueError(f"it has {len(tokens)} tokens, and says what truncation kept for {count}")
     return Generation(tokens, logprobs, versions, finish, own.get("passes", len(tokens)), extras)
+
+
+def routes(choice: Mapping[str, Any], layers: Sequence[int], length: int) -> Routes:
+    """The experts of `length` tokens, in the layers that have a router. vLLM gives a row for the dense ones too."""
+    if not choice.get("routed_experts"):
+        raise EtudeError("model.replay_routing needs the experts. Start vLLM with --enable-return-routed-experts.")
+    experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))  # [tokens, layers, chosen]
+    if len(experts) != length:
+        raise ValueError(f"it has the experts of {len(experts)} tokens, where {length} were fed")
+    if experts.shape[1] != len(layers):
+        experts = experts[:, layers]
+    return Routes(tuple(token.tobytes() for token in experts.astype(np.int16)))
 
 
 def _listed_support(likeliest: Mapping[str, float]) -> Support:

@@ -101,7 +101,7 @@ class Worker:
         self.pause_mode = None
         self._resumed.set()
 
-    async def complete(self, body: wire.Completion) -> wire.Json:
+    async def complete(self, body: wire.CompletionRequest) -> wire.Json:
         """The answer's `choices[0]`."""
         await self._await_batch()
         while self.pause_mode == "keep" or not self._not_opening.is_set():

@@ -36,6 +36,11 @@ def _in_float32(router: nn.Module, states: Tensor, *arguments: Any, **options: A
         return type(router).forward(router, states.float(), *arguments, **options)
 
 
+def routed_layers(layers: Iterable[nn.Module]) -> list[int]:
+    """The numbers of those that have a router."""
+    return [number for number, layer in enumerate(layers) if _routers(layer)]
+
+
 def hook_routers(layers: Iterable[nn.Module]) -> int:
     """Makes each layer take a `choices` argument that overrides its router. Returns the number of routers.
 
