@@ -10,7 +10,7 @@ from etude.inference.remote.worker import Worker
 from etude.models.loading import load_policy
 from etude.models.settings import InferenceSettings
 
-LONG = wire.Completion(prompt=[0, 5], max_tokens=200, temperature=0)
+LONG = wire.CompletionRequest(prompt=[0, 5], max_tokens=200, temperature=0)
 
 
 class WholeModels:
@@ -38,7 +38,7 @@ def with_worker(model, work, weights=None):
 
 def test_replaced_weights_are_freed_at_once(model):
     async def work(worker):
-        await worker.complete(wire.Completion(prompt=[0, 5]))
+        await worker.complete(wire.CompletionRequest(prompt=[0, 5]))
         old = weakref.ref(next(worker.policy.network.module.parameters()))
         await worker.load(model(), "tiny")
         assert old() is None
@@ -55,7 +55,7 @@ def test_an_episodes_cache_is_kept_until_a_later_request_says_that_it_ended(mode
         async def turn(prompt, episode, ended=()):
             request = Request(prompt, Decoding(max_tokens=2), 0, episode=episode)
             body = wire.request_body(request, None, (1, 2), None) | {"etude": wire.extension(request, ended)}
-            await worker.complete(wire.Completion(**body))
+            await worker.complete(wire.CompletionRequest(**body))
             return {key for key, memory in worker._held[1]._episode_caches.items() if memory.state is not None}
 
         assert await turn((0, 5), 7) == {7}
@@ -91,7 +91,7 @@ def test_loading_leaves_the_event_loop_free_and_never_runs_beside_sampling(model
         loading = asyncio.create_task(worker.load(model(), "new"))
         assert await asyncio.to_thread(weights.opening.wait, 30)
         assert not worker._running
-        later = asyncio.create_task(worker.complete(wire.Completion(prompt=[0, 5], max_tokens=1)))
+        later = asyncio.create_task(worker.complete(wire.CompletionRequest(prompt=[0, 5], max_tokens=1)))
         assert not (await asyncio.wait([later], timeout=0.1))[0]
         weights.may_open.set()
         await loading

@@ -65,7 +65,7 @@ def place(vllm: Vllm, policy: Policy) -> list[Placement]:
     if machines.index(machine) == ranks.rank:
         host = "127.0.0.1" if len(groups) == 1 else os.environ.get("VLLM_HOST_IP") or socket.gethostname()
         own = [
-            Placement(ranks.rank, host, port, gpus) for gpus, port in zip(groups[machine], _free_ports(), strict=False)
+            Placement(ranks.rank, host, port, gpus) for gpus, port in zip(groups[machine], free_ports(), strict=False)
         ]
     return [placement for each in ranks.gather(own) for placement in each]
 
@@ -85,7 +85,7 @@ def _on_nodes(vllm: Vllm, learners: Sequence[str], on_cpu: bool) -> list[Placeme
     return [
         Placement(0, addresses[node], port, gpus, node)
         for node in free[-vllm.nodes :]
-        for gpus, port in zip(groups, _free_ports(), strict=False)
+        for gpus, port in zip(groups, free_ports(), strict=False)
     ]
 
 
@@ -97,7 +97,7 @@ def _grouped(gpus: Sequence[int], vllm: Vllm) -> list[tuple[int, ...]]:
     return [tuple(gpus[first : first + size]) for first in range(0, len(gpus), size)] or [()]
 
 
-def _free_ports() -> Iterator[int]:
+def free_ports() -> Iterator[int]:
     for port in random.SystemRandom().sample(_PORTS, 1000):
         with socket.socket() as trial:
             try:
