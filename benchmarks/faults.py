@@ -1,6 +1,6 @@
 """Breaks training runs in the ways that machines and users do, and checks that nothing is lost.
 
-    python benchmarks/faults.py [--kills 50] [--seed 0] [DRILL ...]
+    python benchmarks/faults.py [--kills 50] [--cases N] [--seed 0] [DRILL ...]
 
 A fault is survived if the command ends well or with one message that names the cause, and if the same command, once
 the cause is gone, goes on from the last checkpoint and leaves the very files of an unbroken run, timings aside. It
@@ -22,7 +22,7 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 
@@ -34,6 +34,8 @@ from safetensors.torch import load_file
 import etude
 from etude.cli import app
 from etude.config.recipes import override
+from etude.inference.serving import serve
+from etude.launch.processes import STORE, join_process_group
 from etude.learner.learner import Learner
 from etude.learner.storage import UNTOUCHED
 from etude.runs.logs import Log
@@ -65,16 +67,18 @@ def reward(completion, row):
 class Command:
     """`etude train` in a process of its own, which tells when it enters and leaves each phase of its work."""
 
-    def __init__(self, recipe, out, *settings, spare_bytes=None):
+    def __init__(self, recipe, out, *settings, spare_bytes=None, variables=None):
         self._phases, telling = FORK.Pipe(duplex=False)
         self._printed = tempfile.TemporaryFile("w+")  # noqa: SIM115
         arguments = ["train", str(recipe), *settings, "--out", str(out)]
-        self._process = FORK.Process(target=self._run, args=(arguments, telling, spare_bytes))
+        self._process = FORK.Process(target=self._run, args=(arguments, telling, spare_bytes, variables or {}))
         self._process.start()
         telling.close()
         self.history = [("start", time.perf_counter())]
 
-    def _run(self, arguments, telling, spare_bytes):
+    def _run(self, arguments, telling, spare_bytes, variables):
+        os.environ |= variables
+        join_process_group.cache_clear()
         for descriptor in (1, 2):
             os.dup2(self._printed.fileno(), descriptor)
         for owner, method, phase in PHASES:
@@ -99,6 +103,7 @@ class Command:
 
     def wait(self):
         self._process.join(PATIENCE)
+        has_hung = self.is_running
         self._process.kill()
         self._process.join()
         self.reach(None)
@@ -106,6 +111,7 @@ class Command:
         with self._printed:
             self._printed.seek(0)
             self.output = self._printed.read()
+        assert not has_hung, f"it hung: {self.output[-600:]}"
         return self
 
     def succeeds(self):
@@ -117,6 +123,48 @@ class Command:
         assert self.status == 2 and "Traceback" not in self.output, f"status {self.status}: {self.output[-600:]}"  # noqa: PT018
         assert all(word in message for word in words), f"the message lacks one of {words}: {message}"
         return self
+
+
+class TwoRanks(Command):
+    """Two processes of one job, as Slurm starts them. No launcher stops the one when the other dies."""
+
+    def __init__(self, recipe, out, *settings):
+        self._store = tempfile.TemporaryDirectory()
+        job = {"WORLD_SIZE": "2", STORE: f"{self._store.name}/store", "GLOO_SOCKET_IFNAME": "lo"}
+        leader, follower = (job | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01")
+        self.follower = Command(recipe, out, *settings, variables=follower)
+        super().__init__(recipe, out, *settings, variables=leader)
+
+    def wait(self):
+        super().wait()
+        self.follower.wait()
+        self._store.cleanup()
+        assert bool(self.status) == bool(self.follower.status), f"statuses {self.status} and {self.follower.status}"
+        return self
+
+
+class Server:
+    """`etude serve` in a process of its own."""
+
+    def __init__(self, model, folder):
+        self._arguments, self._port = (model, folder, {"model.device": "cpu", "model.dtype": "float32"}), 0
+        self.start()
+
+    def start(self):
+        addresses, telling = FORK.Pipe(duplex=False)
+        options = {"host": "127.0.0.1", "port": self._port, "token": None, "announce": telling.send}
+        self._process = FORK.Process(target=serve, args=self._arguments, kwargs=options, daemon=True)
+        self._process.start()
+        telling.close()
+        self.address = addresses.recv()
+        self._port = int(self.address.rpartition(":")[2])
+
+    def freeze(self):
+        os.kill(self._process.pid, signal.SIGSTOP)
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
 
 
 def announced(method, phase, telling):
@@ -172,10 +220,11 @@ def set_writable(folder, is_writable):
 class Subject:
     """A recipe, and what its unbroken run gives."""
 
-    def __init__(self, name, table, folder):
+    def __init__(self, name, table, folder, command=Command):
+        self._command = command
         self.name, self.recipe = name, write_recipe(folder / f"{name}.toml", table)
         self.unbroken = folder / f"unbroken-{name}"
-        history = Command(self.recipe, self.unbroken).succeeds().history
+        history = self.train(self.unbroken).succeeds().history
         assert all(step["grad_norm"] > 0 for step in etude.Run(self.unbroken).metrics), f"{name} does not train"
         self.expected = results(self.unbroken)
         self.seconds = defaultdict(list)
@@ -184,7 +233,7 @@ class Subject:
         self.control(folder / f"control-{name}")
 
     def train(self, out, *settings, **options):
-        return Command(self.recipe, out, *settings, **options)
+        return self._command(self.recipe, out, *settings, **options)
 
     def differences(self, out):
         found = results(out)
@@ -197,6 +246,18 @@ class Subject:
         redone = logged + made - len(self.seconds["step"])
         assert redone <= CHECKPOINT_EVERY, f"{redone} steps were lost"
         assert not (differing := self.differences(out)), f"unlike the unbroken run's: {differing}"
+
+    def learnt_alike(self, out):
+        """For runs against servers, whose batches form as requests arrive, so that the last bits may differ."""
+
+        def learnt(run):
+            attempts = [attempt for log in sorted(run.glob("rollouts/*")) for attempt in Log(log)]
+            weights = load_file(next(max(run.glob("checkpoints/*")).glob("*.safetensors")))
+            return [(each["problem"], each["completion"]) for each in attempts], weights
+
+        (completions, weights), (expected, expected_weights) = learnt(out), learnt(self.unbroken)
+        assert completions == expected, "the rollouts are unlike the unbroken run's"
+        torch.testing.assert_close(weights, expected_weights, rtol=0, atol=1e-4)
 
     def control(self, out):
         """Shows that the comparison can fail, on a resume that has lost Adam's moments and says nothing of it."""
@@ -218,8 +279,17 @@ class Drills:
         reward = {"task.verifier": f"{folder}/reward.py:reward", "task.timeout": 0.5, "task.correct_at": 0.5}
         sft = {"stages.sft": {"steps": 3, "objective": {"name": "sft"}, "blocks": {"name": "fixed", "size": 8}}}
         changes = {"autoregressive": often | reward, "diffusion": often | reward | sft, "agent": often}
-        tables = recipes(folder)
-        self._subjects = [Subject(kind, override(tables[kind], changes[kind]), folder) for kind in KINDS]
+        self._tables = {kind: override(table, changes[kind]) for kind, table in recipes(folder).items()}
+
+    @functools.cached_property
+    def _subjects(self):
+        return [Subject(kind, self._tables[kind], self._folder) for kind in KINDS]
+
+    @functools.cached_property
+    def _pairs(self):
+        """On two ranks. Each holds the whole of the first model, and half of the second."""
+        kinds = ("autoregressive", "agent")
+        return [Subject(f"two-{kind}", self._tables[kind], self._folder, TwoRanks) for kind in kinds]
 
     @contextmanager
     def _trial(self, drill, detail, out=None):
@@ -350,6 +420,59 @@ class Drills:
                 whole, split = (gradient(out / name) for name in ("whole", "split"))
                 assert (whole - split).norm() < 1e-4 * whole.norm(), "the gradients differ"
 
+    def two_ranks(self):
+        """One of the two is killed, or told to stop, as a step or a checkpoint begins. The other must end too."""
+        cases = itertools.product(self._pairs, (0, 1), (signal.SIGKILL, signal.SIGTERM), ("step", "checkpoint"))
+        for subject, rank, number, phase in self._some(cases):
+            with self._trial("two_ranks", f"{subject.name}, {number.name} to rank {rank} in a {phase}") as out:
+                job = subject.train(out).reach(phase, 2)
+                (job.follower if rank else job).send(number)
+                assert job.wait().status, "it had finished"
+                if number == signal.SIGTERM:
+                    assert job.status == job.follower.status == 128 + number, job.output[-600:]
+                subject.recovers(out)
+
+    def servers(self):
+        """A run on one rank or two samples on two servers, and the fault comes at its third step."""
+        faults = ("one dies", "one freezes", "one restarts", "both die", "the trainer dies")
+        model = self._tables["autoregressive"]["model"]["name"]
+        for fault, ranks in self._some(itertools.product(faults, (1, 2))):
+            subject = (self._subjects if ranks == 1 else self._pairs)[0]
+            with self._trial("servers", f"{subject.name}, {fault}") as out, ExitStack() as stack:
+                first, second = servers = [Server(model, out) for _ in range(2)]
+                for server in servers:
+                    stack.callback(server.kill)
+                settings = [f"servers.addresses={first.address},{second.address}", "servers.silence=5"]
+                job = subject.train(out, *settings).reach("step", 3)
+                if fault == "one freezes":
+                    first.freeze()
+                    assert "no sign of life" in job.succeeds().output, "there was no warning"
+                elif fault == "one dies":
+                    first.kill()
+                    assert "is dropped" in job.succeeds().output, "there was no warning"
+                elif fault == "one restarts":
+                    first.kill()
+                    job.reach("step", 5).send(signal.SIGSTOP)  # or the run could end before the server is back
+                    first.start()
+                    job.send(signal.SIGCONT)
+                    assert "has rejoined" in job.succeeds().output, "it did not rejoin"
+                elif fault == "both die":
+                    for server in servers:
+                        server.kill()
+                    job.refuses("No server is left")
+                    for server in servers:
+                        server.start()
+                    assert "Resuming" in subject.train(out, *settings).succeeds().output, "it began again"
+                else:
+                    job.send(signal.SIGKILL)
+                    job.wait()
+                    assert "Resuming" in subject.train(out, *settings).succeeds().output, "it began again"
+                subject.learnt_alike(out)
+
+    def _some(self, cases):
+        cases = list(cases)
+        return self._random.sample(cases, min(len(cases), self._options.cases or len(cases)))
+
 
 def gradient(run):
     """Adam's first moment, which is a weighted sum of the gradients so far."""
@@ -364,6 +487,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("drills", nargs="*", metavar="DRILL", help=f"By default all of: {', '.join(DRILLS)}.")
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--cases", type=int, help="Try only so many of two_ranks and of servers.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
