@@ -114,5 +114,8 @@ class Sampler(Protocol):
     async def refresh(self, version: int) -> None:
         """Loads the policy's current weights, under this version number. Requests may be under way."""
 
+    async def release(self) -> None:
+        """Frees the device's memory for the learner, until the next `refresh`. No request may be under way."""
+
     async def aclose(self) -> None:
         """Releases caches, connections and files."""

@@ -9,7 +9,6 @@ from etude.blocks.planner import block_measures
 from etude.core.distributed import AbandonedError
 from etude.core.errors import DivergedError, EtudeError
 from etude.core.records import Problem, with_metrics
-from etude.inference.remote.sampler import RemoteSampler
 from etude.learner.learner import Learner
 from etude.report.accuracy import accuracy_by_domain
 from etude.report.measures import mean, step_measures
@@ -56,8 +55,8 @@ class Loop:
             groups = await pipeline.groups(step)
             attempts = training_attempts(groups, pipeline.builder.renderer)
             self._check_verdicts(attempts)
-            if isinstance(sampler := pipeline.builder.sampler, RemoteSampler):
-                await sampler.release()
+            if not recipe.max_lag:
+                await pipeline.builder.sampler.release()
         kept = pipeline.observe(step, groups)
         rolled_out = time.perf_counter()
 
