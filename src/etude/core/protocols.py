@@ -103,7 +103,7 @@ class Generation:
 
 
 class Sampler(Protocol):
-    """Samples token ids from the policy: `Scheduler` in this process, or `RemoteSampler` on servers."""
+    """Samples token ids from the policy: `LocalSampler` in this process, or `RemoteSampler` on servers."""
 
     async def sample(self, request: Request) -> Generation:
         """One completion. Concurrent calls are batched."""

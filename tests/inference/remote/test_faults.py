@@ -313,7 +313,9 @@ def test_a_server_that_the_leader_loses_is_dropped_by_every_process(servers):
         def gather(self, value):
             posted[self.rank] = value
             barrier.wait()
-            return [posted[0], posted[1]]
+            values = [posted[0], posted[1]]
+            barrier.wait()
+            return values
 
     async def process(rank):
         pool = pool_of(servers, Threads(rank, 2))
