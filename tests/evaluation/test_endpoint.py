@@ -116,7 +116,7 @@ def test_a_length_that_the_server_refuses_gives_no_score_but_a_prompt_that_is_to
     with pytest.raises(EtudeError, match=r"sampling\.max_tokens.*8192"):
         evaluate(server, sampling={"max_tokens": 9000})
     server.fault = lambda request: (400, {"error": "This model's maximum context length is 9"})
-    assert {own["finish"] for own in evaluate(server, sampling={"max_tokens": 9000}).attempts()} == {"context_full"}
+    assert {own["finish"] for own in evaluate(server, sampling={"max_tokens": 9000}).attempts()} == {"prompt_too_long"}
 
 
 @pytest.mark.parametrize(
