@@ -37,10 +37,9 @@ from etude.config.recipes import override
 from etude.inference.serving import serve
 from etude.launch.processes import STORE, join_process_group
 from etude.learner.learner import Learner
-from etude.learner.storage import UNTOUCHED
 from etude.runs.logs import Log
 from etude.sandbox import bubblewrap
-from etude.training.checkpointer import Checkpointer
+from etude.training.checkpointer import UNTOUCHED, Checkpointer
 from etude.training.loop import Loop
 
 CHECKPOINT_EVERY = 2

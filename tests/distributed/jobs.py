@@ -2,20 +2,26 @@
 
 import json
 import os
+import shutil
 import signal
+import time
 import zlib
+from collections import defaultdict
+from functools import partial
 
 import pytest
 import torch
 
 import etude
-from etude.launch.processes import join_process_group
+from etude.launch.processes import join_process_group, launch
+from etude.learner import optimizer
 from etude.learner.learner import Learner
 from etude.learner.optimizer import OptimizerSettings
 from etude.models.loading import load_policy
 from etude.models.settings import ModelSettings
-from etude.models.sharding import Sharding, own_slice
+from etude.models.sharding import ParallelDims, Sharding, own_slice
 from etude.objectives.terms import Loss, Term
+from etude.training import checkpointer
 from tests import tiny
 
 ROWS = [{"prompt": word, "solution": word[::-1]} for word in ("one", "three", "seventeen", "six", "a long question")]
@@ -42,8 +48,8 @@ def evaluate(out, model):
 def learn_unevenly(out, model, lora):
     """One term of five views, so that one process has all the work and the other none."""
     ranks = join_process_group("cpu")
-    sharding = Sharding(torch.device("cpu"), ranks.size, 1) if ranks.size > 1 else None
     settings = ModelSettings.parse({"name": model, "device": "cpu", "dtype": "float32", "lora": lora})
+    sharding = Sharding(ParallelDims(), settings, ranks) if ranks.size > 1 else None
     policy = load_policy(settings, 0, ranks, sharding)
     views = [tiny.view((4, 5), (6, 7, token)) for token in range(8, 13)]
     old = [view.under(view.parameters.OLD) for view in views]
@@ -74,6 +80,56 @@ def stop_one_and_resume(train):
     train(reward=signalling)
 
 
-def in_turn(jobs):
+def fail_to_save_and_resume(train):
+    """The second process cannot write the first checkpoint, and finds that out only after the next step is logged."""
+    out, write = train.args[0], checkpointer.write_shards
+
+    def too_late(tensors, folder, ranks):
+        deadline = time.monotonic() + 60
+        while (out / "metrics.jsonl").read_text().count("\n") < 2 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        write(tensors, folder / "config.json" if ranks.rank else folder, ranks)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpointer, "write_shards", too_late)
+        with pytest.raises(etude.EtudeError, match="step-000001 cannot be written"):
+            train()
+    assert len(etude.Run(out).metrics) == 2
+    assert not any(out.glob("checkpoints/step-*"))
+    train()
+
+
+def watch_precision(train, out):
+    """Writes down the dtypes of the weights that the learner's modules compute with, and of the gradients."""
+    seen, take = defaultdict(set), optimizer._take_gradients
+
+    def note(module, arguments, output):
+        name = type(module).__name__.removeprefix("FSDP")
+        if torch.is_grad_enabled() and name.endswith(("Experts", "DeltaNet", "Router")):
+            seen[name] |= {str(weight.dtype) for weight in module.parameters()}
+
+    def noting(weights):
+        gradients = take(weights)
+        seen["gradients"] |= {str(gradient.dtype) for gradient in gradients.values()}
+        return gradients
+
+    with torch.nn.modules.module.register_module_forward_hook(note), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(optimizer, "_take_gradients", noting)
+        train()
+    join_process_group("cpu").on_leader(lambda: out.write_text(json.dumps({k: sorted(seen[k]) for k in seen})))
+
+
+def copy(run, *targets):
+    join_process_group("cpu").on_leader(lambda: [shutil.copytree(run, target) for target in targets])
+
+
+def run_in(processes, *jobs):
+    """Does the jobs in turn. Forked processes need not import torch, but autograd refuses them beside a GPU."""
+    launch(partial(_in_turn, jobs), processes, "spawn" if torch.accelerator.is_available() else "fork")
+
+
+def _in_turn(jobs):
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    join_process_group.cache_clear()
     for job in jobs:
         job()

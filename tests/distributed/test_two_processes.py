@@ -7,19 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
-from torch.distributed.checkpoint import load
-from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
 
 import etude
 from etude import EtudeError
-from etude.launch.processes import launch
 from tests.distributed import jobs
+from tests.distributed.comparing import assert_same, tensors
 from tests.servers import served
 
 CHECKPOINTS = Path(__file__).parents[1] / "fixtures/checkpoints"
 WHOLE = {"lora": False}
-FROZEN = {"lora": False, "freeze_router": True}
 DIFFUSION = {"objective.name": "d1", "sampling.steps": 4, "blocks.size": 4, "objective.epochs": 2}
 SFT = {"steps": 1, "objective": "sft"}
 CASES = {
@@ -31,8 +27,8 @@ CASES = {
     ),
     "grpo-tied": ("gemma2", WHOLE, {"max_lag": 1}),
     "grpo-copied": ("llama", WHOLE, {"parallel.shard": False, "curriculum.refill": True}),
-    "moe": ("qwen3_5_moe_text", FROZEN, {}),
-    "moe-experts": ("qwen3_5_moe_text", FROZEN, {"parallel.experts": 2}),
+    "grpo-tensor": ("qwen3", WHOLE, {"parallel.tensor": 2, "objective.kl.beta": 0.1}),
+    "moe-frozen-base": ("qwen3_moe", {"freeze_router": True}, {"parallel.shard": True, "objective.kl.beta": 0.1}),
     "moe-experts-router": ("qwen3_moe", WHOLE, {"parallel.experts": 2, "micro_batch_tokens": 40}),
     "moe-replay": (
         "qwen3_moe",
@@ -48,7 +44,7 @@ CASES = {
     ),
     "stages": (None, {"scratch": {"width": 32, "layers": 2, "heads": 2}}, {**DIFFUSION, "stages.sft": SFT}),
 }
-RESUMED = ("grpo-lora", "grpo-sharded", "moe-experts")
+RESUMED = ("grpo-lora", "grpo-sharded", "moe-frozen-base", "espo-llada2")
 
 
 @pytest.fixture(scope="module")
@@ -70,44 +66,25 @@ def job(model, tmp_path_factory, request):
         together += [job(case, "one-then-two"), job(case, "two-then-one", steps=1)]
     together += [partial(jobs.learn_unevenly, folder / f"uneven-{lora}", model(), lora) for lora in (True, False)]
     together += [partial(jobs.stop_one_and_resume, job(case, "stopped")) for case in chosen & {"grpo-sharded"}]
+    for case in chosen & {"grpo-tensor"}:
+        together.append(
+            partial(jobs.fail_to_save_and_resume, job(case, "unsaved", checkpoint_every=1, eval={"first": 2}))
+        )
     together.append(partial(jobs.evaluate, folder / "evaluation", model()))
     with ExitStack() as servers:
         for case in chosen & {"grpo-tied"}:
             addresses = [servers.enter_context(served(None, folder)).address for _ in range(2)]
             together.append(job(case, "served", servers={"addresses": addresses}))
-        launch(partial(jobs.in_turn, together), 2)
+        jobs.run_in(2, *together)
     job.folder = folder
     return job
 
 
-def tensors(run):
-    """The last weights, and Adam's moments, of which the first is a sum of the gradients."""
-    last = max((run.path / "checkpoints").iterdir())
-    reader = HuggingFaceStorageReader(str(last / "optimizer"))
-    moments = {name: torch.empty(each.size) for name, each in reader.read_metadata().state_dict_metadata.items()}
-    load(moments, storage_reader=reader, no_dist=True)
-    [weights] = last.glob("*.safetensors")
-    return load_file(weights) | moments
-
-
-def assert_same(run, alone):
-    assert all(step["grad_norm"] > 0 for step in alone.metrics)
-    for ours, theirs in zip(run.metrics, alone.metrics, strict=True):
-        assert [key for key in ours if ours[key] is None] == [key for key in theirs if theirs[key] is None]
-        untimed = [key for key in theirs if "second" not in key and theirs[key] is not None]
-        assert [ours[key] for key in untimed] == pytest.approx([theirs[key] for key in untimed], rel=1e-3, abs=1e-5)
-    assert [run.evals[0], run.evals[-1]] == [alone.evals[0], alone.evals[-1]]
-    assert run.evals[-1]["problems"] == 7
-    torch.testing.assert_close(tensors(run), tensors(alone), rtol=1e-3, atol=1e-5)
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("case", CASES)
 def test_gradients_and_weights_equal_those_of_one_process(job, case):
     assert_same(etude.Run(job.folder / case / "two"), job(case, "one")())
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("case", RESUMED)
 def test_a_checkpoint_resumes_with_another_number_of_processes(job, case):
     alone = job(case, "one")()
@@ -115,13 +92,17 @@ def test_a_checkpoint_resumes_with_another_number_of_processes(job, case):
     assert_same(job(case, "two-then-one")(), alone)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("case", ["grpo-sharded"])
 def test_a_signal_to_one_process_saves_and_stops_them_all(job, case):
     assert_same(etude.Run(job.folder / case / "stopped"), job(case, "one")())
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("case", ["grpo-tensor"])
+def test_training_goes_on_during_a_save_and_a_failed_one_loses_nothing(job, case):
+    ours, theirs = tensors(etude.Run(job.folder / case / "unsaved")), tensors(job(case, "one")())
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+
+
 @pytest.mark.parametrize("case", ["grpo-tied"])
 def test_sharded_processes_learn_the_same_against_servers(job, case):
     assert_same(etude.Run(job.folder / case / "served"), job(case, "one")())

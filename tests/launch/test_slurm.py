@@ -23,6 +23,13 @@ def test_on_a_cluster_with_gpus_a_job_asks_for_them_if_it_uses_them(recipe, monk
     assert [line for line in script if "--gpus" in line] == ["#SBATCH --gpus-per-node=4"] * asks_for_gpus
 
 
+def test_a_job_takes_more_nodes_for_its_servers(recipe, monkeypatch):
+    monkeypatch.chdir(recipe.parent)
+    command = ["train", "recipe.toml", "servers.vllm.nodes=3", "servers.vllm.program=true", "--nodes", "2"]
+    assert CliRunner().invoke(app, [*command, "--slurm", "job.sh"]).exit_code == 0
+    assert "#SBATCH --nodes=5" in (recipe.parent / "job.sh").read_text().splitlines()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -31,7 +38,8 @@ def test_on_a_cluster_with_gpus_a_job_asks_for_them_if_it_uses_them(recipe, monk
         (["--slurm", "job.sh", "stpes=3"], "steps"),
         (["--gpu-memory", "80"], "--dry-run"),
         (["--dry-run", "parallel.experts=2"], "sharded"),
-        (["--dry-run", "parallel.shard=true"], "servers"),
+        (["--dry-run", "parallel.shard=true", "parallel.tensor=2"], "adapter"),
+        (["--slurm", "job.sh", "--processes", "6", "model.lora=false", "parallel.tensor=4"], "does not divide 6"),
     ],
 )
 def test_a_mistake_is_named_and_writes_no_script(recipe, monkeypatch, options, message):

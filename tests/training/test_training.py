@@ -174,7 +174,7 @@ def test_a_start_that_fails_can_be_mended_in_the_same_folder(recipe):
 def test_a_checkpoint_that_fails_halfway_leaves_the_one_before(recipe, monkeypatch):
     train(recipe, steps=2, eval=False)
     with monkeypatch.context() as patch:
-        patch.setattr(checkpointer, "save_tensors", lambda *arguments: Path("/dev/full").write_bytes(b"moments"))
+        patch.setattr(checkpointer, "write_shards", lambda *arguments: Path("/dev/full").write_bytes(b"moments"))
         with pytest.raises(EtudeError, match="step-000003 cannot be written: No space left"):
             train(recipe, eval=False)
     assert [path.name for path in (recipe.parent / "run/checkpoints").iterdir()] == ["step-000002"]

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from etude.core.errors import EtudeError
+
+if TYPE_CHECKING:
+    from etude.inference.remote.settings import Servers
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a model's folder or a run.", show_default=False)]
 Overrides = Annotated[
@@ -40,12 +43,21 @@ def run_here(job: Callable[[], None], processes: int, nodes: int) -> None:
 
 
 def write_for_slurm(
-    script: Path, arguments: Sequence[object], out: Path, processes: int, nodes: int, device: str
+    script: Path,
+    arguments: Sequence[object],
+    out: Path,
+    processes: int,
+    nodes: int,
+    device: str,
+    servers: "Servers | None",
 ) -> None:
     from etude.launch.slurm import job_script, uses_gpus
 
     if script.exists():
         raise EtudeError(f"{script} exists, and may hold your own changes. Remove it, or name another file.")
-    text = job_script(arguments, script.absolute(), out, nodes, processes, uses_gpus(device))
+    if servers:
+        servers.check()
+    server_nodes = servers.vllm.nodes if servers and servers.vllm else 0
+    text = job_script(arguments, script.absolute(), out, nodes, processes, uses_gpus(device), server_nodes)
     script.write_text(text, encoding="utf-8")
     print(f"Wrote {script}. Submit it with sbatch, adding your --partition, --account and --time.")

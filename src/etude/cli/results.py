@@ -46,7 +46,7 @@ def evaluate(
     flags = [f"{name}={value}" for name, value in options.items() if value] + ["--retry"] * retry + ["--json"] * as_json
     arguments = ["eval", model, *(overrides or []), *flags]
     device = "cpu" if settings.endpoint else settings.model.device
-    return write_for_slurm(slurm, arguments, (out or EVALS).expanduser(), processes, nodes, device)
+    return write_for_slurm(slurm, arguments, (out or EVALS).expanduser(), processes, nodes, device, settings.servers)
 
 
 def _evaluate(

@@ -43,9 +43,10 @@ def train(
     elif gpu_memory:
         raise EtudeError("--gpu-memory only plans. Add --dry-run.")
     elif slurm:
-        device = _planned(table, run).model.device  # a mistake should not wait in the queue
+        planned = _planned(table, run)  # a mistake should not wait in the queue
+        planned.parallel.check(processes * nodes)
         arguments = ["train", recipe, *(overrides or []), "--out", out, *["--accept-changes"] * accept_changes]
-        write_for_slurm(slurm, arguments, run.path, processes, nodes, device)
+        write_for_slurm(slurm, arguments, run.path, processes, nodes, planned.model.device, planned.servers)
     else:
         run_here(functools.partial(_train, table, run), processes, nodes)
 

@@ -55,23 +55,37 @@ def _cluster_has_gpus() -> bool:
     return resources.returncode != 0 or b"gpu" in resources.stdout
 
 
-def job_script(arguments: Sequence[object], path: Path, out: Path, nodes: int, processes: int, has_gpus: bool) -> str:
-    """Each of Slurm's tasks is one process. `out` holds what the job saves."""
+def job_script(
+    arguments: Sequence[object],
+    path: Path,
+    out: Path,
+    nodes: int,
+    processes: int,
+    has_gpus: bool,
+    server_nodes: int = 0,
+) -> str:
+    """Each of Slurm's tasks is one process. `out` holds what the job saves.
+
+    The processes take the job's first `nodes`. The leader starts servers on the `server_nodes` after them.
+    """
     options = {
         "job-name": f"etude-{arguments[0]}",
-        "nodes": nodes,
+        "nodes": nodes + server_nodes,
         "ntasks-per-node": processes,
         "gpus-per-node": has_gpus and processes,
         "exclusive": True,
         "output": _log_pattern(path.parent, "slurm-%j.log"),
     }
+    count = f"$((SLURM_JOB_NUM_NODES - {server_nodes}))"  # sbatch's own --nodes may have changed the total
     lines = [
-        'MASTER_ADDR="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)"',
-        'export MASTER_ADDR MASTER_PORT="$((20000 + SLURM_JOB_ID % 10000))" WORLD_SIZE="$SLURM_NTASKS"',
+        f'hosts="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n "1,{count}p" | paste -sd,)"',
+        'export MASTER_ADDR="${hosts%%,*}" MASTER_PORT="$((20000 + SLURM_JOB_ID % 10000))"',
+        f'export WORLD_SIZE="$(({count} * SLURM_NTASKS_PER_NODE))"',
         f'export OMP_NUM_THREADS="${{OMP_NUM_THREADS:-$(((SLURM_CPUS_ON_NODE - 1) / {processes} + 1))}}"',
     ]
     task = f'RANK="$SLURM_PROCID" LOCAL_RANK="$SLURM_LOCALID" exec {_python("etude", *arguments)}'
-    step = f"--kill-on-bad-exit bash -c {shlex.quote(task)}"
+    step = f'--nodes="{count}" --nodelist="$hosts" --ntasks="$WORLD_SIZE"'
+    step += f" --kill-on-bad-exit bash -c {shlex.quote(task)}"
     return _batch_script(options, [*lines, *_supervised("$SLURM_JOB_ID", step, shlex.quote(str(out)))])
 
 

@@ -68,7 +68,7 @@ class Learner:
         With `versions_kept`, the old weights of a late batch are those that sampled it, which is how a ratio corrects
         for lag where the sampler has no log-probs to compare with.
         """
-        self.optimizer = Optimizer(policy.trained, settings, policy.ranks)
+        self.optimizer = Optimizer(policy.trained, settings, policy.ranks, policy.sharding)
         self.shares = Shares.of(policy)
         self.reference = Reference(policy, reference or ())
         self._policy, self._ranks = policy, policy.ranks

@@ -1,6 +1,7 @@
 """What the learner keeps beside the weights: AdamW's state, and the reference weights."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal
 
@@ -8,12 +9,13 @@ import torch
 import torch.distributed as dist
 from pydantic import Field
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from etude.core.distributed import SINGLE_PROCESS, ProcessGroup
 from etude.core.settings import Settings
 from etude.models import compat
 from etude.models.policy import Policy
-from etude.models.sharding import own_slice, placed_like, split_by_slicing
+from etude.models.sharding import Sharding, count_slices, own_slice, placed_like
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -42,11 +44,15 @@ class Optimizer:
     """AdamW on float32 weights. It treats each element alone, so it steps this process's shards as plain tensors."""
 
     def __init__(
-        self, weights: Mapping[str, nn.Parameter], settings: OptimizerSettings, ranks: ProcessGroup = SINGLE_PROCESS
+        self,
+        weights: Mapping[str, nn.Parameter],
+        settings: OptimizerSettings,
+        ranks: ProcessGroup = SINGLE_PROCESS,
+        sharding: Sharding | None = None,
     ) -> None:
         self._weights = weights
         self._slices = {name: own_slice(weight) for name, weight in weights.items()}
-        self._ranks = ranks
+        self._ranks, self._sharding = ranks, sharding
         self._max_norm = settings.max_grad_norm or math.inf
         self._adam = torch.optim.AdamW(
             self._slices.values(),
@@ -61,17 +67,9 @@ class Optimizer:
 
         A gradient that is zero or not finite moves neither the weights nor the moments.
         """
-        sliced, copied = map(_take_gradients, split_by_slicing(self._weights.values()))
-        if copied and self._ranks.size > 1:
-            flat = torch.cat([gradient.flatten() for gradient in copied.values()])
-            dist.all_reduce(flat)
-            parts = flat.split([gradient.numel() for gradient in copied.values()])
-            copied = {weight: part.view_as(weight) for weight, part in zip(copied, parts, strict=True)}
-        counted = sliced | copied if self._ranks.is_leader else sliced
-        norms = self._ranks.gather(nn.utils.get_total_norm(counted.values()).item())
-        norm = math.hypot(*norms) / denominator if denominator else 0.0
+        gradients = self._summed(_take_gradients(self._weights.values()))
+        norm = self._norm(gradients) / denominator if denominator else 0.0
         if 0 < norm < math.inf:
-            gradients = sliced | copied
             compat.multiply_in_place(list(gradients.values()), min(1.0, self._max_norm / norm) / denominator)
             for name, weight in self._weights.items():
                 self._slices[name].grad = gradients[weight]
@@ -79,6 +77,27 @@ class Optimizer:
             self._adam.step()
             self._adam.zero_grad()
         return norm
+
+    def _summed(self, gradients: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """Over the processes. FSDP2 has summed those of sliced weights already."""
+        if self._sharding:
+            for weight, gradient in gradients.items():
+                self._sharding.equalise(weight, gradient)
+        copied = {weight: gradient for weight, gradient in gradients.items() if not isinstance(weight, DTensor)}
+        if copied and self._ranks.size > 1:
+            flat = torch.cat([gradient.flatten() for gradient in copied.values()])
+            dist.all_reduce(flat)
+            parts = flat.split([gradient.numel() for gradient in copied.values()])
+            return gradients | {weight: part.view_as(weight) for weight, part in zip(copied, parts, strict=True)}
+        return gradients
+
+    def _norm(self, gradients: Mapping[Tensor, Tensor]) -> float:
+        """Of the whole gradient, in which a slice counts once however many processes hold it."""
+        by_copies = defaultdict[int, list[Tensor]](list)
+        for weight, gradient in gradients.items():
+            by_copies[self._ranks.size // count_slices(weight)].append(gradient)
+        own = [nn.utils.get_total_norm(each).item() / math.sqrt(copies) for copies, each in by_copies.items()]
+        return math.hypot(*self._ranks.gather(math.hypot(*own)))
 
     def tensors(self) -> dict[str, Tensor]:
         """The moments and step counts, keyed `weight's name/kind`."""

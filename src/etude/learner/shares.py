@@ -24,7 +24,8 @@ class Shares:
 
     @classmethod
     def of(cls, policy: Policy) -> "Shares":
-        return cls(policy.ranks.size, 1, policy.network.shares_prompts)
+        tensor = policy.sharding.dims.tensor if policy.sharding else 1
+        return cls(policy.ranks.size, tensor, policy.network.shares_prompts)
 
     def of_terms(self, update: Update) -> list[Update]:
         """Each process's terms, by rank."""

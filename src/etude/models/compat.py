@@ -80,9 +80,18 @@ def normalise_experts(experts: Any, rows: Tensor, expert_of_row: Callable[[], Te
     return experts._apply_post_expert_norm(rows, expert_of_row()) if has_norm else rows
 
 
-def expert_parallel_plan(model: Any) -> dict[str, str]:
-    """The model's `ep_plan`, with an entry for each module in place of its wildcards."""
-    return dict(model._expand_parallel_plan(model.ep_plan))
+def expanded_plan(model: Any, plan: dict[str, str]) -> dict[str, str]:
+    """A model's `tp_plan` or `ep_plan`, with an entry for each module in place of its wildcards."""
+    return dict(model._expand_parallel_plan(plan))
+
+
+def weight_conversions(model: Any) -> list[Any] | None:
+    """Those that its files needed at loading, and that saving reverses. None if it was not loaded."""
+    return getattr(model, "_weight_conversions", None)
+
+
+def set_weight_conversions(model: Any, conversions: list[Any] | None) -> None:
+    model._weight_conversions = conversions
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from etude.models import adapters
 from etude.models.adapters import merge
 from etude.models.causal import loading as causal
 from etude.models.causal.network import CausalNetwork
+from etude.models.causal.parallel import shard
 from etude.models.causal.routers import freeze_routers
 from etude.models.diffusion import loading as diffusion
 from etude.models.diffusion.families import is_diffusion
@@ -81,7 +82,7 @@ def load_policy(
         network = _from_scratch(training, seed, device)
         if sharding:
             if training.scratch.causal:
-                causal.shard(network.module, sharding)
+                shard(network.module, sharding)
             else:
                 sharding.apply(network.module, network.layers())
             sharding.finish_loading(lambda: None)
@@ -119,12 +120,14 @@ def _load_unsharded(settings: ModelSettings, seed: int, device: torch.device, dt
     """A second copy of a sharded model, whole and in the precision that it is sampled in."""
     if settings.scratch:
         network = _from_scratch(settings, seed, device)
-        for weight in filter(lambda weight: weight.requires_grad, network.module.parameters()):
-            weight.data = weight.data.to(dtype)
+    elif settings.lora:
+        network, *_ = _load_saved(settings, settings, seed, device, dtype, None)
     else:
         base, _ = unstack(settings.name)
         network = _load_network(base, settings, settings.adapt_block_size, device, dtype, None)
         configure_routers(network, settings)
+    for weight in filter(lambda weight: weight.requires_grad, network.module.parameters()):
+        weight.data = weight.data.to(dtype)
     network.module.requires_grad_(False)
     return network
 

@@ -1,7 +1,7 @@
 """What a policy needs from an architecture, and the probe by which a fast path is checked when a model loads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -47,6 +47,14 @@ class Network(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Writes the weights and their configuration in the layout that they came in."""
+
+    @abstractmethod
+    def save_config(self, folder: Path, dtype: torch.dtype, for_shards: bool = False) -> None:
+        """All that `save` writes but the weights, which are to be of `dtype`: as `saved_weights`, or in shards."""
+
+    @abstractmethod
+    def saved_weights(self, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors as `save` writes them, made a few at a time. `read` gives one by its name in `module`."""
 
 
 BFLOAT16_NOISE = 0.15

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,8 +24,9 @@ from etude.models.hardware import enter_device
 from etude.models.network import Network
 from etude.models.readout import Scores, read_out
 from etude.models.renderer import TokenizerRenderer
-from etude.models.sharding import Sharding, own_slice, whole, with_weights
+from etude.models.sharding import Sharding, own_slice, whole
 from etude.models.source import ADAPTATION_FILE
+from etude.models.weight_files import stored_tensors, write_weights
 
 
 class Policy:
@@ -58,17 +60,25 @@ class Policy:
         """A network that this process can run alone. For a sharded policy it is a copy, which a `Snapshot` updates."""
         return self._load_unsharded() if self.sharding and self._load_unsharded else self.network
 
+    @property
+    def trains_slices(self) -> bool:
+        """Whether no process holds the trained weights whole."""
+        return self.sharding is not None and self.adapter is None
+
     def score(self, views: Sequence[View]) -> list[Scores]:
         """Scores views in one pass, under the weights that the policy holds now.
 
         With `sharding`, every process must score, and go backward, as often as the others.
         """
         read = functools.partial(self.network.read, views)
-        # An adapter casts its own weights, and its base is held in `dtype` already.
-        casts_weights = self.adapter is None and self.dtype is not torch.float32
+        # An adapter casts its own weights, and its base is held in `dtype` already. FSDP2 casts what it gathers.
+        casts_weights = self.adapter is None and not self.sharding and self.dtype is not torch.float32
         casting = functools.partial(torch.autocast, self.device.type, torch.bfloat16, enabled=casts_weights)
-        # Autocast's cache would hold every layer whole, though sliced or recomputed.
-        with casting(cache_enabled=False), self._recomputing(self.recomputed_layers(views)):
+        recomputed = self.recomputed_layers(views)
+        if self.sharding and self.sharding.layers_exchange:
+            recomputed = max(self.ranks.gather(recomputed))
+        # Autocast's cache would hold every layer whole, though recomputed.
+        with casting(cache_enabled=False), self._recomputing(recomputed):
             states = self.sharding.run(read) if self.sharding else read()
         with casting():
             scores = read_out(self.network, states, views, frozen_head=self.adapter is not None)
@@ -110,44 +120,77 @@ class Policy:
         finally:
             self._swap(weights)
 
-    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained weights, gathered one at a time. Every process must go through them."""
-        return ((name, whole(weight)) for name, weight in self.trained.items())
+    def whole_weights(self, frozen: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights, or all, gathered one at a time. Every process must go through them."""
+        weights = self.network.module.named_parameters() if frozen else self.trained.items()
+        return ((name, self._gathered(weight)) for name, weight in weights)
 
-    def save(self, folder: Path) -> None:
-        """Has the leader write a folder that transformers, or for an adapter peft, opens."""
-        write = functools.partial(self._write, folder)
-        if self.sharding and self.adapter is None:
-            gathered = ((name, whole(weight)) for name, weight in self.network.module.named_parameters())
-            weights = {name: weight.cpu() for name, weight in gathered if self.ranks.is_leader}
-            write = functools.partial(with_weights, self.network.module, weights, write)
-        self.ranks.on_leader(write)
+    def saved_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """`whole_weights`, all of them, under the names and in the shapes of the model's own files."""
+        tensors = stored_tensors(self.network.module)
+        return self.network.saved_weights(lambda name: self._gathered(tensors[name]))
 
-    def _write(self, folder: Path) -> None:
-        try:
-            self._write_files(folder)
-        except OSError:
-            raise
-        except Exception as error:  # safetensors and tokenizers report a full disk only in their message
-            if isinstance(error, SafetensorError) or error_number(error):
-                raise OSError(str(error)) from error
-            raise
+    def save(self, folder: Path, for_sampling: bool = False) -> None:
+        """Has the leader write a folder that transformers, or for an adapter peft, opens. Every process must call it.
 
-    def _write_files(self, folder: Path) -> None:
-        self.renderer.save(folder)
-        if self.adapter is None:
-            self.network.save(folder)
-        else:
-            self.adapter.save_pretrained(str(folder), save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # an empty model card
-            if self._adapted_block_size:
-                (folder / ADAPTATION_FILE).write_text(json.dumps({"block_size": self._adapted_block_size}))
+        `for_sampling`, whole weights are written in `dtype`. Sharded ones always are, and pass through one at a time.
+        """
+        if self.adapter or not (self.sharding or for_sampling):
+            self.ranks.on_leader(lambda: self.save_unsliced(folder))
+            return
+        weights = self.saved_weights()
+
+        def write() -> None:
+            with _as_os_error():
+                self.renderer.save(folder)
+                self.network.save_config(folder, self.dtype)
+                write_weights(weights, folder)
+
+        def write_or_gather() -> None:
+            try:
+                if self.ranks.is_leader:
+                    write()
+            finally:
+                deque(weights if self.sharding else (), maxlen=0)  # also if the leader fails, or the others would wait
+
+        enter_device(self.device)
+        self.ranks.everywhere(write_or_gather)
+
+    def save_unsliced(self, folder: Path) -> None:
+        """Writes, from this process alone, all of the model's folder but the weights that it holds only slices of."""
+        with _as_os_error():
+            self.renderer.save(folder)
+            if self.adapter:
+                self.adapter.save_pretrained(str(folder), save_embedding_layers=False)
+                (folder / "README.md").unlink(missing_ok=True)  # an empty model card
+                if self._adapted_block_size:
+                    (folder / ADAPTATION_FILE).write_text(json.dumps({"block_size": self._adapted_block_size}))
+            elif self.sharding:
+                self.network.save_config(folder, torch.float32, for_shards=True)
+            else:
+                self.network.save(folder)
+
+    def _gathered(self, tensor: Tensor) -> Tensor:
+        """Whole. A trained weight is cast to `dtype` first, which halves what is sent."""
+        return whole(tensor.detach().to(self.dtype) if tensor.requires_grad else tensor)
 
     def _swap(self, weights: Sequence[Tensor]) -> None:
         for own, other in zip(map(own_slice, self.trained.values()), weights, strict=True):
             before = own.clone()
             own.copy_(other)
             other.copy_(before)
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:  # safetensors and tokenizers report a full disk only in their message
+        if isinstance(error, SafetensorError) or error_number(error):
+            raise OSError(str(error)) from error
+        raise
 
 
 class Snapshot:
@@ -157,7 +200,9 @@ class Snapshot:
         enter_device(policy.device)
         self._policy = policy
         self.network = policy.unsharded if policy.sharding else _sampling_copy(policy)
-        self._copies = {name: self.network.module.get_parameter(name) for name in policy.trained}
+        names = dict(policy.network.module.named_parameters()) if policy.sharding else policy.trained
+        self._copies = {name: self.network.module.get_parameter(name) for name in names}
+        self._is_released = False
         self._products = fuse_linears(self.network.module)
         for product in self._products:
             product.load()
@@ -165,15 +210,17 @@ class Snapshot:
     @torch.no_grad()
     def refresh(self) -> None:
         enter_device(self._policy.device)  # for the sampling that follows on this thread, too
-        for name, weight in self._policy.whole_weights():
+        for name, weight in self._policy.whole_weights(frozen=bool(self._policy.sharding) and self._is_released):
             if not (own := self._copies[name]).numel():
                 own.data = own.new_empty(weight.shape)
             own.copy_(weight)
+        self._is_released = False
         for product in self._products:
             product.load()
 
     def release(self) -> None:
         """Frees all that it does not share with the policy, until `refresh`."""
+        self._is_released = True
         for weight in self._copies.values():
             weight.data = weight.new_empty(0)
         for product in self._products:

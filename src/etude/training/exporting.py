@@ -1,14 +1,21 @@
 """Writes a run's model in the layout that it came in."""
 
+import json
+import shutil
 from pathlib import Path
 
 import torch
 
 from etude.core.errors import EtudeError, suggest
 from etude.inference.run_settings import model_table
+from etude.models.causal.network import CausalNetwork
+from etude.models.causal.saving import LAYOUT_FILE, restore_layout
 from etude.models.loading import load_policy
+from etude.models.outline import weightless_policy
 from etude.models.settings import ModelSettings
-from etude.models.source import unstack
+from etude.models.shards import SHARD_FILES, ShardReader, check_shapes, holds_shards
+from etude.models.source import reading, unstack
+from etude.models.weight_files import stored_tensors, write_weights
 from etude.runs import atomic, checkpoints
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -34,6 +41,8 @@ def export(run: str | Path, out: Path, *, checkpoint: str | int | None, dtype: s
     with atomic.replacing(out.resolve()) as draft:
         if adapter:
             checkpoints.copy_model(source, draft)
+        elif holds_shards(source):
+            _join(source, draft, DTYPES[dtype])
         else:
             # Loading for full fine-tuning merges every adapter, in float32.
             policy = load_policy(ModelSettings(name=str(source), device="cpu", lora=None))
@@ -41,3 +50,26 @@ def export(run: str | Path, out: Path, *, checkpoint: str | int | None, dtype: s
                 weight.data = weight.data.to(DTYPES[dtype])
             policy.save(draft)
     return source
+
+
+def _join(shards: Path, out: Path, dtype: torch.dtype) -> None:
+    """Makes an ordinary model folder of a sharded checkpoint, with one file's worth of weights in memory at a time."""
+    network = weightless_policy(ModelSettings(name=str(shards), device="cpu", lora=None)).network
+    own = stored_tensors(network.module)
+    with reading(str(shards)):
+        stored = ShardReader(shards).tensors()
+        check_shapes(own, stored)
+        if isinstance(network, CausalNetwork):
+            restore_layout(network.module, shards)
+
+    def read(name: str) -> torch.Tensor:
+        return stored[name][...].to(dtype) if isinstance(own[name], torch.nn.Parameter) else stored[name][...]
+
+    out.mkdir()
+    for file in shards.iterdir():
+        if file.is_file() and not file.match(SHARD_FILES) and file.name not in (checkpoints.STATE, LAYOUT_FILE):
+            shutil.copyfile(file, out / file.name)
+    config = json.loads((out / "config.json").read_bytes())
+    config |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in config}
+    (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    write_weights(network.saved_weights(read), out)

@@ -107,6 +107,7 @@ class Mllog:
     def _settings(self) -> Record:
         """The checker needs the batch's size before the rate and the clip, and the prompts before the generations."""
         recipe, optimizer, processes = self._recipe, self._recipe.optimizer, self._ranks.size
+        tensor = recipe.parallel.tensor if processes > 1 else 1
         dtype = str(choose_dtype(recipe.model.dtype, choose_device(recipe.model.device)))
         precision = {"torch.float32": "fp32", "torch.bfloat16": "bfloat16"}[dtype]
         decodings = {"training": recipe.sampling, **({"validation": recipe.eval} if recipe.eval else {})}
@@ -116,7 +117,7 @@ class Mllog:
             "global_batch_size": self._batch,
             # Passes are filled by tokens. These describe the worst case, of one episode in each.
             "micro_batch_size": 1,
-            "gradient_accumulation_steps": -(-self._batch // processes),
+            "gradient_accumulation_steps": -(-self._batch * tensor // processes),
             "max_sequence_length": recipe.model.context,
             "opt_name": "adamw",
             "opt_base_learning_rate": optimizer.lr,
@@ -129,7 +130,8 @@ class Mllog:
             "opt_learning_rate_warmup_steps": optimizer.warmup_steps,
             "opt_learning_rate_decay_steps": recipe.steps - optimizer.warmup_steps,
             "opt_learning_rate_decay_schedule": optimizer.schedule,
-            **{f"{kind}_parallelism": 1 for kind in ("tensor", "pipeline", "context")},
+            "tensor_parallelism": tensor,
+            **{f"{kind}_parallelism": 1 for kind in ("pipeline", "context")},
             "expert_parallelism": recipe.parallel.experts if processes > 1 else 1,
             "num_prompts_per_step": recipe.prompts_per_step,
             "num_generations_per_prompt": recipe.group_size,

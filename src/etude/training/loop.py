@@ -1,8 +1,8 @@
 """The training loop: draw problems, roll out, assign credit, update, record."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 from etude.blocks.planner import block_measures
@@ -36,17 +36,28 @@ class Loop:
 
     async def train(self) -> None:
         recipe, progress = self.recipe, self.progress
-        async with aclosing(self.pipeline):
+        async with aclosing(self.pipeline), self._finishing_saves():
             while True:
                 if recipe.eval and self.held_out and progress.is_due_evaluation(recipe):
                     await self._evaluate(recipe.eval)
                 if progress.is_finished(recipe):
                     self.logger.mllog.stop(progress.step, progress.met_target)
                 if progress.is_due_checkpoint(recipe):
-                    await self.pipeline.in_background(self.checkpointer.save, progress.step, progress.best_step)
+                    await self.pipeline.in_background(self.checkpointer.begin, progress.step, progress.best_step)
                 if progress.is_finished(recipe):
                     return
+                self.checkpointer.check()
                 await self._step(progress.step + 1)
+
+    @asynccontextmanager
+    async def _finishing_saves(self) -> AsyncIterator[None]:
+        """Waits for a checkpoint that is being written, unless the process has crashed or is to stop at once."""
+        try:
+            yield
+        except EtudeError:
+            self.checkpointer.wait()
+            raise
+        self.checkpointer.wait()
 
     async def _step(self, step: int) -> None:
         recipe, pipeline, started = self.recipe, self.pipeline, time.perf_counter()

@@ -19,7 +19,7 @@ from etude.curricula.named.orders import Shuffle
 from etude.inference.remote.settings import Servers
 from etude.learner.optimizer import OptimizerSettings
 from etude.models.settings import ModelSettings
-from etude.models.sharding import Parallel
+from etude.models.sharding import ParallelDims
 from etude.objectives.named.autoregressive import Grpo
 from etude.objectives.named.diffusion import D1
 from etude.objectives.objective import Objective
@@ -120,7 +120,7 @@ class Recipe(Settings):
     sampling: Decoding = Decoding()
     optimizer: OptimizerSettings = OptimizerSettings()
     eval: Evaluation | None = Evaluation()
-    parallel: Parallel = Parallel()
+    parallel: ParallelDims = ParallelDims()
     servers: Servers | None = None
     trackers: Trackers = Trackers()
     mllog: Submission | None = None
@@ -176,14 +176,13 @@ class Recipe(Settings):
         objective, sampling = self.objective, self.sampling
         if self.update_in_flight and not self.max_lag:
             raise ValueError("update_in_flight does nothing unless max_lag is at least 1.")
-        if self.parallel.experts > 1 and not self.is_sharded:
-            raise ValueError("parallel.experts needs a sharded model. Set parallel.shard=true or model.lora=false.")
-        if self.is_sharded and self.model.lora and not self.servers:
-            raise ValueError(
-                "parallel.shard saves nothing under LoRA while each process samples. Remove it, or add servers."
-            )
-        if self.is_sharded and self.model.lora and (self.model.quantise or self.model.freeze_router):
-            raise ValueError("a frozen base cannot be sharded with model.quantise or model.freeze_router. Remove one.")
+        if self.parallel.experts * self.parallel.replicas * self.parallel.tensor > 1 and not self.is_sharded:
+            key = next(key for key in ("experts", "replicas", "tensor") if getattr(self.parallel, key) > 1)
+            raise ValueError(f"parallel.{key} needs a sharded model. Set parallel.shard=true or model.lora=false.")
+        if self.parallel.tensor > 1 and self.model.lora:
+            raise ValueError("parallel.tensor cannot divide an adapter. Remove it, or set model.lora=false.")
+        if self.is_sharded and self.model.quantise:
+            raise ValueError("a base in 4 bits cannot be sharded. Remove model.quantise or parallel.shard.")
         if self.servers and self.servers.refit == "nccl" and self.model.lora:
             raise ValueError("servers.refit='nccl' sends whole weights. Remove it, or set model.lora=false.")
         if self.model.replay_routing and objective.supervised:

@@ -51,7 +51,8 @@ def plan(recipe: Recipe, run: RunFolder, download: bool = True) -> Recipe:
         stage.curriculum.check()
         if stage.mllog:
             stage.mllog.check()
-        if stage.servers:
+        is_for_cluster = stage.servers and stage.servers.vllm and stage.servers.vllm.nodes
+        if stage.servers and (download or not is_for_cluster):  # such a job can be planned on any machine
             stage.servers.check(0 if on_cpu else stage.max_lag)
     model = reopened(recipe.model, run.starting_model(recipe.model.name))
     if download or model.scratch or model.adapt_block_size or Path(model.name).is_absolute():
@@ -132,7 +133,7 @@ class Trainer:
             coordinator = recipe.curriculum.start(problems, seed, recipe.group_size)
         facts = {"earlier_steps": earlier_steps, "pinned_model": "" if Path(start).is_absolute() else start}
         if start not in ("", str(run.start)) and (recipe.model.lora or recipe.objective.needs_reference):
-            data["the starting model"] = model_fingerprint(start)  # checkpoints do not hold it
+            data["the starting model"] = ranks.on_leader(lambda: model_fingerprint(start))  # checkpoints do not hold it
         run.check_data(data)
         ranks.on_leader(lambda: run.note_move(recipe))
         saved_step = ranks.on_leader(run.resumable_step)
@@ -241,7 +242,7 @@ class Trainer:
         def load(name: str | Path) -> Policy:
             sharding = None
             if ranks.size > 1 and recipe.is_sharded:
-                sharding = Sharding(choose_device(recipe.model.device), ranks.size, recipe.parallel.experts)
+                sharding = Sharding(recipe.parallel, recipe.model, ranks)
             return load_policy(reopened(model, str(name)), derive_seed(recipe.seed, "weights"), ranks, sharding)
 
         if saved_step is None:

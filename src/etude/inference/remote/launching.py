@@ -19,6 +19,7 @@ from etude.models.loading import load_policy
 from etude.models.policy import Policy
 from etude.models.settings import ModelSettings
 from etude.models.sharding import own_slice
+from etude.models.shards import holds_shards
 from etude.models.source import split_revision, unstack
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -110,15 +111,15 @@ def free_ports() -> Iterator[int]:
 def starting_model(policy: Policy, job: Job, spare: Path) -> str:
     """What vLLM opens. If no folder or hub id holds it, it is written to `spare`. Every process calls it."""
     if policy.adapter is None:  # only the architecture counts, since a refit replaces every weight
-        if job.model:
-            return unstack(job.model)[0]
-        policy.save(spare)
+        if job.model and not holds_shards(base := unstack(job.model)[0]):
+            return base
+        policy.save(spare, for_sampling=True)
         return str(spare)
     config = policy.adapter.active_peft_config
     base = "@".join(filter(None, [config.base_model_name_or_path, config.revision]))
-    if not unstack(base)[1]:
+    if not unstack(base)[1] and not holds_shards(base):
         return base
-    # vLLM applies one adapter, so those below it are merged.
+    # vLLM applies one adapter, so those below it are merged. Nor does it read shards.
     policy.ranks.on_leader(lambda: load_policy(ModelSettings(name=base, device="cpu", lora=None)).save(spare))
     return str(spare)
 

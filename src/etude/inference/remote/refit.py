@@ -21,7 +21,6 @@ from etude.inference.remote.pool import Pool
 from etude.inference.remote.wire import Json
 from etude.models.hardware import enter_device
 from etude.models.policy import Policy
-from etude.models.sharding import whole
 
 ADAPTER_NAME = "etude"
 _ADAPTER_FILE, _PEFT = "adapter_model.safetensors", "base_model.model"
@@ -72,7 +71,7 @@ class FolderRefit:
 
     def _write(self, path: Path) -> None:
         policy = self._policy
-        policy.save(path)
+        policy.save(path, for_sampling=True)
         if policy.adapter and not all(server.is_etude for server in self._pool.servers):
             policy.ranks.on_leader(lambda: write_vllm_adapter(policy, path, path / "vllm"))
         if self._wakes and policy.device.type != "cpu":  # in every process, before any server wakes
@@ -229,10 +228,8 @@ class Receivers:
 
 
 def checkpoint_weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
-    """Every weight as a checkpoint holds it, which is what vLLM loads: fused experts come apart."""
-    module: Any = policy.network.module
-    for name, weight in module.named_parameters():
-        yield from revert_weight_conversion(module, {name: whole(weight).to(policy.dtype)}).items()
+    """Every weight as a checkpoint holds it, which is what vLLM loads, in a form that NCCL can send."""
+    return ((name, weight.contiguous()) for name, weight in policy.saved_weights())
 
 
 def _source(policy: Policy) -> Any:
@@ -244,6 +241,6 @@ def _source(policy: Policy) -> Any:
             return [ParamMeta(name, weight.dtype, tuple(weight.shape)) for name, weight in self.iter_full()]
 
         def iter_full(self) -> Iterator[tuple[str, Tensor]]:
-            return ((name, weight.contiguous()) for name, weight in checkpoint_weights(policy))
+            return checkpoint_weights(policy)
 
     return Source()

@@ -2,20 +2,23 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
-from transformers.distributed.expert_parallel import apply_expert_parallelism
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
+from etude.core.distributed import SINGLE_PROCESS, ProcessGroup
 from etude.core.errors import EtudeError
 from etude.models import compat
 from etude.models.causal.experts import quantise_experts
 from etude.models.causal.network import CausalNetwork, projections
+from etude.models.causal.parallel import shard
+from etude.models.causal.saving import restore_layout
 from etude.models.quantisation import bitsandbytes, four_bit
 from etude.models.sharding import Sharding
+from etude.models.shards import ShardReader, holds_shards
 from etude.models.source import reading, split_revision
 
 
@@ -36,9 +39,10 @@ def load_network(
     loading: AbstractContextManager[dict[str, Any]]
     loading = compat.sharding_before_loading(partial(shard, sharding=sharding)) if sharding else nullcontext({})
     with reading(name), loading as options:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            repository,
-            revision=revision,
+        load: Any = partial(AutoModelForCausalLM.from_pretrained, repository, revision=revision)
+        if holds_shards(name):
+            load = partial(_from_shards, Path(name), sharding.ranks if sharding else SINGLE_PROCESS)
+        module, report = load(
             dtype=dtype,
             device_map=place,
             use_safetensors=True,
@@ -48,15 +52,28 @@ def load_network(
             ignore_mismatched_sizes=True,  # refused below, by name
             **options,
         )
-        module, report = loaded
         if faulty := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
             raise EtudeError(f"it has {len(faulty)} missing or misshapen weights, such as {faulty[0]}.")
     if quantise:
         to_four_bits(module, device)
     if not sharding:
         return CausalNetwork(module, share_prompts)
-    module.requires_grad_(False)  # until it is known what trains: FSDP2 wants one dtype among that
     return sharding.finish_loading(lambda: CausalNetwork(module, share_prompts))
+
+
+def _from_shards(folder: Path, ranks: ProcessGroup, **options: Any) -> Any:
+    """`from_pretrained` on a sharded checkpoint, of which it reads only the slices that this process is to hold."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    module, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None,
+        config=config,
+        generation_config=GenerationConfig.from_pretrained(folder),
+        state_dict=ShardReader(folder, ranks).tensors(),
+        **options,
+    )
+    module.name_or_path = module.config.name_or_path = str(folder)
+    restore_layout(module, folder)
+    return module, report
 
 
 def to_four_bits(model: Any, device: torch.device) -> None:
@@ -67,14 +84,3 @@ def to_four_bits(model: Any, device: torch.device) -> None:
         model.set_submodule(name, four_bit(weight, layer.bias, device, weight.dtype))
     quantise_experts(model, device)
     model.to(device)
-
-
-def shard(model: Any, sharding: Sharding) -> None:
-    """Shards a transformers model layer by layer, after dividing its experts if `sharding` asks for that."""
-    plan = {}
-    if mesh := sharding.expert_mesh:
-        plan = compat.expert_parallel_plan(model)
-        apply_expert_parallelism(model, mesh["ep"], mesh["tp"], plan, ep_implementation="all_to_all")
-    experts = [model.get_submodule(name) for name, style in plan.items() if style == "ep_dispatch_experts"]
-    layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    sharding.apply(model, layers, experts)

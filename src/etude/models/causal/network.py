@@ -1,13 +1,13 @@
 """A transformers causal LM as a `Network`."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
@@ -16,6 +16,7 @@ from etude.core.records import Tokens
 from etude.core.replay import Experts
 from etude.core.views import Parameters, View
 from etude.models import compat
+from etude.models.causal import saving
 from etude.models.causal.attention import IMPLEMENTATION, Kernel, UnsupportedAttentionError
 from etude.models.causal.linear_attention import choose_kernels
 from etude.models.causal.pack import Pack
@@ -149,14 +150,14 @@ class CausalNetwork(Network):
         return projections(self.module)
 
     def save(self, folder: Path) -> None:
-        # transformers loads, but refuses to save, generation defaults that contradict each other.
-        defaults = self.module.generation_config
-        try:
-            defaults.validate(strict=True)
-        except ValueError:
-            tokens = {name: getattr(defaults, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-            self.module.generation_config = GenerationConfig(**tokens)
+        saving.mend_generation_config(self.module)
         self.module.save_pretrained(folder)
+
+    def save_config(self, folder: Path, dtype: torch.dtype, for_shards: bool = False) -> None:
+        saving.save_config(self.module, folder, dtype, for_shards)
+
+    def saved_weights(self, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        return saving.saved_weights(self.module, read)
 
     def _run_packed(
         self, sequences: Sequence[tuple[Tokens, Tokens]], routed: RoutedTokens | None = None, kind: type[Pack] = Pack

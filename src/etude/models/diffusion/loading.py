@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
+from etude.core.distributed import SINGLE_PROCESS
 from etude.core.errors import EtudeError
 from etude.models.diffusion import weights
 from etude.models.diffusion.families import ADAPTED, Config, family_of
@@ -14,6 +15,7 @@ from etude.models.diffusion.feed_forward import FourBitGroupedLinear, is_stack
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.quantisation import four_bit
 from etude.models.sharding import Sharding, sliced_like
+from etude.models.shards import ShardReader, holds_shards
 from etude.models.source import find_file, load_config, load_tokenizer, read_json, reading, split_revision
 
 
@@ -71,7 +73,12 @@ def _load(
         if sharding:
             sharding.apply(module.to(dtype), network.layers())
         quantised = set(network.projections() if quantise else ())
-        for key, tensor in weights.read(module, network.family, _weight_files(name)):
+        if holds_shards(name):
+            stored = ShardReader(name, sharding.ranks if sharding else SINGLE_PROCESS).tensors()
+            tensors = weights.read_shards(module, stored)
+        else:
+            tensors = weights.read(module, network.family, _weight_files(name))
+        for key, tensor in tensors:
             path, _, attribute = key.rpartition(".")
             layer = module.get_submodule(path)
             if path in quantised and is_stack(key):

@@ -2,13 +2,14 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from etude.core.errors import EtudeError
 from etude.core.views import MASK, View
 from etude.models.diffusion import weights
 from etude.models.diffusion.attention import ONE_BLOCK, FlatLayout, Grid
@@ -16,6 +17,7 @@ from etude.models.diffusion.decoder import Decoder
 from etude.models.diffusion.families import Config, family_of
 from etude.models.diffusion.pack import Pack, Span
 from etude.models.network import Network, declared_stops
+from etude.models.weight_files import FILE_BYTES, write_weights
 
 
 class DiffusionNetwork(Network):
@@ -83,13 +85,24 @@ class DiffusionNetwork(Network):
         inside = self.module.model.layers.named_modules(prefix="model.layers")
         return [name for name, child in inside if isinstance(child, nn.Linear)]
 
-    def save(self, folder: Path, shard_bytes: int = weights.SHARD_BYTES) -> None:
+    def save(self, folder: Path, shard_bytes: int = FILE_BYTES) -> None:
+        own = self.module.state_dict()
+        if not all(tensor.is_floating_point() for tensor in own.values()):
+            raise EtudeError("A model held in 4 bits cannot be saved. Save its adapter, or load it unquantised.")
+        self.save_config(folder, self.module.model.norm.weight.dtype)
+        write_weights(self.saved_weights(own.__getitem__), folder, shard_bytes)
+
+    def saved_weights(self, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        return weights.as_saved(self.module, self.family, read)
+
+    def save_config(self, folder: Path, dtype: torch.dtype, for_shards: bool = False) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        weights.write(self.module, self.family, folder, shard_bytes)
         for file in self.vendor_code:
             shutil.copyfile(file, folder / file.name)
-        dtype = str(self.module.model.norm.weight.dtype).removeprefix("torch.")
-        config = {**self.config, "dtype" if "dtype" in self.config else "torch_dtype": dtype}
+        config = {
+            **self.config,
+            "dtype" if "dtype" in self.config else "torch_dtype": str(dtype).removeprefix("torch."),
+        }
         for name, content in (("config.json", config), ("generation_config.json", self._generation_config)):
             if content:
                 (folder / name).write_text(json.dumps(content, indent=2) + "\n")

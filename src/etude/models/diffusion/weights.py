@@ -1,24 +1,20 @@
 """Reads and writes a decoder's weights under a vendor's names."""
 
-import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 import torch
-from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from etude.core.errors import EtudeError
 from etude.models.diffusion.families import Family
 from etude.models.diffusion.feed_forward import expert_name, is_stack
+from etude.models.shards import StoredTensor, check_shapes
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-SHARD_BYTES = 5 * 10**9
 
 _DERIVED = ("lm_head.weight", "rotary_emb.inv_freq")
 """Some checkpoints store these though they follow from the rest: a tied head, and RoPE's frequencies."""
@@ -57,17 +53,16 @@ def _check(own: Mapping[str, Tensor], family: Family, found: Mapping[str, list[i
             raise EtudeError(f"the weight {name} has no place in the model that config.json describes.")
 
 
-def write(module: nn.Module, family: Family, folder: Path, shard_bytes: int) -> None:
+def read_shards(module: nn.Module, stored: Mapping[str, StoredTensor]) -> Iterator[tuple[str, Tensor]]:
+    """`read`, from a sharded checkpoint, which has the decoder's own names."""
     own = module.state_dict()
-    if not all(tensor.is_floating_point() for tensor in own.values()):
-        raise EtudeError("A model held in 4 bits cannot be saved. Save its adapter, or load it unquantised.")
-    tensors = _as_vendors(own, family)
-    split = split_torch_state_dict_into_shards(tensors, max_shard_size=shard_bytes)
-    for file, names in split.filename_to_tensors.items():
-        save_file({name: tensors[name] for name in names}, folder / file, metadata={"format": "pt"})
-    if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+    check_shapes(own, stored)
+    return ((name, stored[name][...]) for name in own)
+
+
+def as_saved(module: nn.Module, family: Family, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    for parts in _by_vendor_name(module.state_dict(), family).values():
+        yield from _as_vendors({part: read(part) for part in parts}, family).items()
 
 
 def _as_vendors(own: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
