@@ -103,8 +103,7 @@ def test_an_evaluation_is_requeued_after_some_attempts(slurm, model, monkeypatch
 
 def test_one_task_of_a_sweep_is_requeued_without_the_others(slurm, monkeypatch):
     Path("grid.toml").write_text('extends = "recipe.toml"\ngrid.seed = [0, 1]')
-    command = [*ETUDE, "sweep", "grid.toml", *OVERRIDES, "model.device=auto", "--out=all & $cells", "--slurm"]
-    script = slurm(*command)
+    script = slurm(*ETUDE, "sweep", "grid.toml", *OVERRIDES, "model.device=auto", "--out=all & $cells", "--slurm")
     monkeypatch.setenv("STALL_AFTER", "16")
     array = slurm.submit(script)
     wait_for(lambda: Path("stalled0").exists() and Path("stalled1").exists())
@@ -112,10 +111,10 @@ def test_one_task_of_a_sweep_is_requeued_without_the_others(slurm, monkeypatch):
     for task in (1, 0):
         assert slurm.job(f"{array}_0")["Restarts"] == "0"
         slurm("scancel", "--signal=TERM", f"{array}_{task}")
-        assert slurm.ending(f"{array}_{task}") == ("COMPLETED", 1)
+        wait_for(lambda task=task: slurm.job(f"{array}_{task}")["Restarts"] == "1")
+    assert [slurm.ending(f"{array}_{task}") for task in (0, 1)] == [("COMPLETED", 1)] * 2
 
     folder = SweepFolder("all & $cells")
     for cell, outcome in folder.outcomes():
         assert (outcome.status, [step["step"] for step in folder.run(cell).metrics]) == ("done", [1, 2, 3, 4])
         assert "after step 1" in folder.log(cell).read_text()
-    assert slurm(*command) == ""

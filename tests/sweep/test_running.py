@@ -126,6 +126,16 @@ def test_an_array_asks_for_a_gpu_if_a_cell_uses_one(grid, monkeypatch, options, 
     assert [word for word in script.split() if word.startswith(("--gres", "--gpus"))] == asked
 
 
+def test_an_array_has_the_given_options_and_leaves_out_the_cells_that_are_done(grid):
+    options = ["slurm.partition=short", "--slurm", "--jobs=2", "--out=all cells"]
+    command(grid, *options)
+    folder = SweepFolder("all cells")
+    folder.record(folder.cells()[0], Outcome("done"))
+    script = Path(command(grid, *options).stdout.strip()).read_text()
+    wanted = {"#SBATCH --array=0-2%2", "#SBATCH --partition=short", '#SBATCH --job-name="all cells"'}
+    assert (wanted <= set(script.splitlines()), FIRST in script) == (True, False)
+
+
 def test_an_array_never_has_more_tasks_than_slurm_allows(grid, monkeypatch):
     monkeypatch.setattr(slurm, "LARGEST_ARRAY", 3)
     script = Path(command(grid, "--slurm").stdout.strip()).read_text()
