@@ -36,6 +36,7 @@ class ModelRunner:
 
     def __init__(self, network: CausalNetwork, cache_bytes: int | None = None) -> None:
         self._network = network
+        self._head = network.head()
         self.device = network.module.device
         self.cache = KVCache(self.device, cache_bytes)
         self.cache.is_recurrent = not network.shares_prompts
@@ -82,7 +83,7 @@ class ModelRunner:
         tokens, positions, slots, rule_of_row = fed
         layout = PagedAttention(self.cache, tables, positions[:, None])
         states = self._run_body(tokens[:, None], positions[:, None].clamp(min=0), layout, slots)
-        sample = sample_rows(self._network.logits(states.squeeze(1)), uniforms, rules, rule_of_row, records)
+        sample = sample_rows(self._head(states.squeeze(1)), uniforms, rules, rule_of_row, records)
         goes_on = (positions >= 0) & (sample[0] != stops).all(-1)
         following = sample[0].squeeze(1), (positions + 1).where(goes_on, -1), slots.where(goes_on, SPARE), rule_of_row
         return torch.stack(following), *sample
@@ -98,7 +99,9 @@ class ModelRunner:
         self.cache.release()
 
     def _run_body(self, tokens: Tensor, positions: Tensor, layout: Prefill | PagedAttention, slots: Tensor) -> Tensor:
-        states = RecurrentStates(self.cache.slots, slots) if self.cache.is_recurrent else None
+        states = None
+        if self.cache.is_recurrent:
+            states = RecurrentStates(self.cache.slots, slots, len(self._network.config.layer_types))
         recurrent: dict[str, Any] = {} if states is None else {"cache": states, "use_cache": True}
         output = self._network.run_body(tokens, position_ids=positions, layout=layout, **recurrent)
         if states is not None:
@@ -119,7 +122,8 @@ class ModelRunner:
             return True
         kinds = set(getattr(network.config, "layer_types", None) or ())
         has_window = getattr(network.config, "sliding_window", None)  # which may be only in a mask, and pages have none
-        if has_window or not kinds & _RECURRENT_LAYERS or kinds - {*_RECURRENT_LAYERS, "full_attention", "mlp", "moe"}:
+        is_hybrid = kinds & _RECURRENT_LAYERS and kinds <= {*_RECURRENT_LAYERS, "full_attention", "mlp", "moe"}
+        if has_window or not is_hybrid or network.keeps_own_attention:
             return False
         own = compat.attention_implementation(network.config)
         network.module.set_attn_implementation("eager")
@@ -161,7 +165,7 @@ class ModelRunner:
         # On other devices, transformers would capture experts by copying their weights for each token.
         has_experts = any(hasattr(block, "experts") for block in module.modules())
         if not has_experts or reads_ends_on_device(self.device, module.dtype):
-            self.graphs.enabled = can_capture(self.device, lambda: self._network.logits(feed(9, 4)))
+            self.graphs.enabled = can_capture(self.device, lambda: self._head(feed(9, 4)))
         cache.release()
         return states
 

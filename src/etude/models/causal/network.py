@@ -1,6 +1,7 @@
 """A transformers causal LM as a `Network`."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,9 @@ from etude.models.causal.pack import Pack
 from etude.models.causal.routers import ROUTERS, Choices, RoutedTokens, as_bytes, hook_routers
 from etude.models.elementwise import fuse_elementwise
 from etude.models.network import Network, agree, declared_stops, probe_tokens
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+"""What a model calls its cache, in newer and older releases of transformers."""
 
 
 class _Passthrough:
@@ -99,6 +103,9 @@ class CausalNetwork(Network):
         choose_kernels(module)
         fuse_elementwise(module)
         self._body = _body_of(module)
+        takes = inspect.signature(self._body.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in takes), _CACHE_NAMES[0])
+        self.keeps_own_attention = not share_prompts
         self._body_name = next((name for name, child in module.named_modules() if child is self._body), "")
         if module.device.type == "meta":  # it has no weights to probe
             self.vocabulary, self.shares_prompts = self.config.vocab_size, False
@@ -120,9 +127,11 @@ class CausalNetwork(Network):
         tokens, given = routed.resolve(tokens) if routed else (tokens, None)
         if self._replayed_routers:
             arguments["choices"] = Choices(self._replayed_routers, given)
+        if "cache" in arguments:
+            arguments[self._cache_name] = arguments.pop("cache")
         output = self._body(input_ids=tokens, **{"use_cache": False, **arguments})
         experts = arguments["choices"].made().view(*tokens.shape, -1) if self._replayed_routers else None
-        return BodyOutput(output.last_hidden_state, getattr(output, "cache", None), experts)
+        return BodyOutput(output.last_hidden_state, getattr(output, self._cache_name, None), experts)
 
     def read(self, views: Sequence[View]) -> Tensor:
         sequences = [(view.prompt, view.tokens[: view.positions[-1]]) for view in views]
@@ -140,8 +149,12 @@ class CausalNetwork(Network):
         return states.index_select(0, torch.tensor(wanted, device=states.device))
 
     def logits(self, states: Tensor) -> Tensor:
-        logits: Tensor = without_body(self.module, self._body_name)(inputs_embeds=states.unsqueeze(0)).logits
-        return logits.squeeze(0)
+        return self.head()(states)
+
+    def head(self) -> Callable[[Tensor], Tensor]:
+        """`logits` for the layers that the model has now, to call again and again."""
+        bodiless = without_body(self.module, self._body_name)
+        return lambda states: bodiless(inputs_embeds=states.unsqueeze(0)).logits.squeeze(0)
 
     def layers(self) -> Iterable[nn.Module]:
         return (layer for layer in self._body.modules() if isinstance(layer, GradientCheckpointingLayer))
