@@ -11,6 +11,7 @@ import math
 import sys
 import time
 from collections import deque
+from concurrent.futures import Future
 
 import torch
 
@@ -19,6 +20,7 @@ from etude.core.decoding import Decoding
 from etude.core.needs import Needs
 from etude.core.protocols import Request
 from etude.inference.diffusion.engine import DenoisingEngine
+from etude.inference.diffusion.runner import DenoisingRunner
 from etude.inference.engine import QueuedRequest
 from etude.models.diffusion.attention import FlatLayout, as_rows, attend, bias_of
 from etude.models.diffusion.network import DiffusionNetwork
@@ -74,10 +76,10 @@ def plain_sample(network, prompts, length, steps, block):
 
 def engine_sample(network, prompts, length, steps, block, cache=None):
     renderer = TokenizerRenderer(byte_tokenizer(), InferenceSettings(name="random"), (), network.context)
-    engine = DenoisingEngine(network, renderer, len(prompts), version=0)
+    engine = DenoisingEngine(DenoisingRunner(network), renderer, len(prompts), version=0)
     decoding = Decoding(max_tokens=length, steps=steps, temperature=0, cache=cache)
     needs = Needs(whole_canvas=True)
-    waiting = deque(QueuedRequest(Request(prompt, decoding, 0, BlockPlan(block), needs), None) for prompt in prompts)
+    waiting = deque(QueuedRequest(Request(each, decoding, 0, BlockPlan(block), needs), Future()) for each in prompts)
     finished = []
     while len(finished) < len(prompts):
         finished += engine.step(waiting)

@@ -6,6 +6,7 @@ from etude.core.protocols import Generation
 from etude.inference.engine import QueuedRequest
 from etude.inference.model_runner import ModelRunner
 from etude.inference.scheduler import Scheduler
+from etude.inference.sequence import Sequence
 from etude.models.renderer import TokenizerRenderer
 
 CPU_STRIDE, ACCELERATOR_STRIDE = 1, 16
@@ -20,7 +21,7 @@ class AutoregressiveEngine:
         self._renderer = renderer
         self._version = version
         self._stride = CPU_STRIDE if runner.device.type == "cpu" else ACCELERATOR_STRIDE
-        self._scheduler = Scheduler(runner.cache, renderer, batch_size, self._stride)
+        self._scheduler = Scheduler(runner.cache, lambda queued: Sequence(queued, renderer, self._stride), batch_size)
 
     def step(self, waiting: deque[QueuedRequest]) -> list[tuple[QueuedRequest, Generation]]:
         scheduler, runner = self._scheduler, self._runner

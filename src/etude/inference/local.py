@@ -5,6 +5,7 @@ import functools
 from etude.core.protocols import Sampler
 from etude.inference.autoregressive import AutoregressiveEngine
 from etude.inference.diffusion.engine import DenoisingEngine
+from etude.inference.diffusion.runner import DenoisingRunner
 from etude.inference.engine import LocalSampler
 from etude.inference.model_runner import ModelRunner
 from etude.inference.padded import PaddedEngine, check_padding
@@ -18,7 +19,8 @@ def local_sampler(policy: Policy, batch_size: int, cache_bytes: int | None = Non
     snapshot = Snapshot(policy)
     network = snapshot.network
     if isinstance(network, DiffusionNetwork):
-        return LocalSampler(snapshot, functools.partial(DenoisingEngine, network, policy.renderer, batch_size))
+        denoiser = DenoisingRunner(network, cache_bytes)
+        return LocalSampler(snapshot, functools.partial(DenoisingEngine, denoiser, policy.renderer, batch_size))
     assert isinstance(network, CausalNetwork)
     if (runner := ModelRunner(network, cache_bytes)).start():
         return LocalSampler(snapshot, functools.partial(AutoregressiveEngine, runner, policy.renderer, batch_size))

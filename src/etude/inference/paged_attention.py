@@ -30,7 +30,7 @@ def page_numbers(tables: Sequence[PageTable], rows: int, width: int) -> np.ndarr
     return numbers
 
 
-class _Pass:
+class PagedPass:
     """Knows the page of each token of a pass, and its offset there. Layers are told apart by the order of calls."""
 
     def __init__(self, cache: KVCache, pages: Tensor, offsets: Tensor) -> None:
@@ -43,7 +43,7 @@ class _Pass:
         shape = (self._cache.page_size, values.shape[-1])
         self._cache.pages.tensor(name, shape, values.dtype, values.device).index_put_(self._places, values)
 
-    def _store_layer(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    def store_layer(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Takes [rows, key heads, tokens, dim]. Returns all the layer's, as [pages, page size, key heads, dim]."""
         pool, size, heads, device = self._cache.pages, self._cache.page_size, key.shape[1], key.device
         self._layer += 1
@@ -77,7 +77,7 @@ class Span(NamedTuple):
         return self.start, len(self.tokens)
 
 
-class Prefill(_Pass):
+class Prefill(PagedPass):
     """Spans end to end, in `rows` rows of equal length. Those of the same extent attend together."""
 
     def __init__(self, cache: KVCache, spans: Sequence[Span], rows: int = 1) -> None:
@@ -94,7 +94,7 @@ class Prefill(_Pass):
         super().__init__(cache, pages, self.positions % cache.page_size)
 
     def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        stored = self._store_layer(key, value)
+        stored = self.store_layer(key, value)
         sizes = [len(tables) * length for _, length, tables in self._groups]
         flat = (part.transpose(1, 2).flatten(0, 1).split(sizes) for part in (query, key, value))
         outputs = []
@@ -106,7 +106,7 @@ class Prefill(_Pass):
         return torch.cat(outputs).view(*self.tokens.shape, *outputs[0].shape[1:])
 
 
-class PagedAttention(_Pass):
+class PagedAttention(PagedPass):
     """The same number of tokens for each row. It is made of device tensors alone, so that a graph can hold it.
 
     `tables` is [rows, width] from `page_numbers`, and `positions` [rows, queries], negative for padding. A query sees
@@ -123,7 +123,7 @@ class PagedAttention(_Pass):
         """What the layers of one kind have in common."""
 
     def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self._store_layer(key, value)
+        keys, values = self.store_layer(key, value)
         rows, heads, queries, _ = query.shape
         if queries == 1 and _suits_flash(kernel, query, value):
             return self._flash(kernel, query, keys, values)

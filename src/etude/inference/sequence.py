@@ -9,7 +9,7 @@ from torch import Tensor
 
 from etude.core.decoding import Decoding
 from etude.core.protocols import Generation
-from etude.core.records import Finish
+from etude.core.records import Finish, Tokens
 from etude.core.replay import Experts, Routes, Support, Supports, compress
 from etude.inference.engine import QueuedRequest
 from etude.inference.kv_cache import PageTable
@@ -20,8 +20,11 @@ from etude.models.renderer import TokenizerRenderer
 class Sequence:
     """Its last token has not been fed yet: the next decoding pass does that, and draws the one after."""
 
-    def __init__(self, queued: QueuedRequest, renderer: TokenizerRenderer) -> None:
+    may_grow = True
+
+    def __init__(self, queued: QueuedRequest, renderer: TokenizerRenderer, stride: int = 1) -> None:
         self.queued = queued
+        self._stride = stride
         self.request = request = queued.request
         self.tokens = list(request.prompt)
         self.limit = min(len(request.prompt) + request.decoding.max_tokens, renderer.context)
@@ -35,6 +38,15 @@ class Sequence:
         self._stops = renderer.stop_tokens
         self._logprobs: list[float] = []
         self._supports: list[Support] = []
+
+    @property
+    def past(self) -> Tokens:
+        return tuple(self.tokens[:-1])
+
+    @property
+    def reach(self) -> int:
+        """How many tokens it may have fed by the end of the next `stride` passes."""
+        return max(len(self.tokens), min(len(self.tokens) + self._stride, self.limit) - 1)
 
     @property
     def is_over(self) -> bool:

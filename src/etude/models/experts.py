@@ -23,7 +23,8 @@ def mix_experts(
     outputs = experts(states.index_select(0, order // chosen.shape[1]), ends)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
     by_token = outputs.index_select(0, places).unflatten(0, chosen.shape)
-    return (by_token * weights[..., None]).sum(1).to(outputs.dtype)
+    mixed: Tensor = (by_token * weights[..., None]).sum(1)
+    return mixed.to(outputs.dtype)
 
 
 def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:

@@ -2,6 +2,7 @@ import asyncio
 import functools
 import random
 from collections import deque
+from concurrent.futures import Future
 from dataclasses import replace
 
 import pytest
@@ -15,7 +16,9 @@ from etude.core.needs import Needs, Predictions
 from etude.core.protocols import Request
 from etude.core.records import Finish
 from etude.core.views import MASK, View
+from etude.inference.diffusion import sequence
 from etude.inference.diffusion.engine import DenoisingEngine
+from etude.inference.diffusion.runner import DenoisingRunner
 from etude.inference.engine import LocalSampler, QueuedRequest
 from etude.models.renderer import TokenizerRenderer
 from etude.models.settings import InferenceSettings
@@ -37,8 +40,9 @@ def renderer_of(kind, context=None):
     return TokenizerRenderer(load_tokenizer(name), InferenceSettings(name=name), (), context)
 
 
-def sample(kind, requests, batch_size=64, network=None, context=None):
-    start = functools.partial(DenoisingEngine, network or shared_network(kind), renderer_of(kind, context), batch_size)
+def sample(kind, requests, batch_size=64, network=None, context=None, runner=None):
+    runner = runner or DenoisingRunner(network or shared_network(kind))
+    start = functools.partial(DenoisingEngine, runner, renderer_of(kind, context), batch_size)
 
     async def together():
         return await asyncio.gather(*map(LocalSampler(None, start).sample, requests))
@@ -152,8 +156,9 @@ def test_a_row_is_the_same_alone_and_in_any_batch(kind):
 @pytest.mark.parametrize("kind", ["llada", "sdar"])
 def test_the_trace_holds_the_blocks_and_budget_really_used(kind, size, steps, ends, budget, passes):
     network, calls = load(kind), []
+    runner = DenoisingRunner(network)
     network.module.model.register_forward_hook(lambda *_: calls.append(1))
-    [generation] = sample(kind, [ask(PROMPT[:3], size, steps=steps)], network=network)
+    [generation] = sample(kind, [ask(PROMPT[:3], size, steps=steps)], runner=runner)
     record = trace(generation)
     assert (record.block_size, record.block_ends, record.steps, record.approximations) == (size, ends, budget, ())
     assert generation.passes == len(calls) == passes
@@ -231,19 +236,63 @@ def test_a_cache_is_exact_for_one_layer_even_with_dreams_shift(cache):
 
 def test_a_groups_prompt_is_computed_once_even_for_rows_that_join_later():
     network, passed = load("sdar"), []
+    runner = DenoisingRunner(network)
     network.module.model.embed_tokens.register_forward_hook(lambda _, tokens, __: passed.append(len(tokens[0])))
     requests = [ask(tuple(range(40)), 4, seed, temperature=1, max_tokens=4, steps=1 + seed) for seed in range(4)]
-    generations = sample("sdar", requests, batch_size=3, network=network)
+    generations = sample("sdar", requests, batch_size=3, runner=runner)
     assert sum(passed) == 40 + 4 * sum(generation.passes for generation in generations)
 
 
+@pytest.mark.parametrize("kind", ["sdar", "adapted"])
+def test_pages_are_shared_only_where_the_blocks_agree_too(kind, monkeypatch):
+    """A page holds 32 tokens. A block of 5 or 12 crosses its end, and is changed there by what comes after."""
+    monkeypatch.setattr(sequence, "PREFILL_WINDOW", 16)
+    common, runner = tuple(range(10, 76)), DenoisingRunner(shared_network(kind))
+    shapes = [(66, 4), (64, 4), (66, 8), (66, 5), (64, 5), (33, 12), (66, 12)]
+    requests = [ask(common[:cut] + (7 + cut % 3,) * 9, size, max_tokens=6, steps=2) for cut, size in shapes]
+    requests += [ask(requests[0].prompt, 4, max_tokens=6, steps=2, guidance=1.0)]
+    rounds, prefill = [], runner.prefill
+    runner.prefill = lambda windows: (rounds.append(windows), prefill(windows))
+    for request, batched in zip(requests, sample(kind, requests, runner=runner), strict=True):
+        [alone] = sample(kind, [request])
+        assert (trace(batched), batched.logprobs) == (trace(alone), pytest.approx(alone.logprobs, abs=1e-3))
+    assert sum(window.start == 0 for window in rounds[0]) == (2 if kind == "adapted" else 6)
+
+
+@pytest.mark.parametrize("kind", ["sdar", "adapted"])
+def test_an_episodes_next_turn_prefills_only_what_is_new(kind):
+    runner, starts = DenoisingRunner(shared_network(kind)), []
+    prefill = runner.prefill
+    runner.prefill = lambda windows: (starts.extend(window.start for window in windows), prefill(windows))
+    sampler = LocalSampler(None, functools.partial(DenoisingEngine, runner, renderer_of(kind), 4))
+
+    async def two_turns():
+        first = await sampler.sample(replace(ask(), episode=1))
+        request = replace(ask((*PROMPT, *first.tokens, *range(5, 14))), episode=1)
+        return request, await sampler.sample(request)
+
+    request, second = asyncio.run(two_turns())
+    assert starts == [0, 16 if kind == "sdar" else 18]
+    assert second.logprobs == pytest.approx(sample(kind, [request])[0].logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "cache"), [("sdar", None), ("llada", "dual")])
+def test_canvases_wait_for_pages_and_the_memory_is_given_back(kind, cache):
+    requests = [ask(PROMPT[seed:], seed=seed, temperature=1, steps=3, cache=cache) for seed in range(6)]
+    page = DenoisingRunner(shared_network(kind)).cache.nbytes
+    runner, sizes = DenoisingRunner(shared_network(kind), 6 * page), []
+    watched = [replace(request, watch=lambda _: sizes.append(runner.cache.nbytes)) for request in requests]
+    assert [*map(trace, sample(kind, watched, runner=runner))] == [*map(trace, sample(kind, requests))]
+    assert runner.cache.nbytes == page < max(sizes) <= 6 * page
+
+
 def test_a_batch_grows_while_it_runs():
-    engine = DenoisingEngine(shared_network("sdar"), renderer_of("sdar"), batch_size=8, version=3)
+    engine = DenoisingEngine(DenoisingRunner(shared_network("sdar")), renderer_of("sdar"), batch_size=8, version=3)
     requests = [ask(seed=seed, temperature=1, max_tokens=8 + 16 * seed, steps=6) for seed in range(4)]
     finished = {}
     with torch.inference_mode():
         for step in range(12):
-            arrivals = deque(QueuedRequest(request, None) for request in requests[step : step + 1])
+            arrivals = deque(QueuedRequest(request, Future()) for request in requests[step : step + 1])
             finished |= {job.request: generation for job, generation in engine.step(arrivals)}
     assert [trace(finished[request]) for request in requests] == [*map(trace, sample("sdar", requests, batch_size=1))]
     assert set(finished[requests[0]].versions) == {3}

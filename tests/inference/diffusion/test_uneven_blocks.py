@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,6 +17,7 @@ from etude.core.protocols import Request
 from etude.core.views import MASK, View
 from etude.inference.diffusion.canvas import quotas
 from etude.inference.diffusion.engine import DenoisingEngine
+from etude.inference.diffusion.runner import DenoisingRunner
 from etude.inference.engine import LocalSampler
 from tests.inference.diffusion.test_engine import PROMPT, ask, logprobs_on, sample, shared_network, trace
 from tests.models.diffusion.vendors import FOLDER, Dense, block_numbers, each_kind, load
@@ -29,18 +31,19 @@ WHOLE = Needs(whole_canvas=True)
 def on_tables(cases, plans=None):
     """Decodes the cases in one batch. Each one's prompt tells the vectors' table model which table to read."""
 
-    def read(views):
-        rows = []
-        for view in views:
-            case, unmasked = cases[view.prompt[0]], sum(token != MASK for token in view.tokens)
-            for place in view.positions:
-                rows.append(torch.zeros(TABLE["vocab"]))
-                rows[-1][case["tokens"][place]] = case["heights"][place] + case["gain"] * unmasked
+    def run(layout, wanted):
+        starts, rows = np.flatnonzero(layout.positions == 0), []
+        for at in wanted:
+            start, place = starts[starts <= at][-1], layout.positions[at] - 1
+            case = cases[layout.tokens[start]]
+            unmasked = (layout.tokens[start + 1 :][: len(case["tokens"])] != MASK).sum()
+            rows.append(torch.zeros(TABLE["vocab"]))
+            rows[-1][case["tokens"][place]] = case["heights"][place] + case["gain"] * unmasked
         return torch.stack(rows)
 
     network, renderer = load("llada"), SimpleNamespace(context=999, stop_tokens={TABLE["eos"]})
-    network.read, network.logits, network.mask_token = read, torch.clone, TABLE["mask"]
-    sampler = LocalSampler(None, functools.partial(DenoisingEngine, network, renderer, 64))
+    network.run, network.logits, network.mask_token = run, torch.clone, TABLE["mask"]
+    sampler = LocalSampler(None, functools.partial(DenoisingEngine, DenoisingRunner(network), renderer, 64))
     plans = plans or [BlockPlan(case["gen_length"] // 2, TABLE["indicator"]) for case in cases]
     decodings = [Decoding(max_tokens=case["gen_length"], steps=case["steps"], temperature=0) for case in cases]
 

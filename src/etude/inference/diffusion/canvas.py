@@ -1,4 +1,4 @@
-"""One row being unmasked: which positions its next pass predicts, and which predictions it keeps."""
+"""One row being unmasked: which positions its next pass predicts, how they compete, and what it records."""
 
 import functools
 import itertools
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence, Set
 from statistics import fmean
 
 import numpy as np
+from numpy.typing import NDArray
 
 from etude.core.blocks import BlockPlan, Denoising, Withdrawn, continued
 from etude.core.decoding import Decoding
@@ -14,7 +15,7 @@ from etude.core.needs import Predictions
 from etude.core.protocols import Generation, Request
 from etude.core.records import Finish, Tokens
 from etude.core.views import MASK
-from etude.inference.diffusion.proposals import Proposal
+from etude.inference.diffusion.proposals import UNRANKED, Proposal
 from etude.models.diffusion.attention import ONE_BLOCK, Grid
 from etude.models.diffusion.network import DiffusionNetwork
 
@@ -86,19 +87,36 @@ class Canvas:
         budget, windows = self.decoding.step_budget, self.decoding.max_tokens / self._size
         return budget and max(1, budget // (math.ceil(windows) if self.plan.closer is None else max(1, int(windows))))
 
+    def draw(self, row: int) -> NDArray[np.float32]:
+        """The columns of `UNRANKED` for each `wanted` position but a label's. `row` tells this canvas from others."""
+        decoding, places = self.decoding, self.wanted[self.awaits_label :]
+        draws = np.tile(UNRANKED, (len(places), 1))
+        uniforms, rows, quotas, noise, editable = draws.T
+        uniforms[:] = self.random.random(len(places), np.float32)
+        held = {index: self.tokens[place] for index, place in enumerate(places) if place in self.block}
+        if self._edits:
+            editable[list(held)] = list(held.values())
+        masked = [index for index, token in held.items() if token == MASK]
+        if masked and self._needs.left_to_right:
+            rows[masked[0]], quotas[masked[0]] = row, 1
+        elif masked:
+            if decoding.remasking == "sequential":
+                noise[masked] = -np.arange(len(masked))
+            elif decoding.remasking == "random":
+                noise[masked] = self.random.random(len(masked))
+            elif decoding.order_temperature:  # the largest under Gumbel noise are a draw without replacement
+                noise[masked] = self.random.gumbel(size=len(masked))
+            rows[masked], quotas[masked] = row, next(self._quotas)
+        return draws
+
     def commit(self, proposals: Sequence[Proposal]) -> None:
-        """Takes a pass's proposals, one for each `wanted` position, reveals some, and prepares the next pass."""
+        """Takes a pass's proposals, one for each `wanted` position, writes the chosen, and prepares the next pass."""
         offered = dict(zip(self.wanted, proposals, strict=True))
         if self._needs.predictions:
             self._record(offered)
-        offered = {place: offer for place, offer in offered.items() if place in self.block}
-        masked = {place: offer for place, offer in offered.items() if self.tokens[place] == MASK}
-        revealed = self._choose(masked) if masked else []
-        edited = [
-            place
-            for place, offer in (offered.items() if self._edits else ())
-            if self.tokens[place] not in (MASK, offer.token) and offer.confidence > self.decoding.edit_threshold
-        ]
+        masked = [place for place in offered if place in self.block and self.tokens[place] == MASK]
+        revealed = [place for place in masked if offered[place].is_chosen]
+        edited = [place for place, offer in offered.items() if offer.is_chosen and self.tokens[place] != MASK]
         for place in revealed:
             self._revealed_at[place] = self._passes
         for place in edited:
@@ -214,27 +232,6 @@ class Canvas:
         masks = sum(self.tokens[place] == MASK for place in self.block)
         steps = self._steps and max(1, self._steps - (self._passes + 1 - self._opened_at))
         self._quotas = quotas(self.decoding, masks, masks, steps, self.random)
-
-    def _choose(self, masked: dict[int, Proposal]) -> list[int]:
-        """The positions to reveal."""
-        decoding = self.decoding
-        if self._needs.left_to_right or self.awaits_label:
-            return [min(masked)]
-        if decoding.remasking == "sequential":
-            ranks = -np.arange(len(masked), dtype=float)
-        elif decoding.remasking == "random":
-            ranks = self.random.random(len(masked))
-        else:
-            ranks = np.array([offer.confidence for offer in masked.values()])
-        if decoding.order_temperature:  # the largest under Gumbel noise are a draw without replacement
-            ranks = ranks / decoding.order_temperature + self.random.gumbel(size=len(masked))
-        if decoding.suppress_stop == "postpone":
-            ranks[[offer.token in self._stops for offer in masked.values()]] = -np.inf
-        count = next(self._quotas)
-        if threshold := self._threshold:
-            count = max(count, int((ranks > threshold).sum()))
-        places = list(masked)
-        return [places[index] for index in (-ranks).argsort(kind="stable")[:count].tolist()]
 
 
 DREAM_LAST_TIME = 1e-3

@@ -1,22 +1,32 @@
-"""From logits to a candidate token for each position, and the confidence by which positions are ranked."""
+"""From logits to a proposed token for each position, and the choice of those to write, all on the device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from etude.core.blocks import BlockPlan
 from etude.core.decoding import Decoding
-from etude.inference.sampling import check_finite, sample_tokens, truncate
+from etude.core.views import MASK
+from etude.inference.sampling import check_finite, sample_tokens, to_device, truncate
+
+UNRANKED = np.array([0, -1, 0, 0, MASK], np.float32)
+"""What the host draws and knows for a position, here for one that cannot be chosen. float32 holds each exactly:
+
+a number in [0, 1) for its token; the row whose masks it is ranked among, how many of those are revealed, and noise for
+its rank; and the token that it holds, if that may be edited.
+"""
 
 
 class Proposal(NamedTuple):
     token: int
     logprob: float
-    confidence: float
-    entropy: float = 0.0
-    """The entropy of the model's own distribution, if it is measured."""
+    entropy: float
+    """The entropy of the model's own distribution, or 0 unless it is measured."""
+    is_chosen: bool
+    """Whether the token reveals a mask, or replaces another."""
 
 
 def propose(
@@ -24,9 +34,9 @@ def propose(
 ) -> Tensor:
     """Takes [positions, vocabulary] logits in float32, which it overwrites, and a number in [0, 1) a position.
 
-    The proposals stay on the device, as the rows of a table for `read`. float32 holds a token's number exactly.
+    Returns columns of tokens, log-probs, entropies and confidences.
     """
-    entropies = [_entropy(logits)] if with_entropy else []
+    entropies = _entropy(logits) if with_entropy else torch.zeros_like(uniforms)
     if decoding.suppress_stop == "forbid":
         for stop in stops:
             logits[:, stop] = -torch.inf
@@ -40,23 +50,45 @@ def propose(
         confidences = torch.xlogy(probabilities, probabilities).sum(-1)
     else:
         confidences = probabilities.gather(-1, tokens[:, None]).squeeze(-1)
-    return torch.stack([tokens.float(), logprobs, confidences, *entropies], dim=-1)
+    return torch.stack([tokens.float(), logprobs, entropies, confidences], dim=-1)
 
 
-def read(tables: Sequence[Tensor]) -> list[Proposal]:
-    """Waits for the device, once for all the tables."""
-    proposals = [Proposal(int(token), *rest) for token, *rest in torch.cat(list(tables)).tolist()]
-    check_finite(proposal.logprob for proposal in proposals)
-    return proposals
+def choose(proposed: Tensor, draws: Tensor, decoding: Decoding, stops: Sequence[int]) -> Tensor:
+    """Takes the columns of `propose` and those of `UNRANKED`. Returns a `Proposal`'s fields, as a table for `read`."""
+    tokens, logprobs, entropies, confidences = proposed.unbind(-1)
+    _, rows, quotas, ranks, editable = draws.unbind(-1)
+    if decoding.remasking not in ("sequential", "random"):
+        ranks = ranks + confidences / (decoding.order_temperature or 1)
+    for stop in stops if decoding.suppress_stop == "postpone" else ():
+        ranks = ranks.masked_fill(tokens == stop, -torch.inf)
+    best_first = ranks.argsort(descending=True, stable=True)
+    by_row, order = rows[best_first].sort(stable=True)
+    standings = torch.arange(len(rows), device=rows.device) - torch.searchsorted(by_row, by_row)
+    is_chosen = torch.empty_like(standings).scatter_(0, best_first[order], standings) < quotas
+    if threshold := decoding.reveal_threshold:
+        is_chosen |= (rows >= 0) & (ranks > threshold)
+    if decoding.sampler == "llada2.1":
+        is_chosen |= (editable != MASK) & (editable != tokens) & (confidences > decoding.edit_threshold)
+    return torch.stack([tokens, logprobs, entropies, is_chosen.float()], dim=-1)
 
 
-def propose_label(logits: Tensor, plan: BlockPlan, decoding: Decoding, mask: int) -> Proposal:
-    """The token that opens a canvas, from the [vocabulary] logits of its first position."""
-    tokens, sizes = zip(*plan.labels, strict=True)
-    candidates = logits[list(tokens)]
-    token = tokens[int(candidates.argmax()) if candidates.isfinite().all() else sizes.index(plan.size)]
+def propose_label(logits: Tensor, plan: BlockPlan, decoding: Decoding, mask: int) -> Tensor:
+    """A table of the one token that opens a canvas, from the [vocabulary] logits of its first position."""
+    labels, sizes = zip(*plan.labels, strict=True)
+    tokens = to_device(labels, logits.device)
+    candidates = logits[tokens]
+    token = tokens[candidates.argmax(0, keepdim=True).where(candidates.isfinite().all(), sizes.index(plan.size))]
     logits[mask] = -torch.inf
-    return Proposal(token, (logits / (decoding.temperature or 1)).log_softmax(-1)[token].item(), 1.0)
+    logprob = (logits / (decoding.temperature or 1)).log_softmax(-1)[token]
+    return torch.stack([token.float(), logprob, torch.zeros_like(logprob), torch.ones_like(logprob)], dim=-1)
+
+
+def read(tables: Sequence[Tensor], labels: int) -> list[Proposal]:
+    """Waits for the device, once for all the tables. The first are `labels`, which have a default if logits fail."""
+    rows = torch.cat(list(tables)).tolist()
+    proposals = [Proposal(int(token), logprob, entropy, bool(is_chosen)) for token, logprob, entropy, is_chosen in rows]
+    check_finite(proposal.logprob for proposal in proposals[labels:])
+    return proposals
 
 
 def _entropy(logits: Tensor) -> Tensor:

@@ -1,254 +1,211 @@
-"""Runs the forward pass of a denoising step, over as few positions as the model and the settings allow."""
+"""Runs a diffusion model over the paged cache. A pass over windows, and the choice of what it reveals, are graphs."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from etude.core.records import Tokens
-from etude.core.views import View
+from etude.core.decoding import Decoding
+from etude.core.views import MASK
 from etude.inference.diffusion.canvas import Canvas
-from etude.models.diffusion.attention import FlatLayout, Grid, RangeMask, as_rows, bounds, by_length, padded
+from etude.inference.diffusion.proposals import UNRANKED, Proposal, choose, propose, propose_label, read
+from etude.inference.diffusion.sequence import CanvasSequence, Window
+from etude.inference.graphs import Graphs, can_capture
+from etude.inference.kv_cache import SPARE, KVCache, PageTable
+from etude.inference.model_runner import PREFILL_TOKENS
+from etude.inference.paged_attention import PagedAttention, PagedPass, page_numbers
+from etude.inference.sampling import to_device
+from etude.models.causal.attention import Kernel
+from etude.models.diffusion.attention import ONE_BLOCK, Attend, FlatLayout, Integers, as_rows, bounds, padded
 from etude.models.diffusion.network import DiffusionNetwork
+from etude.models.diffusion.pack import Pack, Span
+from etude.models.experts import reads_ends_on_device
+from etude.models.kernels import LARGEST_MASK
+from etude.models.readout import ACCELERATOR_CHUNK, CPU_CHUNK
 
-LENGTH_STEP = 32
-"""Lengths grow in steps, which keeps copies rare and the shapes that kernels are compiled for few."""
-
-
-def rounded(length: int) -> int:
-    return -(-length // LENGTH_STEP) * LENGTH_STEP
-
-
-def fill_gaps(stays: Sequence[bool]) -> list[int]:
-    """The rows that stay, ordered so that as few as possible move: the last ones fill the gaps."""
-    count = sum(stays)
-    spare = (row for row in range(count, len(stays)) if stays[row])
-    return [row if stays[row] else next(spare) for row in range(count)]
+KEYS_PER_TOKEN = 64
+"""Reading this many keys from pages costs about as much as computing a token."""
 
 
-class KVBuffer:
-    """Growing tensors of [rows, heads, length, dim], from which rows leave without the rest being copied.
+class DenoisingRunner:
+    """Lives as long as its sampler. A step predicts and chooses on the device, and is read back once."""
 
-    Places not yet written hold finite leftovers, which the reader must mask.
-    """
+    def __init__(self, network: DiffusionNetwork, cache_bytes: int | None = None) -> None:
+        self.network = network
+        self.device = network.device
+        self.cache = KVCache(self.device, cache_bytes)
+        self.graphs = Graphs(self.device, enabled=False)
+        self._epoch = self.cache.epoch
+        with torch.inference_mode():
+            inputs = self._lay_out([Window([SPARE], (MASK,), 0, 1, ONE_BLOCK, [0])])
+            [states] = self.window_pass(*inputs)  # which makes the cache's tensors, so that it knows a page's size
+            if not network.architecture.routing or reads_ends_on_device(self.device, states.dtype):
+                self.graphs.enabled = can_capture(self.device, lambda: self.window_pass(*inputs))
 
-    def __init__(self) -> None:
-        self._tensors: dict[Hashable, Tensor] = {}
+    def prefill(self, windows: Sequence[Window]) -> None:
+        for batch in _prefill_batches(windows):
+            self.window_pass(*self._lay_out(batch))
+        self.cache.finish_forks()
 
-    def get(self, name: Hashable, like: Tensor, rows: int, length: int) -> Tensor:
-        """A view of this size, with the heads and dim of `like`."""
-        held = self._tensors.get(name)
-        held_rows, held_length = (0, 0) if held is None else (held.shape[0], held.shape[2])
-        if held is None or rows > held_rows or length > held_length:
-            # Rows that return one at a time would otherwise each copy all the others.
-            room = max(rows, held_rows * 5 // 4) if rows > held_rows else held_rows
-            grown = like.new_zeros(room, like.shape[1], max(length, held_length), like.shape[3])
-            if held is not None:
-                grown[:held_rows, :, :held_length] = held
-            held = self._tensors[name] = grown
-        return held[:rows, :, :length]
+    def denoise(self, sequences: Sequence[CanvasSequence], stop_tokens: Collection[int]) -> None:
+        """Advances each canvas by one pass."""
+        if self._epoch != self.cache.epoch:
+            self._epoch = self.cache.epoch
+            self.graphs.clear()
+        states, places = self._states({sequence.canvas: sequence.next_windows() for sequence in sequences})
+        alike: dict[tuple[Decoding, bool], list[Canvas]] = {}
+        tables = []
+        for canvas, own in places.items():
+            alike.setdefault((canvas.decoding, canvas.measures_entropy), []).append(canvas)
+            if canvas.awaits_label:
+                [logits] = self._logits(canvas.decoding, states[to_device(own[:, :1], self.device)])
+                tables.append(propose_label(logits, canvas.plan, canvas.decoding, self.network.mask_token))
+                places[canvas] = own[:, 1:]
+        labels = len(tables)
+        for (decoding, with_entropy), canvases in alike.items():
+            own = np.concatenate([places[canvas] for canvas in canvases], axis=1)
+            draws = np.concatenate([canvas.draw(row) for row, canvas in enumerate(canvases)])
+            if count := len(draws):
+                padding = self.graphs.bucket(count) - count
+                own, draws = np.pad(own, ((0, 0), (0, padding))), np.vstack([draws, np.tile(UNRANKED, (padding, 1))])
+                settings = decoding, with_entropy, tuple(sorted(stop_tokens))
+                inputs = states[to_device(own, self.device)], to_device(draws, self.device)
+                [table] = self.graphs.run(settings, functools.partial(self.reveal_pass, *settings), *inputs)
+                tables.append(table[:count])
 
-    def copy(self, row: int, length: int) -> list[Tensor]:
-        """The start of a row in each tensor, as [heads, length, dim]."""
-        return [tensor[row, :, :length].clone() for tensor in self._tensors.values()]
+        proposals = read(tables, labels)
+        label_of = dict(zip((canvas for canvas in places if canvas.awaits_label), proposals, strict=False))
+        unread = iter(proposals[labels:])
+        for canvas in itertools.chain(*alike.values()):
+            label: list[Proposal] = [label_of[canvas]] if canvas.awaits_label else []
+            canvas.commit([*label, *itertools.islice(unread, places[canvas].shape[1])])
 
-    def put(self, row: int, parts: Sequence[Tensor]) -> None:
-        """The inverse of `copy`, for tensors whose names count from 0."""
-        for name, part in enumerate(parts):
-            length = part.shape[1]
-            self.get(name, part[None], row + 1, rounded(length))[row, :, :length] = part
+    def release(self) -> None:
+        self.graphs.clear()
+        self.cache.release()
 
-    def keep(self, rows: Sequence[int]) -> None:
-        """Keeps these rows, in this order."""
-        moves = [(new, old) for new, old in enumerate(rows) if new != old]
-        indices: dict[int, Tensor] = {}  # by the number of rows, so that the index goes to the device once
-        for tensor in self._tensors.values() if moves else ():
-            if len(tensor) not in indices:
-                # A row that has not been written yet may lie beyond the end, and has nothing to move.
-                written = [move for move in moves if move[1] < len(tensor)]
-                indices[len(tensor)] = torch.tensor(written, dtype=torch.long, device=tensor.device).view(-1, 2).T
-            new_rows, old_rows = indices[len(tensor)]
-            tensor[new_rows] = tensor[old_rows]
+    def window_pass(self, fed: Tensor, tables: Tensor, wanted: Tensor) -> tuple[Tensor]:
+        """`fed` is [3, rows, queries]: tokens, positions and horizons, as `PagedAttention` takes them."""
+        tokens, positions, horizons = fed
+        paged = PagedAttention(self.cache, tables, positions, horizons)
+        kernel = Kernel(self.network.architecture.head_dim**-0.5, None, None)
+
+        def attend(*parts: Tensor) -> Tensor:
+            return paged.attend(kernel, *(as_rows(part, len(tables)) for part in parts)).flatten(2).flatten(0, 1)
+
+        return (self.network.module.model(tokens.flatten(), positions.flatten().clamp(min=0), wanted, attend, attend),)
+
+    def reveal_pass(
+        self, decoding: Decoding, with_entropy: bool, stops: tuple[int, ...], states: Tensor, draws: Tensor
+    ) -> tuple[Tensor]:
+        """From [rows of a canvas, positions, width] states and `Canvas.draw` to a table for `read`."""
+        network = self.network
+        size = max(1, (CPU_CHUNK if states.is_cpu else ACCELERATOR_CHUNK) // network.vocabulary)
+        proposed = [
+            propose(self._logits(decoding, own), uniforms, decoding, network.mask_token, stops, with_entropy)
+            for own, uniforms in zip(states.split(size, dim=1), draws[:, 0].split(size), strict=True)
+        ]
+        return (choose(torch.cat(proposed), draws, decoding, stops),)
+
+    def _logits(self, decoding: Decoding, states: Tensor) -> Tensor:
+        logits = self.network.logits(states[0]).float()
+        if decoding.guidance:
+            logits += decoding.guidance * (logits - self.network.logits(states[1]))
+        return logits
+
+    def _states(self, windows: dict[Canvas, list[Window]]) -> tuple[Tensor, dict[Canvas, Integers]]:
+        """All the wanted states, and the places among them of each canvas's: [its rows, its wanted positions]."""
+        whole: list[Window] = []
+        partial: list[Window] = []
+        places, taken = {}, 0
+        for canvas in sorted(windows, key=lambda canvas: not _is_whole(windows[canvas][0])):
+            own = windows[canvas]
+            (whole if _is_whole(own[0]) else partial).extend(own)
+            places[canvas] = taken + np.arange(len(own) * len(canvas.wanted)).reshape(len(own), -1)
+            taken += places[canvas].size
+        states: list[Tensor] = []
+        if whole:
+            layout = _WholeRows(whole, self.cache)
+            states.append(self.network.run(layout, layout.wanted))
+        if partial:
+            states += self.graphs.run("windows", self.window_pass, *self._lay_out(partial))
+        return torch.cat(states), places
+
+    def _lay_out(self, windows: Sequence[Window]) -> tuple[Tensor, Tensor, Tensor]:
+        """The inputs of `window_pass`. Windows are cut into rows of one length, which see each other in the pages."""
+        bucket, reach = self.graphs.bucket, max(window.reach for window in windows)
+        tokens, is_real = padded([window.tokens for window in windows])
+        starts, reaches = np.array([(window.start, window.reach) for window in windows]).T[..., None]
+        positions = starts + np.arange(tokens.shape[1])
+        horizons = np.minimum(bounds([window.grid for window in windows], positions)[1], reaches)
+
+        lengths = is_real.sum(1)
+        sizes = sorted({bucket(length) for length in lengths.tolist()})
+        size = min(sizes, key=lambda size: (-(-lengths // size)).sum() * (size + reach / KEYS_PER_TOKEN))
+        counts = -(-lengths // size)
+        offsets, rows = size * (counts.cumsum() - counts), bucket(int(counts.sum()))
+        fed = np.tile([[0], [-1], [1]], rows * size)
+        columns = np.stack([np.where(tokens == MASK, self.network.mask_token, tokens), positions, horizons])
+        fed[:, (offsets[:, None] + np.arange(tokens.shape[1]))[is_real]] = columns[:, is_real]
+
+        width = bucket(self.cache.pages_for(reach), per_doubling=1)
+        owners = [
+            PageTable(list(each.pages)) for each, count in zip(windows, counts, strict=True) for _ in range(count)
+        ]
+        wanted = [offset + at - each.start for offset, each in zip(offsets, windows, strict=True) for at in each.wanted]
+        wanted += [0] * (bucket(len(wanted)) - len(wanted))
+        on_device = functools.partial(to_device, device=self.device)
+        return on_device(fed.reshape(3, rows, size)), on_device(page_numbers(owners, rows, width)), on_device(wanted)
 
 
-class Window(NamedTuple):
-    """The part of a row that a pass computes. Its keys and values replace those in the row's slot."""
-
-    slot: int
-    tokens: Tokens
-    start: int
-    reach: int
-    """How many of the slot's positions hold valid keys and values."""
-    grid: Grid
-    wanted: Sequence[int]
-    """The positions whose states to return."""
+def _is_whole(window: Window) -> bool:
+    return window.grid is ONE_BLOCK and len(window.tokens) == window.reach
 
 
-class BlockKVCache:
-    """Keys and values with one slot for each row. A pass overwrites them in place, rather than appending."""
+class _WholeRows(FlatLayout):
+    """A bidirectional model's rows, which read no pages. Equal ones are computed once, and stored for each."""
 
-    def __init__(self, network: DiffusionNetwork) -> None:
-        self._network = network
-        self._buffer = KVBuffer()
-        self._size = (0, 0)
-        self._stored: dict[Hashable, Tensor] = {}
-
-    def reserve(self, slots: int, length: int) -> None:
-        """Makes room ahead, so that the storage is not copied as rows advance."""
-        self._size = (max(slots, self._size[0]), max(rounded(length), self._size[1]))
-        self._stored = {name: self._buffer.get(name, held, *self._size) for name, held in self._stored.items()}
-
-    def stored(self, name: Hashable, like: Tensor) -> Tensor:
-        """[slots, heads, length, dim], for states like these of [tokens, heads, dim]."""
-        if name not in self._stored:
-            self._stored[name] = self._buffer.get(name, like.unsqueeze(2), *self._size)
-        return self._stored[name]
-
-    def rearrange(self, sources: Sequence[int]) -> None:
-        """Copies slot `sources[i]` into slot i."""
-        self._buffer.keep(sources)
-
-    def run(self, windows: Sequence[Window]) -> Tensor:
-        """The wanted states of each window in turn."""
-        layout = _Windows(windows, self, self._network.device)
-        return self._network.run(layout, layout.wanted)
-
-
-class _Rectangle(NamedTuple):
-    rows: int
-    size: int
-    slots: slice | Tensor
-    reach: int
-    mask: RangeMask
-
-
-class _Windows(FlatLayout):
-    """A `FlatLayout` in which windows of similar length attend together."""
-
-    def __init__(self, windows: Sequence[Window], cache: BlockKVCache, device: torch.device) -> None:
-        self._cache, self._layer = cache, 0
-        self._rectangles: list[_Rectangle] = []
-        offsets: dict[int, int] = {}
-        columns = []
-        offset = 0
-        for group in by_length(sorted(windows), lambda window: len(window.tokens)):
-            tokens, is_real = padded([window.tokens for window in group])
-            slots, starts, reaches = np.array([(window.slot, window.start, window.reach) for window in group]).T
-            positions = starts[:, None] + np.arange(tokens.shape[1])
-            columns.append([part.ravel() for part in (tokens, positions, is_real, slots.repeat(tokens.shape[1]))])
-            offsets |= zip(slots.tolist(), range(offset, offset + tokens.size, tokens.shape[1]), strict=True)
-            offset += tokens.size
-
-            horizons = np.minimum(bounds([window.grid for window in group], positions)[1], reaches[:, None])
-            mask = RangeMask([(0 * horizons, horizons)], int(reaches.max()), device)
-            are_adjacent = slots[-1] - slots[0] + 1 == len(slots)  # and so are read without a copy
-            index = slice(slots[0], slots[-1] + 1) if are_adjacent else torch.tensor(slots, device=device)
-            self._rectangles.append(_Rectangle(len(group), tokens.size, index, int(reaches.max()), mask))
-        self.tokens, self.positions, is_real, slots = map(np.concatenate, zip(*columns, strict=True))
-        self.wanted = [offsets[each.slot] + position - each.start for each in windows for position in each.wanted]
-        self._real = slice(None) if is_real.all() else torch.from_numpy(is_real.nonzero()[0]).to(device)
-        self._slots, self._places = (torch.from_numpy(part[is_real]).to(device) for part in (slots, self.positions))
+    def __init__(self, windows: Sequence[Window], cache: KVCache) -> None:
+        spans = [Span(window.tokens, 0, ONE_BLOCK) for window in windows]
+        self._pack = pack = Pack(spans, cache.device)
+        self.tokens, self.positions = pack.tokens, pack.positions
+        self.wanted: list[int] = []
+        stored = []
+        for window, span in zip(windows, spans, strict=True):
+            places = pack.places([span])
+            self.wanted += [places[position] for position in window.wanted]
+            if window.pages:
+                pages, offsets = np.divmod(np.arange(len(places)), cache.page_size)
+                stored.append(np.stack([places, np.take(window.pages, pages), offsets]))
+        self._paged = None
+        if stored:
+            self._sources, *targets = to_device(np.concatenate(stored, axis=1), cache.device)
+            self._paged = PagedPass(cache, *(part[None] for part in targets))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        layer = self._layer = self._layer + 1
-        keys, values = self._store(("keys", layer), key), self._store(("values", layer), value)
-        queries = query.split([rectangle.size for rectangle in self._rectangles])
-        outputs = [
-            mask.attend(as_rows(own, rows), keys[slots, :, :reach], values[slots, :, :reach])
-            for (rows, _, slots, reach, mask), own in zip(self._rectangles, queries, strict=True)
-        ]
-        return torch.cat(outputs) if outputs[1:] else outputs[0]
+        return self._store_and(self._pack.attend, query, key, value)
 
-    def _store(self, name: Hashable, fresh: Tensor) -> Tensor:
-        stored = self._cache.stored(name, fresh)
-        stored[self._slots, :, self._places] = fresh[self._real]
-        return stored
+    def attend_at(self, wanted: Integers) -> Attend:
+        return functools.partial(self._store_and, self._pack.attend_at(wanted))
+
+    def _store_and(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self._paged:
+            self._paged.store_layer(*(as_rows(part.index_select(0, self._sources), 1) for part in (key, value)))
+        return attend(query, key, value)
 
 
-@dataclass(eq=False, slots=True)
-class Row:
-    """A row of the batch: a prompt and its canvas. With guidance a canvas has a second, with the prompt masked."""
-
-    canvas: Canvas
-    prompt: Tokens
-    cached: int = 0
-    """How many positions have their final keys and values in the cache."""
-
-    @property
-    def shareable(self) -> tuple[Tokens, Grid]:
-        """A block-causal prompt's whole blocks, which nothing after them changes."""
-        grid = self.canvas.grid.of_prompt
-        return self.prompt[: grid.start(len(self.prompt))], grid
-
-
-class ModelRunner:
-    """For a bidirectional model without a cache: every pass is over the whole canvas. Equal ones run once."""
-
-    def __init__(self, network: DiffusionNetwork) -> None:
-        self._network = network
-        self.rows: list[Row] = []
-
-    def add(self, rows: Sequence[Row]) -> None:
-        self.rows += rows
-
-    def drop_finished(self) -> None:
-        self.rows = [row for row in self.rows if not row.canvas.is_finished]
-
-    def states(self) -> Tensor:
-        """For each row in turn, the states that predict its canvas's wanted positions."""
-        views = [View(row.prompt, tuple(row.canvas.tokens), tuple(row.canvas.wanted), ()) for row in self.rows]
-        return self._network.read(views)
-
-
-class CachedModelRunner(ModelRunner):
-    """Computes only a window of each row, and reads the rest from a cache. A row's index is its slot there."""
-
-    def __init__(self, network: DiffusionNetwork) -> None:
-        super().__init__(network)
-        self._cache = BlockKVCache(network)
-
-    def add(self, rows: Sequence[Row]) -> None:
-        super().add(rows)
-        self._cache.reserve(len(self.rows), max(len(row.prompt) + len(row.canvas.tokens) for row in rows))
-        if self._network.block_causal:
-            self._prefill(first=len(self.rows) - len(rows))
-
-    def drop_finished(self) -> None:
-        staying = fill_gaps([not row.canvas.is_finished for row in self.rows])
-        self._cache.rearrange(staying)
-        self.rows = [self.rows[slot] for slot in staying]
-
-    def states(self) -> Tensor:
-        return self._cache.run([self._window(slot, row) for slot, row in enumerate(self.rows)])
-
-    def _prefill(self, first: int) -> None:
-        """Computes each new prompt once. Rows that share it with another get a copy."""
-        holders = {row.shareable: slot for slot, row in enumerate(self.rows[:first])}
-        sources, windows = list(range(first)), []
-        for slot, row in enumerate(self.rows[first:], first):
-            tokens, grid = shareable = row.shareable
-            row.cached = len(tokens)
-            sources.append(holders.setdefault(shareable, slot) if tokens else slot)
-            if tokens and sources[slot] == slot:
-                windows.append(Window(slot, tokens, 0, len(tokens), grid, wanted=[0]))
-        if windows:
-            self._cache.run(windows)
-        self._cache.rearrange(sources)
-
-    def _window(self, slot: int, row: Row) -> Window:
-        canvas, offset, shift = row.canvas, len(row.prompt), self._network.architecture.shift
-        tokens = row.prompt + tuple(canvas.tokens)
-        wanted = [offset + place - shift for place in canvas.wanted]
-        if self._network.block_causal:
-            # A finished block is computed once more, to store its final keys and values.
-            start, row.cached = min(row.cached, wanted[0]), canvas.grid.start(offset + canvas.settled)
-            end = reach = min(canvas.grid.end(wanted[-1]), len(tokens))
-        elif canvas.is_block_fresh:
-            start, end, reach = 0, len(tokens), len(tokens)
-        else:
-            start, reach = offset + canvas.block.start - shift, len(tokens)
-            end = offset + canvas.block.stop if canvas.cache == "dual" else len(tokens)
-        return Window(slot, tokens[start:end], start, reach, canvas.grid, wanted)
+def _prefill_batches(windows: Sequence[Window]) -> Iterator[list[Window]]:
+    """Passes whose tokens and masks are of bounded size. A window reads only what those that start earlier write."""
+    batch: list[Window] = []
+    tokens = reach = 0
+    for window in sorted(windows, key=lambda window: window.start):
+        tokens, reach = tokens + len(window.tokens), max(reach, window.reach)
+        if batch and (tokens > PREFILL_TOKENS or tokens * reach > LARGEST_MASK):
+            yield batch
+            batch, tokens, reach = [], len(window.tokens), window.reach
+        batch.append(window)
+    if batch:
+        yield batch

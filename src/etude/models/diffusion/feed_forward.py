@@ -93,7 +93,7 @@ class FourBitGroupedLinear(GroupedLinear):
 class GroupedLora(lora.Linear):
     """peft's layer over a `GroupedLinear`, with a pair of matrices for each expert."""
 
-    def forward(self, x: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         change = self.lora_B["default"](self.lora_A["default"](x, ends), ends)
         return torch.add(self.base_layer(x, ends), change, alpha=self.scaling["default"])
 
@@ -118,7 +118,7 @@ class Experts(nn.Module):
         self.gate_proj = GroupedLinear(routing.experts, width, routing.width)
         self.up_proj = GroupedLinear(routing.experts, width, routing.width)
         self.down_proj = GroupedLinear(routing.experts, routing.width, width)
-        self.register_load_state_dict_pre_hook(_stack_on_loading)
+        self.register_load_state_dict_pre_hook(_stack_on_loading)  # type: ignore[no-untyped-call]
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
         output: Tensor = self.down_proj(swiglu(self.gate_proj(rows, ends), self.up_proj(rows, ends)), ends)

@@ -67,7 +67,7 @@ def as_saved(module: nn.Module, family: Family, read: Callable[[str], Tensor]) -
 
 def _as_vendors(own: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
     """The tensors as the vendor's files hold them: some joined into one, and the experts apart."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, parts in _by_vendor_name(own, family).items():
         if is_stack(name):
             tensors |= {expert_name(name, expert): matrix for expert, matrix in enumerate(own[parts[0]])}
