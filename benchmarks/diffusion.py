@@ -52,7 +52,12 @@ def bias_for(network, prompt, length, block):
 
 
 def plain_sample(network, prompts, length, steps, block):
-    """The reference sampler, greedy, for prompts of one length. As in etude, the mask token is no candidate."""
+    *_, canvases = plain_passes(network, prompts, length, steps, block)
+    return [tuple(row) for row in canvases.tolist()]
+
+
+def plain_passes(network, prompts, length, steps, block):
+    """The canvases after each pass of the reference sampler: greedy, and as in etude never the mask token."""
     device, mask, offset = network.device, network.mask_token, len(prompts[0])
     canvases = torch.tensor([prompt + (mask,) * length for prompt in prompts], device=device)
     bias = bias_for(network, offset, length, block)
@@ -71,7 +76,7 @@ def plain_sample(network, prompts, length, steps, block):
             confidences[canvases != mask] = confidences[:, end:] = -1
             chosen = confidences.topk(each + (step < extra)).indices
             canvases.scatter_(1, chosen, candidates.gather(1, chosen))
-    return [tuple(row) for row in canvases[:, offset:].tolist()]
+            yield canvases[:, offset:]
 
 
 def engine_sample(network, prompts, length, steps, block, cache=None):

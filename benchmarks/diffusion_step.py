@@ -5,18 +5,25 @@ reference weights, and 12 with a backward pass. It samples greedily, which spare
 models of diffusion.py, the same layers, kernels and adapter, and one group in a pass. No row stops early, and the
 reward is random.
 
-python benchmarks/diffusion_step.py
+etude's step is timed whole. The plain step's passes all cost the same, and so do its updates. So a few of each are
+timed before etude's step and again after it, and multiplied up. --whole times them all, in about 25 minutes.
+
+python benchmarks/diffusion_step.py [--whole] [--shared-mask]
 """
 
+import argparse
+import itertools
 import json
 import random
 import string
+import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 
 import torch
-from diffusion import BLOCK, LENGTH, PROMPT, STEPS, WholeCanvases, bias_for, plain_sample, random_network, rounded
+from diffusion import BLOCK, LENGTH, PROMPT, STEPS, WholeCanvases, bias_for, plain_passes, random_network, rounded
 
 import etude
 from etude.models.adapters import attach
@@ -25,6 +32,7 @@ from etude.models.scratch import byte_tokenizer
 from etude.models.settings import Lora
 
 GROUP, EPOCHS, PROMPT_MASKING, CLIP, BETA, RATE = 6, 12, 0.15, 0.5, 0.04, 3e-6
+TIMED_PASSES, TIMED_UPDATES = 4, 1
 LORA = {"rank": 16, "alpha": 8, "targets": ["q_proj", "k_proj", "v_proj", "up_proj"]}  # llada-d1's, for 1/8 the width
 TEXT = "".join(random.Random(0).choices(string.ascii_letters, k=PROMPT - 1))  # the end of its turn is one more token
 
@@ -36,21 +44,24 @@ def plain_logprobs(network, prompts, completions):
     return logits.float().log_softmax(-1).gather(-1, completions[..., None]).squeeze(-1)
 
 
-def plain_step(block_size):
+def plain_step(block_size, passes, updates, warm_up=False):
+    """The seconds of a whole step, from so many of its passes and updates."""
     network, reference = random_network(block_size), random_network(block_size)
     trained = [weight for weight in attach(network, Lora.parse(LORA), 0).parameters() if weight.requires_grad]
     optimizer, device = torch.optim.AdamW(trained, RATE), network.device
     prompt = tuple(byte_tokenizer().apply_chat_template([{"role": "user", "content": TEXT}])["input_ids"])
     assert len(prompt) == PROMPT
-    warm_up = torch.tensor([prompt] * GROUP, device=device)
-    plain_logprobs(network, warm_up, warm_up[:, :LENGTH]).sum().backward()  # etude's steps come later in this process
-    optimizer.zero_grad()
+    if warm_up:
+        prompts = torch.tensor([prompt] * GROUP, device=device)
+        plain_logprobs(network, prompts, prompts[:, :LENGTH]).sum().backward()
+        optimizer.zero_grad()
 
     start = time.perf_counter()
     with torch.no_grad():
-        completions = torch.tensor(plain_sample(network, [prompt] * GROUP, LENGTH, STEPS, BLOCK), device=device)
+        *_, completions = itertools.islice(plain_passes(network, [prompt] * GROUP, LENGTH, STEPS, BLOCK), passes)
+        completions.tolist()  # waits for an accelerator
         sampled = time.perf_counter()
-        hidden = torch.rand(EPOCHS, GROUP, PROMPT, device=device) < PROMPT_MASKING
+        hidden = torch.rand(updates, GROUP, PROMPT, device=device) < PROMPT_MASKING
         noised = torch.where(hidden, network.mask_token, torch.tensor(prompt, device=device))
         fixed = [[plain_logprobs(model, prompts, completions) for model in (network, reference)] for prompts in noised]
     rewards = torch.rand(GROUP, 1, device=device)
@@ -63,7 +74,8 @@ def plain_step(block_size):
         assert torch.nn.utils.clip_grad_norm_(trained, 0.2) > 0
         optimizer.step()
         optimizer.zero_grad()
-    return {"step": time.perf_counter() - start, "sampling": sampled - start}
+    sampling = (sampled - start) * STEPS / passes
+    return {"step": sampling + (time.perf_counter() - sampled) * EPOCHS / updates, "sampling": sampling}
 
 
 def etude_step(block_size, cache, shared_mask):
@@ -95,15 +107,26 @@ def etude_step(block_size, cache, shared_mask):
     return {"step": step["seconds"], "sampling": step["rollout_seconds"]}
 
 
-def compare(block_size, cache):
-    times = {"plain": plain_step(block_size)}
-    times |= {name: etude_step(block_size, cache, name == "shared_mask") for name in ("etude", "shared_mask")}
-    return {name: rounded(own | {"speedup": times["plain"]["step"] / own["step"]}) for name, own in times.items()}
+def compare(block_size, cache, options):
+    share = (STEPS, EPOCHS) if options.whole else (TIMED_PASSES, TIMED_UPDATES)
+    before = plain_step(block_size, *share, warm_up=True)
+    own = etude_step(block_size, cache, options.shared_mask)
+    after = plain_step(block_size, *share)
+    speedup = fmean([before["step"], after["step"]]) / own["step"]
+    return {"speedup": round(speedup, 2), "etude": rounded(own), "plain": [rounded(before), rounded(after)]}
 
 
 def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--whole", action="store_true")
+    parser.add_argument("--shared-mask", action="store_true", help="one prompt mask for a group, unlike d1")
+    options = parser.parse_args()
     keep_freed_memory()  # etude sets the allocator so, and it is no part of either step
-    print(json.dumps({"dual_cache": compare(None, "dual"), "block_causal": compare(BLOCK, None)}))
+    results = {}
+    for name, block_size, cache in (("dual_cache", None, "dual"), ("block_causal", BLOCK, None)):
+        results[name] = compare(block_size, cache, options)
+        print(name, results[name], file=sys.stderr)
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":
