@@ -8,7 +8,7 @@ reward is random.
 etude's step is timed whole. The plain step's passes all cost the same, and so do its updates. So a few of each are
 timed before etude's step and again after it, and multiplied up. --whole times them all, in about 25 minutes.
 
-python benchmarks/diffusion_step.py [--whole] [--shared-mask]
+python benchmarks/diffusion_step.py [dual_cache | block_causal] [--whole] [--shared-mask]
 """
 
 import argparse
@@ -16,7 +16,6 @@ import itertools
 import json
 import random
 import string
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -33,6 +32,7 @@ from etude.models.settings import Lora
 
 GROUP, EPOCHS, PROMPT_MASKING, CLIP, BETA, RATE = 6, 12, 0.15, 0.5, 0.04, 3e-6
 TIMED_PASSES, TIMED_UPDATES = 4, 1
+CASES = {"dual_cache": (None, "dual"), "block_causal": (BLOCK, None)}
 LORA = {"rank": 16, "alpha": 8, "targets": ["q_proj", "k_proj", "v_proj", "up_proj"]}  # llada-d1's, for 1/8 the width
 TEXT = "".join(random.Random(0).choices(string.ascii_letters, k=PROMPT - 1))  # the end of its turn is one more token
 
@@ -118,15 +118,12 @@ def compare(block_size, cache, options):
 
 def main():
     parser = argparse.ArgumentParser()
+    parser.add_argument("case", nargs="?", choices=CASES)
     parser.add_argument("--whole", action="store_true")
     parser.add_argument("--shared-mask", action="store_true", help="one prompt mask for a group, unlike d1")
     options = parser.parse_args()
     keep_freed_memory()  # etude sets the allocator so, and it is no part of either step
-    results = {}
-    for name, block_size, cache in (("dual_cache", None, "dual"), ("block_causal", BLOCK, None)):
-        results[name] = compare(block_size, cache, options)
-        print(name, results[name], file=sys.stderr)
-    print(json.dumps(results))
+    print(json.dumps({name: compare(*case, options) for name, case in CASES.items() if options.case in (None, name)}))
 
 
 if __name__ == "__main__":
