@@ -25,7 +25,7 @@ def test_on_a_cluster_with_gpus_a_job_asks_for_them_if_it_uses_them(recipe, monk
 
 def test_a_job_takes_more_nodes_for_its_servers(recipe, monkeypatch):
     monkeypatch.chdir(recipe.parent)
-    command = ["train", "recipe.toml", "servers.vllm.nodes=3", "servers.vllm.program=true", "--nodes", "2"]
+    command = ["train", "recipe.toml", "servers.vllm.nodes=3", "servers.vllm.program=sh", "--nodes", "2"]
     assert CliRunner().invoke(app, [*command, "--slurm", "job.sh"]).exit_code == 0
     assert "#SBATCH --nodes=5" in (recipe.parent / "job.sh").read_text().splitlines()
 

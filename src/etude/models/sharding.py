@@ -62,9 +62,10 @@ class Sharding:
             return mesh["replica", outer] if dims.replicas > 1 else mesh[outer], mesh[inner]
 
         self._mesh, self.tensor_mesh = meshes("fsdp", "tp", dims.tensor)
-        self._expert_slices, self.expert_mesh = (
-            meshes("efsdp", "ep", dims.experts) if dims.experts > 1 else (None, None)
-        )
+        self._expert_slices: DeviceMesh | None = None
+        self.expert_mesh: DeviceMesh | None = None
+        if dims.experts > 1:
+            self._expert_slices, self.expert_mesh = meshes("efsdp", "ep", dims.experts)
         # A frozen base is held in the dtype of its matrix work already.
         dtype = None if model.lora else choose_dtype(model.dtype, device)
         self._precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -131,12 +132,16 @@ class Sharding:
 
 
 def _placement(weight: nn.Parameter, slices: int) -> Shard:
-    """By rows, unless they are divided already and too few are left: loading cannot follow an uneven second cut."""
-    if isinstance(weight, DTensor) and weight.ndim > 1:
-        rows, columns = weight.to_local().shape[:2]
-        if rows < len(weight) and rows % slices and not columns % slices:
-            return Shard(1)
-    return Shard(0)
+    """By rows, unless they are divided already and too few are left: transformers cannot load an empty second cut."""
+    rows, *columns = own_slice(weight).shape
+    if rows == len(weight) or (slices - 1) * math.ceil(rows / slices) < rows:
+        return Shard(0)
+    if columns and not columns[0] % slices:
+        return Shard(1)
+    raise EtudeError(
+        f"What parallel.tensor or parallel.experts leaves of a weight, {[rows, *columns]}, cannot be cut {slices} "
+        "ways. Use a number of processes that is a power of two, or raise parallel.replicas."
+    )
 
 
 def _has_separate_experts(module: nn.Module) -> bool:

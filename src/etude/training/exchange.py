@@ -100,7 +100,7 @@ def _packed(rollout: Rollout) -> Rollout:
 def _unpacked(rollout: Rollout) -> Rollout:
     def unpacked(segment: Segment) -> Segment:
         lists: dict[str, Any] = {name: getattr(segment, name).tolist() for name in _ARRAYS}
-        return replace(segment, **lists | {"tokens": tuple(lists["tokens"])})
+        return replace(segment, tokens=tuple(lists.pop("tokens")), **lists)
 
     return replace(rollout, segments=list(map(unpacked, rollout.segments)))
 

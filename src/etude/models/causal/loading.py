@@ -64,7 +64,8 @@ def load_network(
 def _from_shards(folder: Path, ranks: ProcessGroup, **options: Any) -> Any:
     """`from_pretrained` on a sharded checkpoint, of which it reads only the slices that this process is to hold."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    module, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    module, report = kind.from_pretrained(
         None,
         config=config,
         generation_config=GenerationConfig.from_pretrained(folder),

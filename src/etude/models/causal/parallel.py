@@ -2,14 +2,14 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import transformers
-from packaging.version import Version
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.torch_version import TorchVersion
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.core.errors import EtudeError
@@ -31,7 +31,7 @@ _STYLES = {
 def shard(model: Any, sharding: Sharding) -> None:
     """Divides the heads and the experts if `sharding` asks for that, and then shards what is left, layer by layer."""
     dims = sharding.dims
-    if sharding.layers_exchange and Version(transformers.__version__) < Version(PLANS_SINCE):
+    if sharding.layers_exchange and TorchVersion(transformers.__version__) < PLANS_SINCE:
         key = "tensor" if dims.tensor > 1 else "experts"
         raise EtudeError(
             f"parallel.{key} needs transformers {PLANS_SINCE} or later, and this is {transformers.__version__}."
@@ -43,7 +43,7 @@ def shard(model: Any, sharding: Sharding) -> None:
     sharding.apply(model, layers.values(), experts)
 
 
-def _divide_heads(model: Any, layers: dict[str, nn.Module], mesh: DeviceMesh) -> None:
+def _divide_heads(model: Any, layers: Mapping[str, nn.Module], mesh: DeviceMesh) -> None:
     """Inside the layers only. The head runs in chunks on the trained tokens, and would exchange logits for each."""
     config = model.config.get_text_config(decoder=True)
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads

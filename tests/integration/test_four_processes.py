@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import etude
 from etude import EtudeError
 from etude.training.exporting import export
+from tests import tiny
 from tests.distributed import jobs
 from tests.distributed.comparing import assert_same, tensors
 
@@ -19,11 +20,17 @@ DIVIDED = {"parallel": {"tensor": 2, "experts": 2}}
 
 
 @pytest.fixture(scope="module")
-def job(model, tmp_path_factory):
+def base(tmp_path_factory):
+    """As in the real model, some weights have fewer rows than slices: the linear heads' gates."""
+    return tiny.save_model(tmp_path_factory.mktemp("base"), "qwen3_5_moe_text", linear_num_value_heads=2)
+
+
+@pytest.fixture(scope="module")
+def job(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
 
     def job(name, dtype="float32", **changes):
-        table = {"name": model("qwen3_5_moe_text"), "dtype": dtype, **MODEL}
+        table = {"name": base, "dtype": dtype, **MODEL}
         return partial(jobs.train, folder / name, table, **SETTINGS | changes)
 
     job("one")()
@@ -61,11 +68,11 @@ def test_layers_and_experts_compute_in_bfloat16_and_train_in_float32(job):
     assert mixed.metrics[0]["sampler_gap"] < 0.1
 
 
-def test_export_joins_the_shards_in_the_layout_that_the_model_came_in(job, model, tmp_path):
+def test_export_joins_the_shards_in_the_layout_that_the_model_came_in(job, base, tmp_path):
     for name in ("four", "one"):
         export(job.folder / name, tmp_path / name, checkpoint=None, dtype="float32", adapter=False)
     joined, alone = (load_file(tmp_path / name / "model.safetensors") for name in ("four", "one"))
-    assert joined.keys() == load_file(f"{model('qwen3_5_moe_text')}/model.safetensors").keys()
+    assert joined.keys() == load_file(f"{base}/model.safetensors").keys()
     torch.testing.assert_close(joined, alone, rtol=1e-3, atol=1e-5)
     files = [{file.name for file in (tmp_path / name).iterdir()} for name in ("four", "one")]
     assert files[0] == files[1]
