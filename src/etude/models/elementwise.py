@@ -69,10 +69,11 @@ _swiglu: Callable[..., Tensor] = _SwiGLU.apply
 def fuse_elementwise(module: nn.Module) -> None:
     """Has a transformers model's norms and MLPs call the functions above, where they are known to be the same."""
     for layer in module.modules():
-        if type(layer).__name__ in NORMS:
-            layer.__class__ = _with_forward(type(layer), _norm_forward)
-        elif type(layer).__name__ in MLPS and isinstance(layer.act_fn, nn.SiLU | SiLUActivation):
-            layer.__class__ = _with_forward(type(layer), _mlp_forward)
+        kind: Any = type(layer)
+        if kind.__name__ in NORMS:
+            layer.__class__ = _with_forward(kind, _norm_forward)
+        elif kind.__name__ in MLPS and isinstance(layer.act_fn, nn.SiLU | SiLUActivation):
+            layer.__class__ = _with_forward(kind, _mlp_forward)
 
 
 @functools.cache
