@@ -36,6 +36,8 @@ def test_values_and_gradients_are_those_of_the_class_replaced(name, trained):
         output, inputs = layer(states), [states, *(layer.parameters() if trained else ())]
         results.append([output, layer(states.detach()), *torch.autograd.grad(output, inputs, weights)])
     assert type(fused) is not type(plain)
+    with torch.no_grad():
+        assert torch.equal(fused(states.detach()), results[0][0])
     for ours, theirs in zip(*results, strict=True):
         assert_close(ours, theirs)
 

@@ -32,8 +32,8 @@ class _CpuRMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, states: Tensor, weight: Tensor, eps: float) -> Tensor:
-        lengths: Tensor = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-        scale = (lengths.square() / len(weight) + eps).rsqrt()
+        # Rounded as in `F.rms_norm`, so that equal weights score alike with and without a gradient.
+        scale = (states.square().mean(-1, keepdim=True) + eps).rsqrt()
         context.save_for_backward(states, weight, scale)
         return (states * scale).mul_(weight)
 
