@@ -66,7 +66,9 @@ def reward(completion, row):
 class Command:
     """`etude train` in a process of its own, which tells when it enters and leaves each phase of its work."""
 
-    def __init__(self, recipe, out, *settings, spare_bytes=None, variables=None):
+    def __init__(self, recipe, out, *settings, spare_bytes=None, variables=None, holds=()):
+        """It stops itself at each of the `holds`, which are a phase and how often that has then begun."""
+        self._holds, self._begun = holds, Counter()
         self._phases, telling = FORK.Pipe(duplex=False)
         self._printed = tempfile.TemporaryFile("w+")  # noqa: SIM115
         arguments = ["train", str(recipe), *settings, "--out", str(out)]
@@ -81,10 +83,24 @@ class Command:
         for descriptor in (1, 2):
             os.dup2(self._printed.fileno(), descriptor)
         for owner, method, phase in PHASES:
-            setattr(owner, method, announced(getattr(owner, method), phase, telling))
+            setattr(owner, method, announced(getattr(owner, method), phase, functools.partial(self._tell, telling)))
         if spare_bytes:
             Learner.learn = confined(spare_bytes)(Learner.learn)
         app(arguments, prog_name="etude")
+
+    def _tell(self, telling, phase):
+        telling.send((phase, time.perf_counter()))
+        self._begun[phase] += 1
+        if (phase, self._begun[phase]) in self._holds:
+            signal.raise_signal(signal.SIGSTOP)
+
+    @contextmanager
+    def held(self):
+        """Waits for its next hold, and lets it go on afterwards."""
+        event = os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        assert event.si_code == os.CLD_STOPPED, f"it ended early: {self.wait().output[-600:]}"
+        yield
+        self.send(signal.SIGCONT)
 
     def reach(self, phase, times=1):
         """Waits until the phase has begun so many times, or the command has ended."""
@@ -127,12 +143,12 @@ class Command:
 class TwoRanks(Command):
     """Two processes of one job, as Slurm starts them. No launcher stops the one when the other dies."""
 
-    def __init__(self, recipe, out, *settings):
+    def __init__(self, recipe, out, *settings, holds=()):
         self._store = tempfile.TemporaryDirectory()
         job = {"WORLD_SIZE": "2", STORE: f"{self._store.name}/store", "GLOO_SOCKET_IFNAME": "lo"}
         leader, follower = (job | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01")
         self.follower = Command(recipe, out, *settings, variables=follower)
-        super().__init__(recipe, out, *settings, variables=leader)
+        super().__init__(recipe, out, *settings, variables=leader, holds=holds)
 
     def wait(self):
         super().wait()
@@ -166,14 +182,14 @@ class Server:
         self._process.join()
 
 
-def announced(method, phase, telling):
+def announced(method, phase, tell):
     @contextmanager
     def within():
-        telling.send((phase, time.perf_counter()))
+        tell(phase)
         try:
             yield
         finally:
-            telling.send(("between", time.perf_counter()))
+            tell("between")
 
     async def awaited(*arguments):
         with within():
@@ -424,48 +440,47 @@ class Drills:
         cases = itertools.product(self._pairs, (0, 1), (signal.SIGKILL, signal.SIGTERM), ("step", "checkpoint"))
         for subject, rank, number, phase in self._some(cases):
             with self._trial("two_ranks", f"{subject.name}, {number.name} to rank {rank} in a {phase}") as out:
-                job = subject.train(out).reach(phase, 2)
-                (job.follower if rank else job).send(number)
-                assert job.wait().status, "it had finished"
+                job = subject.train(out, holds=[(phase, 2)])
+                with job.held():
+                    (job.follower if rank else job).send(number)
+                assert job.wait().status, "it went on"
                 if number == signal.SIGTERM:
                     assert job.status == job.follower.status == 128 + number, job.output[-600:]
                 subject.recovers(out)
 
     def servers(self):
-        """A run on one rank or two samples on two servers, and the fault comes at its third step."""
-        faults = ("one dies", "one freezes", "one restarts", "both die", "the trainer dies")
+        """A run on one rank or two samples on two servers, and the fault comes at its fourth step."""
+        words = {"one dies": "is dropped", "one freezes": "no sign of life", "one restarts": "has rejoined"}
+        words |= {"both die": "Resuming", "the trainer dies": "Resuming"}
         model = self._tables["autoregressive"]["model"]["name"]
-        for fault, ranks in self._some(itertools.product(faults, (1, 2))):
+        for fault, ranks in self._some(itertools.product(words, (1, 2))):
             subject = (self._subjects if ranks == 1 else self._pairs)[0]
             with self._trial("servers", f"{subject.name}, {fault}") as out, ExitStack() as stack:
                 first, second = servers = [Server(model, out) for _ in range(2)]
                 for server in servers:
                     stack.callback(server.kill)
-                settings = [f"servers.addresses={first.address},{second.address}", "servers.silence=5"]
-                job = subject.train(out, *settings).reach("step", 3)
-                if fault == "one freezes":
-                    first.freeze()
-                    assert "no sign of life" in job.succeeds().output, "there was no warning"
-                elif fault == "one dies":
-                    first.kill()
-                    assert "is dropped" in job.succeeds().output, "there was no warning"
-                elif fault == "one restarts":
-                    first.kill()
-                    job.reach("step", 5).send(signal.SIGSTOP)  # or the run could end before the server is back
-                    first.start()
-                    job.send(signal.SIGCONT)
-                    assert "has rejoined" in job.succeeds().output, "it did not rejoin"
-                elif fault == "both die":
-                    for server in servers:
-                        server.kill()
+                settings = [f"servers.addresses={first.address},{second.address}", "servers.silence=10"]
+                job = subject.train(out, *settings, holds=[("step", 4), ("step", 6)][: 1 + (fault == "one restarts")])
+                with job.held():
+                    if fault == "the trainer dies":
+                        job.send(signal.SIGKILL)
+                    elif fault == "one freezes":
+                        first.freeze()
+                    else:
+                        for server in servers[: 1 + (fault == "both die")]:
+                            server.kill()
+                if fault == "one restarts":
+                    with job.held():
+                        first.start()
+                if fault == "both die":
                     job.refuses("No server is left")
                     for server in servers:
                         server.start()
-                    assert "Resuming" in subject.train(out, *settings).succeeds().output, "it began again"
-                else:
-                    job.send(signal.SIGKILL)
+                elif fault == "the trainer dies":
                     job.wait()
-                    assert "Resuming" in subject.train(out, *settings).succeeds().output, "it began again"
+                if words[fault] == "Resuming":
+                    job = subject.train(out, *settings)
+                assert words[fault] in job.succeeds().output, f"it never said '{words[fault]}'"
                 subject.learnt_alike(out)
 
     def _some(self, cases):

@@ -86,7 +86,7 @@ def test_an_adapter_trains_on_a_guarded_server_that_sleeps_and_is_then_evaluated
     before_step[2] = knock
     settings = {"model.name": base, "model.lora.rank": 20, "sampling.top_k": 30, "steps": 10}
     run = etude.train(recipe, out=tmp_path / "run", quiet=True, servers=vllm, **settings)
-    assert max(step["sampler_gap"] for step in run.metrics) < ROUNDING
+    assert max(step["sampler_gap"] for step in run.metrics if "sampler_gap" in step) < ROUNDING
     assert mean(rewards(run)[-3:]) > 2 * mean(rewards(run)[:2])
     assert not group_of(started[0])
 

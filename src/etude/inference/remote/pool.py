@@ -70,19 +70,20 @@ class Pool:
         """`everywhere`, for work that one process does for all."""
         return await self.everywhere(work if self._ranks.is_leader else None)
 
-    async def recall(self, is_back: Callable[[Server], Awaitable[bool]]) -> bool:
-        """Has each dropped server join again if the leader finds that it is back. Returns whether any is left."""
+    async def recall(self, is_back: Callable[[Server], Awaitable[bool]]) -> None:
+        """Has each dropped server join again, in every process, if the leader finds that it is back."""
 
         async def look() -> list[bool]:
             return await asyncio.gather(*map(is_back, dropped)) if self._ranks.is_leader else []
 
         _, faults = await self._agree(None)
         if not (dropped := [server for server in self.servers if server.address in faults]):
-            return True
+            return
         are_back, *_ = await self._ranks.gather_async(self._cancellable(look()))
         for server in itertools.compress(dropped, are_back):
             server.recall()
-        return any(are_back) or len(dropped) < len(self.servers)
+        if not any(are_back) and len(dropped) == len(self.servers):
+            raise self.exhausted()
 
     def forget(self, episode: int) -> None:
         if (server := self._episode_servers.pop(episode, None)) and server.is_etude:

@@ -127,15 +127,22 @@ class RemoteSampler:
         self._has_started, pool.is_strict = True, False
 
     async def _update(self, version: int) -> None:
-        """A refit, in which the servers that have come back rejoin."""
-        pool = self._pool
+        """A refit. If no server is left before or during it, it waits for one that etude is starting again."""
         if self._supervisor:
             self._supervisor.before_refit()
-        deadline = time.monotonic() + self._settings.timeout
-        while not await pool.recall(self._is_back):
-            if not all(self._policy.ranks.gather(self._may_restart() and time.monotonic() < deadline)):
-                raise pool.exhausted()
+        deadline = None
+        while True:
+            try:
+                return await self._send_and_readmit(version)
+            except NoServerError:
+                deadline = deadline or time.monotonic() + self._settings.timeout
+                if not all(self._policy.ranks.gather(self._may_restart() and time.monotonic() < deadline)):
+                    raise self._pool.exhausted() from None
             await asyncio.sleep(POLL_SECONDS)
+
+    async def _send_and_readmit(self, version: int) -> None:
+        pool = self._pool
+        await pool.recall(self._is_back)
         are_joining = self._policy.ranks.on_leader(lambda: [server.is_joining for server in pool.servers])
         joining = list(itertools.compress(pool.servers, are_joining))
 
