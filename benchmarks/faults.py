@@ -34,6 +34,7 @@ from safetensors.torch import load_file
 import etude
 from etude.cli import app
 from etude.config.recipes import override
+from etude.data.paths import PLACES
 from etude.inference.serving import serve
 from etude.launch.processes import STORE, join_process_group
 from etude.learner.learner import Learner
@@ -211,7 +212,7 @@ def confined(spare_bytes):
 
 
 def results(folder):
-    """Every file of a run, without timings or transformers' notes on how a tokenizer was last loaded."""
+    """Every file of a run, without its own path, timings or transformers' notes on how a tokenizer was last loaded."""
 
     def read(file):
         if file.name == "metrics.jsonl":
@@ -220,7 +221,7 @@ def results(folder):
             return {key: value for key, value in json.loads(file.read_bytes()).items() if key not in LOADING_NOTES}
         return dict(deserialize(file.read_bytes())) if file.suffix == ".safetensors" else file.read_bytes()
 
-    return {str(file.relative_to(folder)): read(file) for file in contents(folder)}
+    return {str(file.relative_to(folder)): read(file) for file in contents(folder) if file.name != PLACES}
 
 
 def contents(folder):
