@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from etude.core.blocks import BlockPlan, Lexicon
     from etude.core.environment import Call, Environment, Limits, Observation, Tool
     from etude.core.errors import EtudeError
+    from etude.core.harness import ChatEndpoint
     from etude.core.needs import Needs
     from etude.core.randomness import stream
     from etude.core.records import Draw, Finish, Group, Problem, Prompt, Rollout, Row, Split, Tokens, Verdict
@@ -39,7 +40,7 @@ __version__ = "0.1.0"
 __all__ = [  # noqa: RUF022
     "train", "evaluate", "generate", "Run", "Results", "EtudeError",
     "Task", "DatasetTask", "Hub", "Problem", "Verdict", "Row", "Prompt", "Split", "Tokens", "Sandbox", "run_cases",
-    "Environment", "Limits", "Tool", "Call", "Observation",
+    "Environment", "Limits", "Tool", "Call", "Observation", "ChatEndpoint",
     "Curriculum", "Selector", "Epochs", "StagedOrder", "Group", "Draw", "Rollout", "Finish", "stream",
     "Schedule", "Sizes", "Planner", "Occasion", "Choice", "BlockPlan", "Lexicon",
     "Objective", "Advantage", "Correction", "Kl", "LengthPenalty", "ReferenceSync",

@@ -82,6 +82,8 @@ class Transcript:
     artefacts: Mapping[str, str]
     tools: Mapping[str, ToolUse] = field(default_factory=dict)
     prompt_suffix: str = ""
+    prompt: Sequence[Message] | None = None
+    """A harness's first request, which stands in for the problem's prompt."""
 
 
 class Limits(Settings):

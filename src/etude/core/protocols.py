@@ -36,6 +36,9 @@ class ChatRenderer(Protocol):
     def encode_prompt(self, prompt: Prompt, *, raw: bool = False, tools: Sequence[Tool] = ()) -> Tokens:
         """The prompt's ids, up to the start of the reply. At most the first `context` ids are returned."""
 
+    def encode_history(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Tokens:
+        """As `encode_prompt`, but as in `extend`, no text of what answers a reply becomes a control token."""
+
     def check_turns(self) -> None:
         """Raises if the chat template would not show the model what follows its replies."""
 

@@ -146,7 +146,7 @@ def _models(name: str, run: RunFolder | None, choices: tuple[str, ...]) -> dict[
 
 _TEXT = ("train", "test", "template", "system", "examples", "prompt_column", "answer_column", "solution_column")
 """In any other setting, present or future, a colon is taken to name code or an address."""
-_PRIVILEGES = ("unconfined", "key_variable")
+_PRIVILEGES = ("unconfined", "key_variable", "harness.python", "harness.files")
 
 
 def stored_task(run: RunFolder, given: Mapping[str, Any]) -> Any:

@@ -96,6 +96,20 @@ class TokenizerRenderer:
             raise EtudeError("The prompt is empty, so the model has nothing to continue.")
         return tokens
 
+    def encode_history(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Tokens:
+        assert self._template
+        inert, has_replied = [], False
+        for message in messages:
+            has_replied |= message["role"] == "assistant"
+            is_observation = message["role"] == "tool" or (has_replied and message["role"] != "assistant")
+            inert.append({**message, "content": self._escaped(message["content"])} if is_observation else message)
+        first, *rest = self._template.prompt(inert, tools).split(_BREAK)
+        tokens = list(self._encode_within_context(first, add_special_tokens=False))
+        for piece in rest:
+            if len(tokens) < self.context:
+                tokens += self._encode_inner(piece)
+        return tuple(tokens[: self.context])
+
     def encode_answer(self, answer: str, calls: Sequence[Call] = (), *, is_last: bool = True) -> Tokens:
         tokens = (self._encode_inner(answer) if self._template else self._encode(answer)) + self._closing
         if is_last and not calls:

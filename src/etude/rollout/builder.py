@@ -11,6 +11,7 @@ from etude.core.blocks import BlockPlan, Denoising
 from etude.core.decoding import Decoding
 from etude.core.environment import UNTRAINED, Environment, EpisodeResult, TrainerState
 from etude.core.errors import EtudeError
+from etude.core.harness import Harness
 from etude.core.needs import NO_NEEDS, Needs, Predictions, StepRewards, TeacherPrompt
 from etude.core.protocols import ChatRenderer, Generation, Request, Sampler
 from etude.core.randomness import derive_seed, stream
@@ -52,7 +53,8 @@ class RolloutBuilder:
         """
         episode_format = self._episode_format(task, problem)
         asked = replace(problem, prompt=self.planner.instruct(problem.prompt))
-        prompt = episode_format.opening(asked.prompt)
+        has_harness = isinstance(episode_format.environment, Harness)
+        prompt = () if has_harness else episode_format.opening(asked.prompt)
         if len(prompt) >= self.renderer.context:
             return [_too_long() for _ in seeds[samples]]
         choices = self.planner.plan(Occasion(problem, prompt, decoding.max_tokens, len(seeds), draw))
@@ -78,7 +80,11 @@ class RolloutBuilder:
         rollouts = await (until_correct(play([one]) for one in requests) if needs.until_correct else play(requests))
         if limits := episode_format.limits:
             for rollout in rollouts:
-                rollout.budget = min(limits.turns * decoding.max_tokens, self.renderer.context - len(rollout.prompt))
+                # A harness can empty the context at every turn. Whether it did must not change a rollout's weight.
+                room = (
+                    self.renderer.context * limits.turns if has_harness else self.renderer.context - len(rollout.prompt)
+                )
+                rollout.budget = min(limits.turns * decoding.max_tokens, room)
         if needs.step_rewards:
             judge = functools.partial(self._judge_prediction, task, problem, prompt, state)
             await reward_steps(rollouts, judge, self.renderer, decoding.max_tokens)

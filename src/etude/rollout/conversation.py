@@ -1,32 +1,39 @@
 """An episode as token ids: how a model writes and reads its turns, and how they are recorded in segments."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from etude.core.blocks import Denoising
-from etude.core.environment import Call, Environment, Message, Reply
+from etude.core.environment import Call, Environment, Message, Reply, Tool
 from etude.core.errors import EtudeError
+from etude.core.harness import Harness
 from etude.core.protocols import ChatRenderer, Generation, Request, Sampler
 from etude.core.randomness import derive_seed
 from etude.core.records import Completion, Finish, Prompt, Rollout, Segment, Tokens, Verdict
 from etude.core.replay import Routes, Supports
 from etude.data.messages import messages_of, with_suffix
 from etude.envs.tools import Tools
-from etude.rollout.episode import Turn, clipped
+from etude.rollout.chat_api import ApiError, ChatRequest
+from etude.rollout.episode import Continuation, Turn, clipped
 from etude.rollout.tool_formats import FORMATS, Plain, ResponseTemplate, ToolFormat, WrittenFormat, reply_of
 from etude.tasks.prompts import begun_reply
 
+KEPT_CACHES = 4
+"""Of how many of an episode's conversations the sampler keeps the cache: an agent's, and its latest sub-agents'."""
 
-def add_turn(segments: list[Segment], context: Tokens, generation: Generation) -> None:
+
+def add_turn(segments: list[Segment], context: Tokens, generation: Generation) -> Segment:
     """Records in a rollout's `segments` that the policy answered `context` with `generation`.
 
-    The turn extends the last segment if `context` starts with all of that segment's ids. Otherwise it starts a new
-    one, as does every canvas of a diffusion model.
+    The turn extends the longest segment with all of whose ids `context` starts. If there is none it starts a new one,
+    as does every canvas of a diffusion model. That segment is returned.
     """
-    last = segments[-1] if segments else Segment(())
-    held, extras = last.prompt + last.tokens, dict(generation.extras)
-    extends = bool(segments) and Denoising not in extras and context[: len(held)] == held
+    extras = dict(generation.extras)
+    extended = [] if Denoising in extras else [own for own in segments if _starts_with(context, own)]
+    last = max(extended, key=_length, default=segments[-1] if segments else Segment(()))
+    extends = bool(extended)
     if Routes in extras:
         earlier = last.extras.get(Routes, Routes())
         join = earlier.extended if extends else earlier.completed
@@ -45,16 +52,30 @@ def add_turn(segments: list[Segment], context: Tokens, generation: Generation) -
     last.versions = [*last.versions, *list(generation.versions[:1]) * len(given), *generation.versions]
     last.finish = generation.finish
     last.extras |= extras
+    return last
+
+
+def _length(segment: Segment) -> int:
+    return len(segment.prompt) + len(segment.tokens)
+
+
+def _starts_with(context: Tokens, segment: Segment) -> bool:
+    start = len(segment.prompt)
+    return context[start : _length(segment)] == segment.tokens and context[:start] == segment.prompt
 
 
 class EpisodeFormat:
     """How one model writes and reads an episode in one environment, or a single reply in none."""
 
-    def __init__(self, renderer: ChatRenderer, environment: Environment | None = None) -> None:
-        tools, self.limits = (Tools(environment).offered(), environment.limits) if environment else ([], None)
+    def __init__(
+        self, renderer: ChatRenderer, environment: Environment | None = None, tools: Sequence[Tool] = ()
+    ) -> None:
+        """`tools` are those of a harness's request. Any other environment has its own."""
+        self.environment, self.limits = environment, environment.limits if environment else None
+        tools = tools or (Tools(environment).offered() if environment else ())
         self.renderer, self._described = renderer, tools if renderer.describes_tools else ()
         self._runs_calls = bool(tools and self.limits)
-        if self.limits and self.limits.turns > 1:
+        if isinstance(environment, Harness) or (self.limits and self.limits.turns > 1):
             renderer.check_turns()
         if renderer.tool_format == "response_template":
             self.format: ToolFormat = ResponseTemplate(tools, renderer.parse_response)
@@ -69,6 +90,12 @@ class EpisodeFormat:
         if isinstance(self.format, Plain):
             return self.renderer.encode_prompt(in_plain_format(messages, self.format, bool(self._described)))
         return self.renderer.encode_prompt(messages, tools=self._described)
+
+    def history(self, messages: Sequence[Message]) -> Tokens:
+        """The same for a harness's request, which may hold what tools have given back."""
+        if isinstance(self.format, Plain):
+            return self.renderer.encode_history(in_plain_format(messages, self.format, bool(self._described)))
+        return self.renderer.encode_history(messages, self._described)
 
     def read(self, text: Completion) -> Reply:
         return self.format.read(text) if self._runs_calls else Reply(text)
@@ -129,6 +156,16 @@ class EpisodeFormat:
         return begun + " " * (joined == f"{last} {self.renderer.decode(tokens[:1])}")
 
 
+@dataclass(frozen=True, slots=True)
+class _Exchange:
+    """Where a reply to a harness ended, so that a later request can go on from its very ids."""
+
+    segment: Segment
+    end: int
+    calls: Sequence[Call]
+    cache: int
+
+
 class TokenConversation:
     """A `Conversation` that samples token ids. Sampled ids are decoded only to find calls, and never encoded again."""
 
@@ -144,7 +181,9 @@ class TokenConversation:
         self._episode_format, self._sampler, self._answer = episode_format, sampler, answer
         self._prompt, self._begun = prompt, begun_reply(prompt)
         self._first = replace(first, episode=first.seed) if episode_format.limits else first
-        self._seeds = itertools.chain([first.seed], (derive_seed(first.seed, "turn", n) for n in itertools.count(1)))
+        self._exchanges: dict[int, _Exchange] = {}
+        self._caches = {first.seed: True} if episode_format.limits else {}
+        """The `Request.episode`s that were used, the latest last, and whether each is still kept."""
         self._calls: Sequence[Call] = ()
         self._texts: list[str] = []
         self._segments: list[Segment] = []
@@ -164,24 +203,67 @@ class TokenConversation:
         prompt = self._first.prompt + tokens
         if len(prompt) >= episode_format.renderer.context:
             return None
-        generation = await self._sampler.sample(replace(self._first, prompt=prompt, seed=next(self._seeds)))
+        request = replace(self._first, prompt=prompt, seed=self._seed(len(self._texts)))
+        generation = await self._sampler.sample(request)
         add_turn(self._segments, prompt, generation)
-        self._passes += generation.passes
+        turn, self._begun = self._read(episode_format, prompt, generation, self._begun), ""
+        self._calls = turn.reply.calls
+        return turn
 
-        before, self._begun = episode_format.before(generation.tokens, prompt, self._begun), ""
+    async def complete(self, request: ChatRequest, number: int, after: Continuation | None) -> Turn | None:
+        renderer, seed = self._episode_format.renderer, self._seed(number)
+        with _blaming_request():
+            episode_format = EpisodeFormat(renderer, self._episode_format.environment, request.tools)
+            if after:
+                earlier = self._exchanges[after.number]
+                history = earlier.segment.prompt + earlier.segment.tokens[: earlier.end]
+                prompt, cache = episode_format.extend(history, earlier.calls, after.observations), earlier.cache
+            else:
+                prompt, cache = episode_format.history(request.messages), seed
+        if len(prompt) >= renderer.context:
+            return None
+        self._keep(cache)
+        generation = await self._sampler.sample(replace(self._first, prompt=prompt, seed=seed, episode=cache))
+        segment = add_turn(self._segments, prompt, generation)
+        with _blaming_request():
+            turn = self._read(episode_format, prompt, generation, "")
+        calls = reply_of(request.shown(turn.text, turn.reply)).calls
+        self._exchanges[number] = _Exchange(segment, len(segment.tokens), calls, cache)
+        return turn
+
+    def close(self, finish: Finish, verdict: Verdict) -> Rollout:
+        for cache in self._caches:
+            self._sampler.forget(cache)
+        segments = self._segments or [Segment(self._first.prompt)] * bool(self._first.prompt)
+        return Rollout(segments, finish, "\n".join(self._texts), verdict, self._passes)
+
+    def _seed(self, turn: int) -> int:
+        return derive_seed(self._first.seed, "turn", turn) if turn else self._first.seed
+
+    def _keep(self, cache: int) -> None:
+        self._caches.pop(cache, None)
+        self._caches[cache] = True
+        for stale in [own for own, is_kept in self._caches.items() if is_kept][:-KEPT_CACHES]:
+            self._sampler.forget(stale)
+            self._caches[stale] = False
+
+    def _read(self, episode_format: EpisodeFormat, prompt: Tokens, generation: Generation, begun: str) -> Turn:
+        self._passes += generation.passes
+        before = episode_format.before(generation.tokens, prompt, begun)
         self._texts.append(before + episode_format.renderer.decode(generation.tokens))
         text, shown = self._answer(generation.tokens)
         ended, in_reasoning = not generation.finish.truncated, episode_format.renderer.opens_reasoning(prompt)
         text = Completion(before + text, ended=ended, starts_in_reasoning=in_reasoning)
-        reply = episode_format.read(text)
-        self._calls = reply.calls
-        return Turn(text, reply, generation.finish, shown)
+        return Turn(text, episode_format.read(text), generation.finish, shown, (len(prompt), len(generation.tokens)))
 
-    def close(self, finish: Finish, verdict: Verdict) -> Rollout:
-        if self._first.episode is not None:
-            self._sampler.forget(self._first.episode)
-        segments = self._segments or [Segment(self._first.prompt)]
-        return Rollout(segments, finish, "\n".join(self._texts), verdict, self._passes)
+
+@contextmanager
+def _blaming_request() -> Iterator[None]:
+    """Anything in a sandbox can send any roles and schemas. That must end a request, and never the run."""
+    try:
+        yield
+    except Exception as error:
+        raise ApiError(f"The model cannot be given these messages and tools. {error}") from error
 
 
 def in_plain_format(messages: Sequence[Message], plain: Plain, with_instructions: bool) -> list[Message]:

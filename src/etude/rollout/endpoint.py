@@ -9,15 +9,16 @@ from typing import Any
 
 from etude.core import reasoning
 from etude.core.decoding import Decoding
-from etude.core.environment import UNTRAINED, Environment, Message, Reply, TrainerState
+from etude.core.environment import UNTRAINED, Environment, Message, Reply, Tool, TrainerState
 from etude.core.errors import EtudeError
 from etude.core.randomness import derive_seed
 from etude.core.records import Completion, Finish, Problem, Prompt, Rollout, Verdict
 from etude.data.messages import messages_of, paired, with_json_arguments
 from etude.envs.tools import Tools
 from etude.inference.endpoint import ContextFullError, Endpoint
+from etude.rollout.chat_api import ChatRequest
 from etude.rollout.conversation import as_one_message, in_plain_format
-from etude.rollout.episode import EpisodeRunner, Turn
+from etude.rollout.episode import Continuation, EpisodeRunner, Turn
 from etude.rollout.tool_formats import Hermes, Plain, reply_of
 from etude.tasks.task import Task
 
@@ -60,15 +61,10 @@ class _ChatConversation:
     def __init__(
         self, builder: EndpointRolloutBuilder, environment: Environment, prompt: Prompt, ask: Ask, seed: int
     ) -> None:
-        tools = Tools(environment).offered()
-        self._ask, self._plain = ask, Plain(tools) if builder.is_plain else None
+        self._builder, self._environment, self._ask, self._seed = builder, environment, ask, seed
         self._seeds = (derive_seed(seed, "turn", turn) % 2**31 for turn in itertools.count())
         self._runs_calls = bool(environment.limits)
-        self._tools = [] if self._plain else [tool.schema() for tool in tools]
-        messages = messages_of(prompt)
-        if self._plain:
-            messages = in_plain_format(messages, self._plain, bool(tools) and builder.describes_tools)
-        self._messages = list(map(with_json_arguments, paired(messages)))
+        self._begin(messages_of(prompt), Tools(environment).offered())
         self._call_ids: list[str] = []
         self._texts: list[str] = []
         self._tokens = 0
@@ -97,8 +93,24 @@ class _ChatConversation:
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise EtudeError(f"The server's answer is not a chat completion: {answer!r:.300}") from error
 
+    async def complete(self, request: ChatRequest, number: int, after: Continuation | None) -> Turn | None:
+        """A server keeps no history, so each of a harness's requests is a conversation of one turn."""
+        own = _ChatConversation(self._builder, self._environment, "", self._ask, derive_seed(self._seed, number))
+        own._begin(request.messages, request.tools)
+        own._texts = self._texts
+        turn = await own.reply_to(())
+        self._tokens += own._tokens
+        return turn
+
     def close(self, finish: Finish, verdict: Verdict) -> Rollout:
         return Rollout([], finish, "\n".join(self._texts), verdict, passes=self._tokens)
+
+    def _begin(self, messages: Sequence[Message], tools: Sequence[Tool]) -> None:
+        self._plain = Plain(tools) if self._builder.is_plain else None
+        self._tools = [] if self._plain else [tool.schema() for tool in tools]
+        if self._plain:
+            messages = in_plain_format(messages, self._plain, bool(tools) and self._builder.describes_tools)
+        self._messages = list(map(with_json_arguments, paired(messages)))
 
     async def _blame_max_tokens(self, turn: Mapping[str, Any], refusal: ContextFullError) -> None:
         """Raises if the prompt itself fits. The model was then never asked, so it must not be scored as wrong."""
@@ -124,5 +136,6 @@ class _ChatConversation:
         self._call_ids = [call["id"] for call in given]
         self._messages.append(message)
         self._texts.append(text)
-        self._tokens += int((answer.get("usage") or {}).get("completion_tokens") or 0)
-        return Turn(Completion(text, ended=not finish.truncated), reply, finish)
+        read, written = (int((answer.get("usage") or {}).get(f"{of}_tokens") or 0) for of in ("prompt", "completion"))
+        self._tokens += written
+        return Turn(Completion(text, ended=not finish.truncated), reply, finish, usage=(read, written))

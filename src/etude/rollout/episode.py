@@ -1,14 +1,13 @@
 """The episode loop: the model replies, the environment answers its tool calls, and at the end grades it.
 
-A single turn is an episode whose environment has no tools and ends at the first reply.
+A single turn is an episode whose environment has no tools and ends at the first reply. With a harness, the agent's own
+loop asks for the replies, over HTTP, and the rest is the same.
 """
 
 import asyncio
-import functools
-import itertools
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -26,9 +25,13 @@ from etude.core.environment import (
     Transcript,
 )
 from etude.core.errors import EtudeError, suggest
+from etude.core.harness import MODEL, AgentExitError, Harness
 from etude.core.records import Finish, Problem, Rollout, Tokens, Verdict, with_metrics
 from etude.envs.tools import Tools
-from etude.rollout.tool_formats import UNREADABLE
+from etude.rollout.chat_api import ApiError, ChatRequest, Json, completion, context_exceeded
+from etude.rollout.chat_server import ChatServer
+from etude.rollout.slots import Barrier, EpisodeSlots
+from etude.rollout.tool_formats import UNREADABLE, reply_of
 from etude.rollout.tool_watch import BrokenToolError, ToolWatch
 from etude.tasks.task import Task
 
@@ -42,6 +45,16 @@ class Turn:
     reply: Reply
     finish: Finish
     tokens: Tokens = ()
+    usage: tuple[int, int] = (0, 0)
+    """How many tokens its context held, and how many were sampled."""
+
+
+@dataclass(frozen=True, slots=True)
+class Continuation:
+    """Says that a request is an earlier one of its episode, with the reply to that and then some observations."""
+
+    number: int
+    observations: Sequence[Message]
 
 
 class Conversation(Protocol):
@@ -52,6 +65,9 @@ class Conversation(Protocol):
 
     async def reply_to(self, observations: Sequence[Message]) -> Turn | None:
         """The reply to these, or None if they leave no room for one."""
+
+    async def complete(self, request: ChatRequest, number: int, after: Continuation | None) -> Turn | None:
+        """The reply to a harness's request, or None if there is no room. A faulty request is an `ApiError`."""
 
     def close(self, finish: Finish, verdict: Verdict) -> Rollout:
         """Frees what was cached for the next turn, and returns the rollout of all the turns."""
@@ -79,7 +95,8 @@ class EpisodeRunner:
     async def play(self, environment: Environment, conversation: Conversation) -> Rollout:
         limits = environment.limits
         slot = self._slots.setdefault(limits, EpisodeSlots(limits)).slot() if limits else nullcontext()
-        return await _Episode(environment, conversation, self._watch).play(slot)
+        kind = _HarnessEpisode if isinstance(environment, Harness) else _Episode
+        return await kind(environment, conversation, self._watch).play(slot)
 
 
 async def judge_group(task: Task, problem: Problem, rollouts: Sequence[Rollout], state: TrainerState) -> None:
@@ -88,45 +105,6 @@ async def judge_group(task: Task, problem: Problem, rollouts: Sequence[Rollout],
     verdicts = await task.judge_group(problem, [rollout.extras.pop(EpisodeResult) for rollout in graded], state)
     for rollout, verdict in zip(graded, verdicts, strict=True):
         rollout.verdict = verdict
-
-
-Barrier = Callable[[], Awaitable[None]]
-"""Awaited before each reply. It returns when every open episode is ready for one."""
-
-
-class EpisodeSlots:
-    """A semaphore for the episodes that have the same limits and, under `lockstep`, a barrier between their turns."""
-
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._semaphore = asyncio.Semaphore(limits.at_once)
-        self._arrivals = itertools.count()
-        self._unfinished = 0
-        """The episodes that are open or queued."""
-        self._waiting: dict[int, asyncio.Event] = {}
-        """Those at the barrier, by order of arrival. They are released in that order, so that batches repeat."""
-
-    @asynccontextmanager
-    async def slot(self) -> AsyncIterator[Barrier | None]:
-        arrival = next(self._arrivals)
-        self._unfinished += 1
-        try:
-            async with self._semaphore:
-                yield functools.partial(self._wait, arrival) if self._limits.lockstep else None
-        finally:
-            self._unfinished -= 1
-            self._waiting.pop(arrival, None)
-            self._release_if_all_wait()
-
-    async def _wait(self, arrival: int) -> None:
-        released = self._waiting[arrival] = asyncio.Event()
-        asyncio.get_running_loop().call_soon(self._release_if_all_wait)  # by then, the others have been counted
-        await released.wait()
-
-    def _release_if_all_wait(self) -> None:
-        if len(self._waiting) >= min(self._unfinished, self._limits.at_once):
-            for arrival in sorted(self._waiting):
-                self._waiting.pop(arrival).set()
 
 
 class _ConversationError(Exception):
@@ -142,6 +120,7 @@ class _Episode:
         self._limits = environment.limits or _ONE_TURN
         self._tools = Tools(environment)
         self._suffix = ""
+        self._prompt: Sequence[Message] | None = None
         self._last = Turn("", Reply(""), Finish.STOP)
         self._steps: list[tuple[Call | str, Observation]] = []
         self._messages: list[Message] = []
@@ -256,8 +235,10 @@ class _Episode:
             if verdict.error is not None and self._limits.crash_is_failure:
                 self._artefacts["crash"] = verdict.error
                 rollout.finish, verdict = Finish.CRASHED, Verdict.of(False)
-            rollout.verdict = replace(verdict, metrics=with_metrics({"turns": len(self._steps)}, verdict.metrics))
-            rollout.extras[Transcript] = Transcript(self._messages, self._artefacts, self._uses, self._suffix)
+            rollout.verdict = replace(verdict, metrics=with_metrics(self._figures(rollout), verdict.metrics))
+            rollout.extras[Transcript] = Transcript(
+                self._messages, self._artefacts, self._uses, self._suffix, self._prompt
+            )
         if rollout.judged and rollout.finish not in (Finish.TIMEOUT, Finish.CRASHED):
             tokens, messages = (rollout.tokens, self._messages) if self._is_agent else (self._last.tokens, ())
             rollout.extras[EpisodeResult] = EpisodeResult(
@@ -269,6 +250,133 @@ class _Episode:
                 self._environment.for_rewards(),
                 self._suffix,
             )
+
+    def _figures(self, rollout: Rollout) -> dict[str, float]:
+        return {"turns": len(self._steps)}
+
+
+class _HarnessEpisode(_Episode):
+    """An episode whose replies an outside agent asks for: in any order, several at once, and after any history."""
+
+    _environment: Harness
+
+    def __init__(self, environment: Environment, conversation: Conversation, watch: ToolWatch) -> None:
+        super().__init__(environment, conversation, watch)
+        self._requests = self._turns = 0
+        self._replies: dict[bytes, tuple[int, Sequence[Call | str]]] = {}
+        """Each reply's number and actions, by the digest of the history that ends with it."""
+        self._histories: set[bytes] = set()
+        """The digests of all that the transcript shows."""
+        self._tip = self._observed = b""
+        self._one_at_a_time = asyncio.Lock()
+        self._limit: Finish | None = None
+        self._refusal: ApiError | None = None
+        """What the last request got, if not a reply."""
+        self._cut_off = asyncio.get_running_loop().create_future()
+        self._has_failed = False
+
+    async def _converse(self, barrier: Barrier | None) -> Finish:
+        async def serve(request: ChatRequest) -> Json:
+            async with self._one_at_a_time if barrier else nullcontext():  # An episode has one place at the barrier.
+                try:
+                    answer, self._refusal = await self._serve(request, barrier), None
+                except ApiError as error:
+                    self._refusal = error
+                    raise
+                return answer
+
+        async with ChatServer(await self._environment.listen(), serve) as server:
+            running = asyncio.create_task(self._environment.run(server.endpoint))
+            try:
+                await asyncio.wait([running, self._cut_off], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                running.cancel()
+                [outcome] = await asyncio.gather(running, return_exceptions=True)
+        if self._cut_off.done():
+            self._cut_off.result()  # Raises the sampler's error, if that was the cause.
+        return self._ending(outcome)
+
+    def _ending(self, outcome: BaseException | None) -> Finish:
+        """An agent that gives up at a limit has not crashed."""
+        if self._limit:
+            return self._limit
+        if self._refusal and self._refusal.code == context_exceeded().code:
+            return Finish.CONTEXT_FULL if self._messages else Finish.PROMPT_TOO_LONG
+        if isinstance(outcome, AgentExitError) and self._messages:
+            self._has_failed, self._artefacts["agent_error"] = True, str(outcome)
+        elif isinstance(outcome, Exception):
+            raise outcome
+        elif outcome or not self._messages:
+            cause = self._refusal or "Give its client the endpoint's base_url and api_key."
+            raise EtudeError("The harness was cancelled." if outcome else f"The harness got no reply. {cause}")
+        return self._last.finish
+
+    async def _serve(self, request: ChatRequest, barrier: Barrier | None) -> Json:
+        after = self._continuation(request)
+        if self._turns >= self._limits.turns:
+            self._limit = self._limit or Finish.MAX_TURNS
+        if self._limit:
+            if self._environment.is_cut_off and not self._cut_off.done():
+                self._cut_off.set_result(None)
+            raise ApiError(f"The episode has ended by {self._limit}. No more replies are given.", self._limit.value)
+        number, turn = self._requests, None
+        self._requests += 1
+        self._turns += 1  # Taken now, so that requests made together cannot pass the limit.
+        try:
+            if barrier:
+                await barrier()
+            turn = await self._conversation.complete(request, number, after)
+        except ApiError:
+            raise
+        except Exception as error:
+            if not self._cut_off.done():
+                self._cut_off.set_exception(_ConversationError(error))
+            raise ApiError("The model has failed.", "server_error", 500) from None
+        finally:
+            self._turns -= turn is None
+        if turn is None:
+            raise context_exceeded()
+        message = request.shown(turn.text, turn.reply)
+        self._record(request, number, turn, message)
+        return completion(message, number, MODEL, turn.finish.truncated, turn.usage)
+
+    def _continuation(self, request: ChatRequest) -> Continuation | None:
+        """Finds the reply that the request goes on from, and looks for a loop in what that reply led to."""
+        roles = [message["role"] for message in request.messages]
+        known = len(roles) - roles[::-1].index("assistant") if "assistant" in roles else 0
+        if known == len(roles) or request.digests[known] not in self._replies:
+            return None
+        (number, actions), observations = self._replies[request.digests[known]], request.messages[known:]
+        if request.digests[known] == self._tip and request.digests[-1] != self._observed:
+            self._observed = request.digests[-1]  # A request that is sent again is no new step.
+            self._steps += zip(actions, (Observation(own["content"]) for own in observations), strict=False)
+            if self._limits.stop_loops and is_stuck(self._steps):
+                self._limit = self._limit or Finish.LOOP
+        return Continuation(number, observations)
+
+    def _record(self, request: ChatRequest, number: int, turn: Turn, message: Message) -> None:
+        kept = sum(digest in self._histories for digest in request.digests[1:])
+        if self._prompt is None:
+            self._prompt = request.messages
+        else:
+            if request.digests[kept] != self._tip:
+                self._steps.clear()
+                note = f"The next request keeps the first {kept} messages of an earlier one, and goes on:"
+                self._messages.append({"role": "history", "content": note if kept else "A new conversation begins:"})
+            self._messages += request.messages[kept:]
+        self._messages.append(message)
+        self._last, self._tip = turn, request.digest_with(message)
+        self._histories.update(request.digests, [self._tip])
+        calls = reply_of(message).calls
+        if not request.is_stopped(turn.text):  # or the sampled ids would hold text that the agent never saw
+            self._replies[self._tip] = number, calls or [turn.text]
+        self._turns += max(0, len(calls) - 1)
+        self._environment.has_answer = not calls
+        for name in (call.name for call in calls if any(call.name == tool.name for tool in request.tools)):
+            self._uses.setdefault(name, ToolUse()).calls += 1
+
+    def _figures(self, rollout: Rollout) -> dict[str, float]:
+        return {"turns": self._turns, "segments": len(rollout.segments), "agent_errors": float(self._has_failed)}
 
 
 def clipped(text: str, limit: int) -> str:

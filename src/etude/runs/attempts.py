@@ -50,7 +50,7 @@ def attempt_record(problem: Problem, sample: int, rollout: Rollout, renderer: Ch
     if problem.confidential:
         return record
     episode = rollout.extras.get(Transcript)
-    prompt = with_suffix(problem.prompt, episode.prompt_suffix if episode else "")
+    prompt = with_suffix(episode.prompt or problem.prompt, episode.prompt_suffix) if episode else problem.prompt
     if rollout.finish is Finish.PROMPT_TOO_LONG:  # it may have millions of characters
         whole = prompt if isinstance(prompt, str) else "\n\n".join(str(message["content"]) for message in prompt)
         prompt = prompt if len(whole) <= _MOST_OF_A_LONG_PROMPT else f"{whole[:_MOST_OF_A_LONG_PROMPT]} [...]"

@@ -6,9 +6,10 @@ import shlex
 import shutil
 import subprocess
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import MappingProxyType
 
 from pydantic import Field, PositiveInt
 
@@ -33,6 +34,10 @@ _VARIABLES = {
     "OMP_NUM_THREADS": "1",  # A thread a core, in every sandbox, would use up their processes.
 }
 
+Mounts = Mapping[str, Path]
+"""Files and folders of this machine that a sandbox shows, read-only, by their paths there."""
+NO_MOUNTS: Mounts = MappingProxyType({})
+
 
 @dataclass(frozen=True, slots=True)
 class Image:
@@ -44,6 +49,7 @@ class Image:
     """What Docker and Podman call it."""
     hidden: Sequence[str] = ()
     """Absolute paths whose contents the sandbox must not show."""
+    mounts: Mounts = field(default_factory=dict)
 
 
 class Backend(Component):
@@ -113,7 +119,10 @@ class Bubblewrap(Backend):
         overlay = self.overlay and root is not None and layout.has_overlays(self.executable())
         workspace, setup = layout.workspace(root, image.hidden, disk_bytes, overlay)
         command = [*bubblewrap.isolation(("/tmp", "/dev/shm"), disk_bytes), *workspace]
-        command += [*layout.system(root, image.hidden, python), "--remount-ro", "/dev", "--remount-ro", "/"]
+        command += layout.system(root, image.hidden, python)
+        for target, source in image.mounts.items():
+            command += ["--dir", str(Path(target).parent), "--ro-bind", str(source), target]
+        command += ["--remount-ro", "/dev", "--remount-ro", "/"]
         if user := bubblewrap.throwaway_user():
             # The files belong to root, so the new id keeps the one capability that lets it use them.
             kept = "-all,+dac_override"
@@ -140,6 +149,7 @@ class Apptainer(Backend):
         command = [self.executable(), "--silent", "exec", "--containall", "--no-init", "--writable-tmpfs", "--no-eval"]
         command += ["--no-mount", "home,cwd,hostfs,bind-paths", "--net", "--network", "none", "--pwd", WORKSPACE]
         command += ["--hostname", HOSTNAME, "--bind", f"{HOSTS}:/etc/hosts:ro"]  # The machine's is among bind-paths.
+        command += [f"--bind={source}:{target}:ro" for target, source in image.mounts.items()]
         # A cluster's profile often asks for the user's folders, and so the tasks' rows, in every container.
         passed_in = ("ENV_", "_BIND", "_MOUNT", "_OVERLAY", "_HOME")
         unwanted = tuple(engine + key for engine in ("APPTAINER", "SINGULARITY") for key in passed_in)
@@ -164,6 +174,7 @@ class Docker(Backend):
         command += ["--network", "none", "--cap-drop", "all", "--cap-add", "dac_override", "--log-driver", "none"]
         command += ["--security-opt", "no-new-privileges", "--pids-limit", str(self.processes)]
         command += ["--hostname", HOSTNAME, "--add-host", f"{HOSTNAME}:127.0.0.1"]
+        command += [f"--volume={source}:{target}:ro" for target, source in image.mounts.items()]
         command += ["--entrypoint", "env", "--", image.name]
         removal = [self.executable(), "rm", "--force", container]
         return Launch(command, dict(os.environ), self.prelude(), layout.removing(image.hidden), removal)

@@ -111,7 +111,7 @@ class Result(NamedTuple):
     status: int | Literal["timeout", "too much output"]
 
 
-def _allow_open_files() -> None:
+def allow_open_files() -> None:
     """A sandbox holds three, and the usual limit of 1,024 is too low for 256 episodes and their requests."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
@@ -132,7 +132,7 @@ class Session:
         self._is_started = False
 
     async def __aenter__(self) -> Self:
-        _allow_open_files()
+        allow_open_files()
         self._replies, self.terminal = Stream(self._output_bytes), Stream(self._output_bytes)
         self._line, far_end = socket.socketpair()  # Unlike a pipe, it cannot be opened again through /proc.
         self._line.setblocking(False)

@@ -13,6 +13,7 @@ from etude.core.settings import Settings
 from etude.envs.swe import tools
 from etude.envs.swe.editor import Editor, RefusalError
 from etude.envs.swe.tools import ToolName
+from etude.sandbox.backends import NO_MOUNTS, Mounts
 from etude.sandbox.bubblewrap import KilledError
 from etude.sandbox.session import Session, WreckedError
 from etude.sandbox.shell import Output, Shell
@@ -46,7 +47,7 @@ class AgentTask(ABC):
     """The name under which the submission is stored."""
 
     @abstractmethod
-    def workspace(self, row: Row) -> AbstractAsyncContextManager[Session]:
+    def workspace(self, row: Row, mounts: Mounts = NO_MOUNTS) -> AbstractAsyncContextManager[Session]:
         """A new sandbox that holds the broken code, and nothing that gives the fix or the tests away."""
 
     @abstractmethod

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from etude.envs.swe.patches import Change, admitted, read_patch, write_patch
 from etude.envs.swe.reporter import UNLISTED
-from etude.sandbox.backends import Backend, Image
+from etude.sandbox.backends import NO_MOUNTS, Backend, Image, Mounts
 from etude.sandbox.layout import WORKSPACE
 from etude.sandbox.programs import last_words
 from etude.sandbox.session import Session
@@ -151,9 +151,9 @@ class Repository:
     test_seconds: float
 
     @asynccontextmanager
-    async def workspace(self) -> AsyncIterator[Session]:
+    async def workspace(self, mounts: Mounts = NO_MOUNTS) -> AsyncIterator[Session]:
         """The agent's sandbox. The repository has a history of one commit, and the hidden tests are absent."""
-        image = replace(self.image, hidden=(*_ANSWERS, *_HIDDEN_TESTS))
+        image = replace(self.image, hidden=(*_ANSWERS, *_HIDDEN_TESTS), mounts=mounts)
         async with self.backend.open(image, _GIT_SETTINGS + _SNAPSHOT) as session:
             yield session
 

@@ -1,11 +1,11 @@
-"""The user's own rows, played with their own tools or in their own environment."""
+"""The user's own rows, played with their own tools, in their own environment or by their own agent."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, PlainValidator, model_validator
 
 from etude.config.references import load_object
 from etude.core.environment import UNTRAINED, Environment, EpisodeResult, Limits, Message, TrainerState
@@ -14,8 +14,12 @@ from etude.core.records import Problem, Prompt, Row, Verdict
 from etude.data.cells import cell, is_blank, structured
 from etude.data.messages import normalised_chat
 from etude.data.paths import anchor_reference
+from etude.envs.harnesses.command import AnsweringCommand
+from etude.envs.harnesses.function import FunctionHarness, HarnessFunction, HarnessReward, check_function
+from etude.envs.harnesses.programs import Program, named
 from etude.envs.tools import FunctionTool, Toolbox
 from etude.envs.trl import EnvironmentPool, EnvironmentReward, TrlEnvironment
+from etude.sandbox.backends import Bubblewrap
 from etude.tasks.named.custom import Custom
 from etude.tasks.problems import digest, domain_of
 from etude.tasks.rewards import RewardTerm, listed
@@ -25,7 +29,12 @@ from etude.verifiers.functions import Reward
 Reference = Annotated[object, BeforeValidator(anchor_reference)]
 """`file.py:object`, `module:object`, or from Python the object itself."""
 
-_NO_EPISODE = "A world grades whole episodes, so a completion cannot be scored by itself."
+_NO_EPISODE = "A world or a harness grades whole episodes, so a completion cannot be scored by itself."
+
+
+def _as_harness(given: Any) -> Any:
+    is_function = callable(given) or (isinstance(given, str) and ":" in given)
+    return anchor_reference(given) if is_function or given is None else Program.model_validate(named(given))
 
 
 class Agent(Custom):
@@ -36,30 +45,44 @@ class Agent(Custom):
     """Typed functions, or lists of them. The first reply without a call goes to `verifier`."""
     world: Reference | None = None
     """In place of `tools`: an `Environment` class, which is made from each row, or a class written for TRL."""
+    harness: Annotated[object, PlainValidator(_as_harness)] = None
+    """Or an agent that calls the OpenAI chat API: a function of (row, endpoint), or a table with a `command`."""
+    sandbox: Bubblewrap | None = None
+    """Where a harness's command runs."""
     limits: Limits | None = None
     """In place of the world's own."""
 
     @model_validator(mode="after")
     def _refuse_clashes(self) -> Self:
-        if bool(self.tools) == bool(self.world):
-            raise ValueError("needs either tools (file.py:function) or a world (file.py:Class).")
-        if self.world:
-            self._refuse_changed("in a world", "answer_column", "format_reward")
+        if sum(map(bool, (self.tools, self.world, self.harness))) != 1:
+            raise ValueError("needs either tools (file.py:function), a world (file.py:Class) or a harness.")
+        if self._grades_itself:
+            self._refuse_changed("in a world" if self.world else "with a harness", "answer_column", "format_reward")
+        if self._has_function:
+            self._refuse_changed(
+                "with a harness, which writes its own prompts", "template", "system", "examples", "shots"
+            )
+        if not isinstance(self.harness, Program):
+            self._refuse_changed("without a harness that is a command", "sandbox")
+        if self.harness and self.limits and self.limits.is_changed("observation"):
+            raise ValueError("limits.observation would do nothing: a harness decides what the model sees. Remove it.")
         return self
 
     @property
     def verifiers(self) -> tuple[str | Reward, ...]:
-        if self.world and not self.is_changed("verifier"):
+        if self._grades_itself and not self.is_changed("verifier"):
             return (self.own_verifier,) if self.own_verifier else ()
         return super().verifiers
 
     @property
     def own_verifier(self) -> str | None:
-        if not self.world:
+        if not self._grades_itself:
             return super().own_verifier
-        return None if self._pool else domain_of(self.name)
+        return None if self._pool or self._has_function else domain_of(self.name)
 
     def added_rewards(self) -> Mapping[str, RewardTerm]:
+        if self._has_function:
+            return {"harness": HarnessReward()}
         return {self._pool.name: EnvironmentReward(self._pool.name)} if self._pool and self._pool.has_reward else {}
 
     def check(self) -> None:
@@ -69,6 +92,11 @@ class Agent(Custom):
             except ValueError as error:
                 raise EtudeError(f"task: {error}") from error
         super().check()
+        if isinstance(self.harness, Program):
+            self.harness.check()
+            (self.sandbox or Bubblewrap()).check()
+        elif self.harness:
+            _ = self._harness_function
         names = [function.tool.name for function in self._functions]
         if len(set(names)) < len(names):
             raise EtudeError(f"task.tools has two functions of one name: {', '.join(names)}.")
@@ -78,28 +106,29 @@ class Agent(Custom):
             )
 
     def question(self, row: Row) -> Prompt:
-        # As in TRL, `reset` may supply the whole prompt.
+        # As in TRL, `reset` may supply the whole prompt. So may a harness.
         is_absent = not self.is_changed("prompt_column") and is_blank(cell(row, self._prompt_column(row)))
-        return "" if self._pool and is_absent else super().question(row)
+        return "" if (self._pool or self._has_function) and is_absent else super().question(row)
 
     def identity(self, row: Row) -> int:
-        """Rows for TRL often share one prompt, and pose their problems through `reset`."""
-        return digest(sorted(row.items())) if self._pool else super().identity(row)
+        """Rows for TRL often share one prompt, and pose their problems through `reset`. So may a harness's."""
+        return digest(sorted(row.items())) if self._pool or self._has_function else super().identity(row)
 
     def instruct(self) -> str:
-        return "" if self.world else super().instruct()
+        return "" if self._grades_itself else super().instruct()
 
     def header_names(self) -> tuple[str, ...]:
-        return (self.prompt_column,) if self.world else super().header_names()
+        return (self.prompt_column,) if self._grades_itself else super().header_names()
 
     def check_row(self, row: Row) -> None:
-        if not self.world:
+        if not self._grades_itself:
             super().check_row(row)
+        if self.tools:
             self._offered(row)
         _transcript(row)
 
     def grade(self, completion: str, row: Row) -> Verdict:
-        if self.world:
+        if self._grades_itself:
             raise EtudeError(_NO_EPISODE)
         return super().grade(completion, row)
 
@@ -113,15 +142,15 @@ class Agent(Custom):
         return verdicts
 
     def environment(self, problem: Problem) -> Environment:
+        limits, judge = self.limits or Limits(), functools.partial(self.judge_reply, problem)
+        if isinstance(self.harness, Program):
+            return AnsweringCommand(self.harness, problem.prompt, limits, self.sandbox or Bubblewrap(), judge)
+        if self.harness:
+            return FunctionHarness(self._harness_function, problem.row, limits)
         if self._pool:
-            return TrlEnvironment(self._pool, problem.row, self.limits or Limits(), hold=self.takes_groups)
+            return TrlEnvironment(self._pool, problem.row, limits, hold=self.takes_groups)
         if not self.world:
-            return Toolbox(
-                self._offered(problem.row),
-                problem.row,
-                self.limits or Limits(),
-                functools.partial(self.judge_reply, problem),
-            )
+            return Toolbox(self._offered(problem.row), problem.row, limits, judge)
         takes_row = self._world.__init__ is not object.__init__
         try:
             environment: Environment = self._world(problem.row) if takes_row else self._world()
@@ -137,13 +166,24 @@ class Agent(Custom):
     def _needs_code_for_rewards(self) -> bool:
         return bool(self.world)
 
+    @property
+    def _has_function(self) -> bool:
+        return self.harness is not None and not isinstance(self.harness, Program)
+
+    @property
+    def _grades_itself(self) -> bool:
+        """Whether the user's code gives the verdict, so that rows need no answer."""
+        return bool(self.world) or self._has_function
+
     def _describe_own(self, unknown_name: str) -> str:
+        if self._has_function:
+            return "usable with a harness, whose result counts without being listed."
         if self._pool:
             return f"usable with {self._pool.name}, whose get_reward counts without being listed."
         return f"'{self.own_verifier}', the world's own grade." if self.world else super()._describe_own(unknown_name)
 
     def _own_verdict(self, problem: Problem, completion: str) -> Verdict:
-        return Verdict.broken(_NO_EPISODE) if self.world else super()._own_verdict(problem, completion)
+        return Verdict.broken(_NO_EPISODE) if self._grades_itself else super()._own_verdict(problem, completion)
 
     def _start_of_answer(self, roles: Sequence[str]) -> int:
         """The calls that follow the last question are the agent's own work."""
@@ -162,6 +202,10 @@ class Agent(Custom):
         return [FunctionTool(function, hides_row=True) for tool in self.tools for function in listed(_loaded(tool))]
 
     @functools.cached_property
+    def _harness_function(self) -> HarnessFunction:
+        return check_function(_loaded(self.harness))
+
+    @functools.cached_property
     def _world(self) -> Any:
         return _loaded(self.world)
 
@@ -174,7 +218,7 @@ class Agent(Custom):
 
     @functools.cached_property
     def _builtin(self) -> Builtin | None:
-        return None if self.world else super()._builtin
+        return None if self._grades_itself else super()._builtin
 
 
 def _loaded(reference: Any) -> Any:

@@ -15,7 +15,7 @@ from etude.core.randomness import derive_seed
 from etude.core.records import Problem, Row, Split, Verdict
 from etude.data.cells import text_in
 from etude.envs.swe.agent import Agent
-from etude.sandbox.backends import Backend, Bubblewrap, Image
+from etude.sandbox.backends import NO_MOUNTS, Backend, Bubblewrap, Image, Mounts
 from etude.sandbox.session import Session
 from etude.tasks.problems import digest
 from etude.tasks.repair import RepairTask
@@ -123,8 +123,9 @@ class Bugs(RepairTask):
         return [*messages, Reply("", [Call("finish", {"message": ""})]).message()]
 
     @asynccontextmanager
-    async def workspace(self, row: Row) -> AsyncIterator[Session]:
-        async with self.sandbox.open(Image(), f"printf '%s\\n' {shlex.quote(row['source'])} >f.py") as session:
+    async def workspace(self, row: Row, mounts: Mounts = NO_MOUNTS) -> AsyncIterator[Session]:
+        setup = f"printf '%s\\n' {shlex.quote(row['source'])} >f.py"
+        async with self.sandbox.open(Image(mounts=mounts), setup) as session:
             yield session
 
     async def submission(self, session: Session) -> str:

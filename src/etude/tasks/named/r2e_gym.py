@@ -17,7 +17,7 @@ from etude.data.sources import Hub
 from etude.envs.swe import repository, rows
 from etude.envs.swe.patches import read_patch
 from etude.envs.swe.repository import Repository
-from etude.sandbox.backends import Docker, Image
+from etude.sandbox.backends import NO_MOUNTS, Docker, Image, Mounts
 from etude.sandbox.session import Session
 from etude.tasks.problems import Problems
 from etude.tasks.repair import RepairTask
@@ -61,11 +61,10 @@ class R2EGym(RepairTask):
         return rows.compact(row)
 
     def question(self, row: Row) -> Prompt:
-        system, user = (
-            self.system_prompt or rows.TEMPLATES / "system.j2",
-            self.user_prompt or rows.TEMPLATES / "user.j2",
-        )
-        messages = {"system": rows.render_prompt(system, row), "user": rows.render_prompt(user, row)}
+        # A harness has its own system prompt and its own way of working.
+        system = self.system_prompt or (None if self.harness else rows.TEMPLATES / "system.j2")
+        user = self.user_prompt or rows.TEMPLATES / ("issue.j2" if self.harness else "user.j2")
+        messages = {"system": system and rows.render_prompt(system, row), "user": rows.render_prompt(user, row)}
         return [{"role": role, "content": content} for role, content in messages.items() if content]
 
     def rows(self, split: Split) -> list[Row]:
@@ -99,8 +98,8 @@ class R2EGym(RepairTask):
         image = Image(path, row["docker_image"])
         return Repository(self.sandbox, image, read_patch(row["patch"]), getattr(self.test_seconds, split))
 
-    def workspace(self, row: Row) -> AbstractAsyncContextManager[Session]:
-        return self.repository(row).workspace()
+    def workspace(self, row: Row, mounts: Mounts = NO_MOUNTS) -> AbstractAsyncContextManager[Session]:
+        return self.repository(row).workspace(mounts)
 
     async def submission(self, session: Session) -> str:
         return await repository.diff(session)
