@@ -119,54 +119,57 @@ def test_all_weights_train_with_lag_through_a_kill_and_a_rejoin(recipe, base, vl
     assert mean(rewards(run)[-3:]) > 2 * mean(rewards(run)[:2])
 
 
-class TestStartedByHand:
-    @pytest.fixture(scope="class")
-    def server(self, program, base, tmp_path_factory):
-        port = next(free_ports())
-        command = [program("vllm"), "serve", base, "--host=127.0.0.1", f"--port={port}", "--dtype=float32"]
-        command += ["--logprobs-mode=processed_logprobs", "--enable-lora", "--max-lora-rank=8"]
-        variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1"}
-        variables["VLLM_HOST_IP"] = "127.0.0.1"
-        process = VllmProcess(command, os.environ | variables, tmp_path_factory.mktemp("vllm") / "log")
-        process.address = f"http://127.0.0.1:{port}"
-        process.start()
-        try:
-            client = Server(process.address, None, Servers(addresses=process.address), print)
-            assert asyncio.run(client.wait_until_up(process.failure)) is None
-            yield process
-        finally:
-            process.stop()
+@pytest.fixture(scope="module")
+def server(program, base, tmp_path_factory):
+    """Started by hand, as a user would."""
+    port = next(free_ports())
+    command = [program("vllm"), "serve", base, "--host=127.0.0.1", f"--port={port}", "--dtype=float32"]
+    command += ["--logprobs-mode=processed_logprobs", "--enable-lora", "--max-lora-rank=8"]
+    variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1"}
+    variables["VLLM_HOST_IP"] = "127.0.0.1"
+    process = VllmProcess(command, os.environ | variables, tmp_path_factory.mktemp("vllm") / "log")
+    process.address = f"http://127.0.0.1:{port}"
+    process.start()
+    try:
+        client = Server(process.address, None, Servers(addresses=process.address), print)
+        assert asyncio.run(client.wait_until_up(process.failure)) is None
+        yield process
+    finally:
+        process.stop()
 
-    def test_too_large_a_rank_gets_the_servers_reason_and_leaves_it_running(self, server, recipe, base, tmp_path):
-        with pytest.raises(EtudeError, match=r"rank 16 is greater than max_lora_rank 8.*--max-lora-rank"):
-            etude.train(
-                recipe, out=tmp_path / "run", quiet=True, servers={"addresses": server.address}, **{"model.name": base}
-            )
-        with plain_client(server.address) as client:
-            assert client.get("/is_paused").json() == {"is_paused": False}
 
-    def test_a_length_beyond_its_context_gives_no_score(self, server, recipe, tmp_path):
-        folder = recipe.parent
-        task = {"name": "custom", "test": f"{folder}/test.jsonl", "verifier": f"{folder}/reward.py:vowels"}
-        settings = {"task": task, "endpoint.model": server._command[2], "sampling.max_tokens": 9000}
-        with pytest.raises(EtudeError, match=r"sampling\.max_tokens.*9000"):
-            etude.evaluate(server.address, out=tmp_path / "out", quiet=True, **settings)
+def test_too_large_a_rank_gets_the_servers_reason_and_leaves_it_running(server, recipe, base, tmp_path):
+    with pytest.raises(EtudeError, match=r"rank 16 is greater than max_lora_rank 8.*--max-lora-rank"):
+        etude.train(
+            recipe, out=tmp_path / "run", quiet=True, servers={"addresses": server.address}, **{"model.name": base}
+        )
+    with plain_client(server.address) as client:
+        assert client.get("/is_paused").json() == {"is_paused": False}
 
-    def test_a_frozen_engine_is_noticed_within_a_minute_and_rejoins(self, server, base, tmp_path):
-        [engine] = [id for id, name in group_of(server._process.pid).items() if "EngineCore" in name]
-        policy, request = tiny.policy(base, lora={"rank": 8}), Request((0, 5), Decoding(max_tokens=4), 0)
-        sampler = RemoteSampler(policy, Servers(addresses=server.address), Job(tmp_path, base, print, print), 8)
 
-        async def freeze_and_thaw():
-            await sampler.refresh(0)
-            os.kill(engine, signal.SIGSTOP)
-            frozen = time.monotonic()
-            with pytest.raises(EtudeError, match="no sign of life"):
-                await sampler.sample(request)
-            assert time.monotonic() - frozen < 60
-            os.kill(engine, signal.SIGCONT)
-            await sampler.refresh(1)
-            assert set((await sampler.sample(request)).versions) == {1}
-            await sampler.aclose()
+def test_a_length_beyond_its_context_gives_no_score(server, recipe, tmp_path):
+    folder = recipe.parent
+    task = {"name": "custom", "test": f"{folder}/test.jsonl", "verifier": f"{folder}/reward.py:vowels"}
+    settings = {"task": task, "endpoint.model": server._command[2], "sampling.max_tokens": 9000}
+    with pytest.raises(EtudeError, match=r"sampling\.max_tokens.*9000"):
+        etude.evaluate(server.address, out=tmp_path / "out", quiet=True, **settings)
 
-        asyncio.run(freeze_and_thaw())
+
+def test_a_frozen_engine_is_noticed_within_a_minute_and_rejoins(server, base, tmp_path):
+    [engine] = [id for id, name in group_of(server._process.pid).items() if "EngineCore" in name]
+    policy, request = tiny.policy(base, lora={"rank": 8}), Request((0, 5), Decoding(max_tokens=4), 0)
+    sampler = RemoteSampler(policy, Servers(addresses=server.address), Job(tmp_path, base, print, print), 8)
+
+    async def freeze_and_thaw():
+        await sampler.refresh(0)
+        os.kill(engine, signal.SIGSTOP)
+        frozen = time.monotonic()
+        with pytest.raises(EtudeError, match="no sign of life"):
+            await sampler.sample(request)
+        assert time.monotonic() - frozen < 60
+        os.kill(engine, signal.SIGCONT)
+        await sampler.refresh(1)
+        assert set((await sampler.sample(request)).versions) == {1}
+        await sampler.aclose()
+
+    asyncio.run(freeze_and_thaw())
