@@ -119,16 +119,14 @@ def test_blocks_equal_each_row_under_a_dense_mask(device, dtype, kind, masks):
 
 
 @pytest.mark.parametrize("kind", GRIDS)
-def test_the_last_layer_without_a_gradient_gives_the_same_where_it_is_read(device, kind, monkeypatch):
+def test_the_last_layer_attends_only_where_it_is_read(device, kind, masks):
     torch.manual_seed(0)
     grid, lengths = GRIDS[kind], (83, 76, 40)
     spans = [Span((1,) * size, 0, grid) if grid is ONE_BLOCK else two_copies(grid, 21, size, size) for size in lengths]
     pack = Pack(spans, device)
     parts = inputs(len(pack.tokens), device, torch.float32)
     wanted = np.array([place for span in spans[:2] for place in pack.places([span])[:9:-3]])
-    monkeypatch.setattr(diffusion, "CPU_STRIP", 16)
-    with torch.no_grad():
-        last = Pack(spans, device).attend_at(wanted)(*parts)
+    last = pack.attend_at(wanted)(*parts)
     torch.testing.assert_close(last[wanted], pack.attend(*parts)[wanted], atol=1e-4, rtol=0)
     assert not last[pack.places(spans[2:])].any()
 

@@ -18,9 +18,6 @@ Integers = NDArray[np.int64]
 Item = TypeVar("Item")
 Position = TypeVar("Position", int, Integers)
 
-CPU_STRIP = 128
-"""Queries. A CPU's kernel computes hidden scores too, which strips leave out. A backward pass loses more by them."""
-
 PADDING = 1 / 8
 """The share of padding that a row may take on to join longer ones in a rectangle."""
 
@@ -140,8 +137,7 @@ class RangeMask:
         if (edges == edges[..., :1]).all():
             edges = edges[..., :1]
         rows, queries = edges.shape[2:]
-        size = max(1, LARGEST_MASK // (rows * keys))
-        self._size = size = min(size, CPU_STRIP) if is_compute_bound(device) and not torch.is_grad_enabled() else size
+        self._size = size = max(1, LARGEST_MASK // (rows * keys))
         self._strips: list[tuple[Tensor, list[slice]]] = []
         if queries <= size:
             self._bias = bias_of(_within(edges, np.arange(keys, dtype=np.int32)), device)
