@@ -49,7 +49,7 @@ PAGE = resource.getpagesize()
 LOADING_NOTES = ("is_local", "local_files_only", "sizes")
 PATIENCE = 300
 """Seconds after which a command counts as hung."""
-PHASES = [(Loop, "_step", "step"), (Loop, "_evaluate", "evaluation"), (Checkpointer, "save", "checkpoint")]
+PHASES = [(Loop, "_step", "step"), (Loop, "_evaluate", "evaluation"), (Checkpointer, "begin", "checkpoint")]
 REWARD = """
 import math, pathlib, time, zlib
 
