@@ -59,6 +59,12 @@ def test_no_token_of_an_episode_is_computed_twice(model, kind):
     assert sum(counts) == len(prompt) + len(last.tokens) - 1
 
 
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "lfm2", "mamba"])
+def test_a_layer_that_forgets_its_state_in_a_prefill_gets_no_pages_however_small_the_error(model, kind, monkeypatch):
+    monkeypatch.setattr(model_runner, "agree", lambda *_: True)
+    assert model_runner.ModelRunner(tiny.policy(model(kind)).network).start() == (kind != "mamba")
+
+
 @pytest.mark.parametrize("change", ["weights", "history"])
 def test_a_cache_that_no_longer_fits_is_not_used(model, change):
     policy = tiny.policy(model(), lora=False)

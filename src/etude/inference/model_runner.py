@@ -14,7 +14,7 @@ from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.views import View
 from etude.inference.graphs import Graphs, can_capture
-from etude.inference.kv_cache import SPARE, KVCache
+from etude.inference.kv_cache import SPARE, KVCache, PageTable
 from etude.inference.paged_attention import PagedAttention, Prefill, Span, page_numbers
 from etude.inference.recurrent import RecurrentStates
 from etude.inference.sampling import sample_rows, to_device
@@ -99,9 +99,7 @@ class ModelRunner:
         self.cache.release()
 
     def _run_body(self, tokens: Tensor, positions: Tensor, layout: Prefill | PagedAttention, slots: Tensor) -> Tensor:
-        states = None
-        if self.cache.is_recurrent:
-            states = RecurrentStates(self.cache.slots, slots, len(self._network.config.layer_types))
+        states = self._recurrent_states(slots) if self.cache.is_recurrent else None
         recurrent: dict[str, Any] = {} if states is None else {"cache": states, "use_cache": True}
         output = self._network.run_body(tokens, position_ids=positions, layout=layout, **recurrent)
         if states is not None:
@@ -109,6 +107,9 @@ class ModelRunner:
         if output.experts is not None:
             layout.store("experts", output.experts)
         return output.states
+
+    def _recurrent_states(self, slots: Tensor) -> RecurrentStates:
+        return RecurrentStates(self.cache.slots, slots, len(self._network.config.layer_types))
 
     @torch.inference_mode()
     def start(self) -> bool:
@@ -130,10 +131,19 @@ class ModelRunner:
         expected = self._expected()
         network.module.set_attn_implementation(IMPLEMENTATION)
         with suppress(UnsupportedAttentionError, AttributeError, TypeError, LookupError, ValueError, RuntimeError):
-            if agree(self._probe(), expected, dtype):
+            if agree(self._probe(), expected, dtype) and self._prefill_reads_states():
                 return True
         network.module.set_attn_implementation(own)
         return False
+
+    def _prefill_reads_states(self) -> bool:
+        """Some layers start anew when given several tokens, and in bfloat16 the probe may take that for rounding."""
+        layout = Prefill(self.cache, [Span(PageTable([SPARE]), 0, self._network.probe[:2])])
+        slots = to_device([SPARE], self.device)
+        has_states = self._recurrent_states(slots).spoil()
+        shows = bool(self._run_body(layout.tokens, layout.positions, layout, slots).isnan().any())
+        self.cache.release()
+        return shows or not has_states
 
     def _expected(self) -> Tensor:
         probe = self._network.probe

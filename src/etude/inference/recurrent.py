@@ -22,6 +22,13 @@ class RecurrentStates(Cache):
             for index, state in layer.conv_states.items():
                 layer.stored_convolutions.write(index, state)
 
+    def spoil(self) -> bool:
+        """Sets the recurrent states to NaN, to see whether a pass reads them. Returns whether there are any."""
+        stored = [layer.recurrent_states for layer in self._layers if layer.recurrent_states.has(0)]
+        for states in stored:
+            states.write(0, states[0] * torch.nan)
+        return bool(stored)
+
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         return key_states, value_states  # the pass's layout stores them
 
