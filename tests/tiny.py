@@ -93,7 +93,7 @@ def nudge(policy, size=0.05):
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for weight in policy.trained.values():
-            weight += size * torch.randn(weight.shape, generator=generator)
+            weight += size * torch.randn(weight.shape, generator=generator).to(weight.device)
     return policy
 
 
