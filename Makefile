@@ -19,7 +19,7 @@ test: .venv/.installed
 test-integration: .venv/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/integration
 
-# It installs nothing, so that it runs in any image with torch, transformers, peft, pydantic and pytest.
+# It installs and downloads nothing, and runs on whatever torch PYTHON has, beside etude's other dependencies.
 gpu: export PYTHONPATH := src:$(PYTHONPATH)
 gpu:
 	$(PYTHON) -m pytest --confcutdir=tests/gpu -m gpu tests/gpu

@@ -14,7 +14,8 @@ import tempfile
 from pathlib import Path
 
 from etude.config.recipes import override, parse_overrides
-from etude.training.memory import GIB, PROMPT_TOKENS, estimate
+from etude.training.memory import GIB, PROMPT_TOKENS
+from etude.training.planning import hardware_for, plan_memory
 from etude.training.recipe import Recipe
 
 COMMON = [
@@ -50,8 +51,9 @@ def measure(folder: Path, processes: int, settings: list[str]) -> dict[str, floa
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         raise SystemExit("The run failed.")
-    parts = estimate(Recipe.resolve(override({}, parse_overrides(settings))), processes).parts()
-    estimated, peak = sum(parts.values()) / GIB, usage.ru_maxrss * 1024 / GIB
+    recipe = Recipe.resolve(override({}, parse_overrides(settings)))
+    estimated = plan_memory(recipe, hardware_for(recipe, processes, processes)).peak / GIB
+    peak = usage.ru_maxrss * 1024 / GIB
     return {"estimated": round(estimated, 2), "measured": round(peak, 2), "error": round(estimated / peak - 1, 3)}
 
 

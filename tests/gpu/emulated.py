@@ -79,6 +79,12 @@ def _on_device(value):
 def _run(operation, *args, **kwargs):
     if operation.is_view:  # the CPU's kernel only describes it
         return operation.redispatch(CPU, *args, **kwargs)
+    if "out" in kwargs:  # Python has unwrapped the numbers that torch had made tensors of
+        are_tensors = (isinstance(each.type, torch.TensorType) for each in operation._schema.arguments)
+        args = [
+            torch.tensor(each) if is_tensor and not torch.is_tensor(each) else each
+            for each, is_tensor in zip(args, are_tensors, strict=False)
+        ]
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     strays = [each for each in tensors if each.is_cpu and each.ndim]
     if operation in INDEXING:
@@ -123,6 +129,7 @@ def _in_low_precision(operation, *args, **kwargs):
         return operation(*tree_map(cast, args), **tree_map(cast, kwargs))
 
 
+@functools.cache
 def install():
     _setup_privateuseone_for_python_backend(NAME, sys.modules[__name__])
     _libraries.extend([every := torch.library.Library("_", "IMPL"), own := torch.library.Library("aten", "IMPL")])

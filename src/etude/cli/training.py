@@ -70,7 +70,7 @@ def _planned(table: dict[str, Any], run: "RunFolder") -> "Recipe":
 def _print_plan(table: dict[str, Any], run: "RunFolder", processes: int, nodes: int, gpu_memory: float | None) -> None:
     import tomli_w
 
-    from etude.training.memory import describe_memory
+    from etude.training.planning import describe_memory
     from etude.training.trainer import describe
 
     recipe = _planned(table, run)

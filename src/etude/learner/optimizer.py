@@ -18,6 +18,7 @@ from etude.models.policy import Policy
 from etude.models.sharding import Sharding, count_slices, own_slice, placed_like
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class OptimizerSettings(Settings):
@@ -30,6 +31,8 @@ class OptimizerSettings(Settings):
     warmup_steps: int = Field(0, ge=0)
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """After the warm-up. The last two fall towards 0 at the run's last step."""
+    offload: bool | None = None
+    """Keep AdamW's moments in the host's memory between updates. By default, only if nothing else fits."""
 
     def rate(self, step: int, steps: int) -> float:
         """The learning rate of `step`, counted from 1."""
@@ -54,6 +57,7 @@ class Optimizer:
         self._slices = {name: own_slice(weight) for name, weight in weights.items()}
         self._ranks, self._sharding = ranks, sharding
         self._max_norm = settings.max_grad_norm or math.inf
+        self._offloads = settings.offload
         self._adam = torch.optim.AdamW(
             self._slices.values(),
             betas=settings.betas,
@@ -71,12 +75,25 @@ class Optimizer:
         norm = self._norm(gradients) / denominator if denominator else 0.0
         if 0 < norm < math.inf:
             compat.multiply_in_place(list(gradients.values()), min(1.0, self._max_norm / norm) / denominator)
+            self._adam.param_groups[0]["lr"] = rate
+            if not self._adam.state:
+                self.allocate()
             for name, weight in self._weights.items():
                 self._slices[name].grad = gradients[weight]
-            self._adam.param_groups[0]["lr"] = rate
+                if self._offloads:
+                    self._step_offloaded(self._slices[name])
             self._adam.step()
             self._adam.zero_grad()
         return norm
+
+    def _step_offloaded(self, own: Tensor) -> None:
+        """Steps the one weight that has a gradient, with its moments on the device for just that long."""
+        state = self._adam.state[own]
+        self._adam.state[own] = moved = {kind: value.to(own.device) for kind, value in state.items()}
+        self._adam.step()
+        for kind in _MOMENTS:
+            state[kind].copy_(moved[kind])
+        self._adam.state[own], own.grad = state, None
 
     def _summed(self, gradients: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """Over the processes. FSDP2 has summed those of sliced weights already."""
@@ -108,9 +125,9 @@ class Optimizer:
         }
 
     def allocate(self) -> None:
-        """Makes empty tensors for a saved state to be loaded into."""
+        """Makes the state of an optimiser that has taken no step, into which a saved one can be loaded."""
         for own in self._slices.values():
-            moments = {kind: torch.zeros_like(own) for kind in ("exp_avg", "exp_avg_sq")}
+            moments = {kind: torch.zeros_like(own, device="cpu" if self._offloads else None) for kind in _MOMENTS}
             self._adam.state[own] = {"step": own.new_zeros(()), **moments}
 
 

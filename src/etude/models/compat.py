@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.distributed.configuration_utils import DistributedConfig
 from transformers.utils.hub import cached_file
@@ -51,6 +52,11 @@ def pack_weight(weight: Tensor) -> Tensor:
 def packed_linear(states: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     output: Tensor = torch.ops.mkldnn._linear_pointwise(states, packed, bias, "none", [], "")
     return output
+
+
+def as_slice_of(model: DTensor, part: Tensor) -> DTensor:
+    """`DTensor.from_local` would move `part` to the mesh's device."""
+    return DTensor(part, model._spec, requires_grad=False)
 
 
 def silence_redistribution_advice() -> None:
@@ -110,6 +116,6 @@ def sharding_before_loading(shard: Callable[[PreTrainedModel], None]) -> Iterato
 
     PreTrainedModel.maybe_distribute_model = staticmethod(distribute)  # type: ignore[method-assign, assignment]
     try:
-        yield {"distributed_config": DistributedConfig()}
+        yield {"distributed_config": DistributedConfig(tp_size=1)}
     finally:
         del PreTrainedModel.maybe_distribute_model  # the inherited one shows again

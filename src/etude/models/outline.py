@@ -7,42 +7,54 @@ from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.models import adapters
 from etude.models.causal.network import CausalNetwork
-from etude.models.causal.routers import ROUTERS
 from etude.models.diffusion.families import ADAPTED, is_diffusion
 from etude.models.diffusion.network import DiffusionNetwork
+from etude.models.elementwise import NORMS
 from etude.models.loading import configure_routers, tokenizer_source
 from etude.models.network import Network, declared_stops
 from etude.models.policy import Policy
 from etude.models.renderer import TokenizerRenderer
 from etude.models.scratch import byte_tokenizer, causal_configuration, configuration
-from etude.models.settings import InferenceSettings, ModelSettings
+from etude.models.settings import InferenceSettings, Lora, ModelSettings
 from etude.models.source import SavedAdapter, load_config, load_tokenizer, read_json, reading, split_revision, unstack
 
 
 @dataclass(frozen=True)
 class Outline:
+    """Counts of weights, and the widths of what a token makes in a layer."""
+
     parameters: int
     in_layers: int
     """Of those, in the repeated layers."""
     in_experts: int
     in_adapter: int
+    largest_trained: int
     layers: int
     attending_layers: int
     width: int
     mlp_width: int
     """Of all the MLPs that one token passes through in a layer."""
-    heads: int
-    key_heads: int
-    head_dim: int
+    chosen: int
+    """How many of those are experts."""
+    queries: int
+    keys: int
+    """Both of all heads together."""
+    has_head_norms: bool
+    has_fused_norms: bool
+    """Otherwise each keeps its input in float32."""
     vocabulary: int
     context: int | None
     shares_prompts: bool
+    denoises: bool
+    recurrent_width: int = 0
+    """Of the queries, keys and values of a layer of linear attention."""
+    recurrent_state: int = 0
+    """The numbers that all such layers keep for one sequence."""
+    is_stored_quantised: bool = False
 
 
 def is_at_hand(settings: ModelSettings) -> bool:
@@ -56,11 +68,40 @@ def _cached_config(name: str) -> object:
 
 
 def outline(settings: ModelSettings) -> Outline:
-    base, stack = unstack(settings.name) if Path(settings.name).is_absolute() else (settings.name, [])
-    if base and not Path(base).is_absolute():
-        base = str(Path(str(_cached_config(base))).parent)  # so that the hub is not asked whether there is a newer one
-    network = _weightless_network(settings, base, stack)
-    return _diffusion(network, settings) if isinstance(network, DiffusionNetwork) else _causal(network.module, settings)
+    name = _cached_folder(settings.name)
+    base, stack = unstack(name) if name else ("", [])
+    network = _weightless_network(settings, _cached_folder(base), stack)
+    sizes = _diffusion_sizes(network) if isinstance(network, DiffusionNetwork) else _causal_sizes(network, settings)
+    module, layers = network.module, list(network.layers())
+    inside = [pair for layer in layers for pair in layer.named_parameters()]
+    parameters = sum(weight.numel() for weight in module.parameters())
+    if settings.lora:
+        _attach(network, settings.lora)
+    trained = [weight.numel() for weight in module.parameters() if weight.requires_grad]
+    return Outline(
+        parameters=parameters,
+        in_layers=sum(weight.numel() for _, weight in inside),
+        in_experts=sum(weight.numel() for name, weight in inside if ".experts." in name),
+        in_adapter=sum(trained) if settings.lora else 0,
+        largest_trained=max(trained),
+        layers=max(1, len(layers)),
+        has_head_norms=any("q_norm" in name for name, _ in inside),
+        vocabulary=network.vocabulary,
+        context=network.context,
+        denoises=isinstance(network, DiffusionNetwork),
+        **sizes,
+    )
+
+
+def _cached_folder(name: str) -> str:
+    """For a hub id whose configuration is here, so that the hub is not asked whether there is a newer one."""
+    file = _cached_config(name) if name and not Path(name).is_absolute() and not Path(name).is_dir() else None
+    return str(Path(file).parent) if isinstance(file, str) else name
+
+
+def _attach(network: Network, lora: Lora) -> None:
+    with torch.device("meta"):  # or peft would draw the adapter's first weights
+        adapters.attach(network, lora, seed=0)
 
 
 def weightless_policy(settings: InferenceSettings) -> Policy:
@@ -74,7 +115,7 @@ def weightless_policy(settings: InferenceSettings) -> Policy:
     if isinstance(settings, ModelSettings):
         configure_routers(network, settings)
         if settings.lora:
-            adapters.attach(network, settings.lora, seed=0)
+            _attach(network, settings.lora)
     return Policy(network, renderer, None, torch.float32)
 
 
@@ -100,59 +141,40 @@ def _weightless_causal(config: Any) -> CausalNetwork:
         return CausalNetwork(AutoModelForCausalLM.from_config(config, trust_remote_code=False), share_prompts=False)
 
 
-def _diffusion(network: DiffusionNetwork, settings: ModelSettings) -> Outline:
+def _diffusion_sizes(network: DiffusionNetwork) -> dict[str, Any]:
     shape, routing = network.architecture, network.architecture.routing
-    return Outline(
-        *_counts(network.module, list(network.layers()), settings),
-        layers=shape.layers,
-        attending_layers=shape.layers,
-        width=shape.width,
-        mlp_width=routing.chosen * routing.width + routing.shared_width if routing else shape.mlp_width,
-        heads=shape.heads,
-        key_heads=shape.key_heads,
-        head_dim=shape.head_dim,
-        vocabulary=shape.vocabulary,
-        context=shape.context,
-        shares_prompts=network.shares_prompts,
-    )
+    return {
+        "attending_layers": shape.layers,
+        "width": shape.width,
+        "mlp_width": routing.chosen * routing.width + routing.shared_width if routing else shape.mlp_width,
+        "chosen": routing.chosen if routing else 0,
+        "queries": shape.heads * shape.head_dim,
+        "keys": shape.key_heads * shape.head_dim,
+        "has_fused_norms": True,
+        "shares_prompts": network.shares_prompts,
+    }
 
 
-def _causal(module: Any, settings: ModelSettings) -> Outline:
-    text = module.config.get_text_config(decoder=True)
-
+def _causal_sizes(network: Any, settings: ModelSettings) -> dict[str, Any]:
     def size(*names: str) -> int:
-        return next((value for name in names if isinstance(value := getattr(text, name, None), int)), 0)
+        return next((value for name in names if isinstance(value := getattr(network.config, name, None), int)), 0)
 
-    layers: list[nn.Module] = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    kinds = getattr(text, "layer_types", None) or ["full_attention"] * len(layers)
+    kinds = getattr(network.config, "layer_types", None) or ["full_attention" for _ in network.layers()]
     attending = sum(kind in ("full_attention", "sliding_attention") for kind in kinds)
-    width, heads = size("hidden_size"), size("num_attention_heads") or 1
-    routed = size("num_experts_per_tok") * size("moe_intermediate_size", "intermediate_size")
-    return Outline(
-        *_counts(module, layers, settings),
-        layers=len(layers),
-        attending_layers=attending,
-        width=width,
-        mlp_width=routed + size("shared_expert_intermediate_size") or size("intermediate_size") or 4 * width,
-        heads=heads,
-        key_heads=size("num_key_value_heads") or heads,
-        head_dim=size("head_dim") or width // heads,
-        vocabulary=size("vocab_size"),
-        context=size("max_position_embeddings") or None,
-        shares_prompts=settings.share_prompts and attending == len(kinds),
-    )
-
-
-def _counts(module: nn.Module, layers: list[nn.Module], settings: ModelSettings) -> tuple[int, int, int, int]:
-    inside = [pair for layer in layers for pair in layer.named_parameters()]
-    adapter = 0
-    if lora := settings.lora:
-        endings = tuple(f"{target}.weight" for target in lora.targets or ("",))
-        matrices = (each for name, each in inside if name.endswith(endings) and name.split(".")[-2] not in ROUTERS)
-        adapter = lora.rank * sum(sum(each.shape[-2:]) * each.shape[:-2].numel() for each in matrices if each.ndim > 1)
-    return (
-        sum(weight.numel() for weight in module.parameters()),
-        sum(weight.numel() for _, weight in inside),
-        sum(weight.numel() for name, weight in inside if ".experts." in name),
-        adapter,
-    )
+    width, heads, chosen = size("hidden_size"), size("num_attention_heads") or 1, size("num_experts_per_tok")
+    head_dim = size("head_dim") or width // heads
+    routed = chosen * size("moe_intermediate_size", "intermediate_size")
+    values, key_dim = size("linear_num_value_heads") * size("linear_value_head_dim"), size("linear_key_head_dim")
+    return {
+        "attending_layers": attending,
+        "width": width,
+        "mlp_width": routed + size("shared_expert_intermediate_size") or size("intermediate_size") or 4 * width,
+        "chosen": chosen,
+        "queries": heads * head_dim,
+        "keys": (size("num_key_value_heads") or heads) * head_dim,
+        "has_fused_norms": any(type(layer).__name__ in NORMS for layer in network.module.modules()),
+        "shares_prompts": settings.share_prompts and attending == len(kinds),
+        "recurrent_width": values + 2 * size("linear_num_key_heads") * key_dim or 2 * width,
+        "recurrent_state": (len(kinds) - attending) * values * key_dim,
+        "is_stored_quantised": hasattr(network.module.config, "quantization_config"),
+    }

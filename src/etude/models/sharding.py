@@ -176,10 +176,8 @@ def sliced_like(model: Tensor, tensor: Tensor) -> Tensor:
 
 
 def placed_like(model: Tensor, part: Tensor) -> Tensor:
-    """The inverse of `own_slice`."""
-    if isinstance(model, DTensor):
-        return DTensor.from_local(part, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())
-    return part
+    """The inverse of `own_slice`. The part may be in the host's memory."""
+    return compat.as_slice_of(model, part) if isinstance(model, DTensor) else part
 
 
 def count_slices(weight: Tensor) -> int:

@@ -21,9 +21,13 @@ _FREE_SETTINGS = ("size", "b1")
 """The settings of a schedule that its learnt state does not depend on."""
 
 
-def make_sampler(policy: Policy, batch_size: int, servers: Servers | None, job: Job) -> Sampler:
+def make_sampler(
+    policy: Policy, batch_size: int, servers: Servers | None, job: Job, cache_bytes: int | None = None
+) -> Sampler:
     """A sampler in this process, or on `servers`. Call `refresh` before sampling, and `aclose` after."""
-    return RemoteSampler(policy, servers, job, batch_size) if servers else local_sampler(policy, batch_size)
+    return (
+        RemoteSampler(policy, servers, job, batch_size) if servers else local_sampler(policy, batch_size, cache_bytes)
+    )
 
 
 def make_builder(

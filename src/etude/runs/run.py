@@ -45,6 +45,7 @@ class RunFolder(Folder):
         *(
             "micro_batch_tokens",
             "sampler_batch",
+            "optimizer.offload",
             "model.activation_checkpointing",
             "model.share_prompts",
             "model.device",

@@ -1,142 +1,223 @@
-"""How much memory a recipe takes on each device, worked out from the model's sizes."""
+"""How much memory a recipe takes on each device, worked out from the model's sizes.
+
+`benchmarks/fit.py` holds these formulas to the real step, and `benchmarks/memory.py` to runs on a CPU.
+"""
 
 import math
-import os
 from dataclasses import dataclass
-
-import torch
+from typing import Literal
 
 from etude.core.environment import Limits
+from etude.inference.kv_cache import ACCELERATOR_PAGE, CPU_PAGE
+from etude.inference.model_runner import PREFILL_TOKENS
+from etude.inference.remote.settings import ASLEEP_BYTES
 from etude.learner.micro_batches import ACCELERATOR_BUDGET, CPU_BUDGET
-from etude.models.hardware import LARGEST_PACKED_MODEL, choose_device, choose_dtype
-from etude.models.loading import reopened
-from etude.models.outline import Outline, is_at_hand, outline
+from etude.models.fused import LARGEST_PACKED_MODEL
+from etude.models.outline import Outline
+from etude.models.quantisation import BYTES_PER_WEIGHT
 from etude.models.readout import ACCELERATOR_CHUNK, CPU_CHUNK
-from etude.runs.run import locate_model
 from etude.tasks.named.mix import Mix
 from etude.tasks.task import Task
 from etude.training.recipe import Recipe
 
 GIB = 2**30
 PROMPT_TOKENS = 256
-"""Assumed, unless `model.context` is set: then every row is taken to fill it."""
+"""Assumed where the prompts have not been read."""
 CPU_RUNTIME, GPU_RUNTIME = 0.6 * GIB, 1.5 * GIB
 """Python with its libraries, as measured; a GPU's context and work space, as a round allowance."""
 
+Parts = dict[str, float]
+"""Bytes in one process, by what takes them."""
+
 
 @dataclass(frozen=True)
-class Estimate:
-    """In bytes, for one process."""
-
-    recipe: Recipe
-    model: Outline
+class Hardware:
+    kind: Literal["cpu", "unified", "gpu"]
+    """A unified accelerator, such as Apple's, has the host's memory."""
+    room: float
+    """Bytes for each process."""
     processes: int
-    on_cpu: bool
     element: int
     """Bytes per number in matrix products."""
 
-    def parts(self) -> dict[str, float]:
-        training, sampling = self._activations() + self._gathered(), self._sampling()
-        # Under lag both run at once. Otherwise each takes the memory that the other has freed.
-        passes = {"training pass": training, "sampling": sampling}
-        if not self.recipe.max_lag:
-            passes = dict([max(passes.items(), key=lambda part: part[1])])
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    recipe: Recipe
+    model: Outline
+    hardware: Hardware
+    prompt: int
+    row: int
+    """Tokens in the longest prompt, and in that with all that follows it."""
+
+    def resting(self) -> Parts:
+        """What is held all the time."""
+        recipe, objective = self.recipe, self.recipe.objective
+        copies = objective.needs_reference + recipe.max_lag * objective.estimator.denoises
         return {
-            "weights": self._weights(),
-            "gradients and optimiser": self._trained() * self._states(),
-            "sampler's weights": self._snapshot(),
-            **passes,
-            "runtime": CPU_RUNTIME if self.on_cpu else GPU_RUNTIME,
+            "weights": 4 * self._trained + (self._whole_model / self._slices if recipe.model.lora else 0),
+            "optimiser": 0 if recipe.optimizer.offload else 8 * self._trained,
+            "reference weights": 4 * copies * self._trained,
+            "runtime": CPU_RUNTIME if self._on_cpu else GPU_RUNTIME,
         }
 
-    @property
-    def row(self) -> int:
-        """Tokens in a prompt and its completion."""
-        recipe = self.recipe
-        return recipe.model.context or min(PROMPT_TOKENS + self._replies, self.model.context or 2**62)
+    def updating(self, tokens: int, recomputed: int) -> Parts:
+        """What an update adds, whose passes have `tokens` and recompute so many layers."""
+        recipe, servers = self.recipe, self.recipe.servers
+        summed = 4 * self._trained * (self.hardware.processes > 1 and not self._slices_trained)
+        step = summed + bool(recipe.optimizer.offload) * 8 * min(self._trained, self.model.largest_trained)
+        return {
+            "gradients": 4 * self._trained,
+            "training pass": max(step, self._training_pass(tokens, recomputed)),
+            "sleeping vLLM": ASLEEP_BYTES if servers and servers.vllm and servers.vllm.shares_gpus else 0,
+        }
+
+    def sampling(self, cache: float) -> Parts:
+        """What sampling adds, with a paged cache of this size."""
+        recipe, model, element = self.recipe, self.model, self.hardware.element
+        if servers := recipe.servers:
+            vllm = servers.vllm
+            least = (self._whole_model + self.least_cache) / vllm.tensor_parallel + 2 * GIB if vllm else 0
+            return {"vLLM": least if vllm and vllm.shares_gpus else 0}
+        whole = self._whole_model * (not recipe.model.lora or self._slices > 1 or self._is_packed)
+        rows = self._sampled_rows
+        if model.denoises:
+            block = min(recipe.sampling.max_tokens, getattr(recipe.blocks, "size", None) or 32)
+            tokens, positions = rows * (self.prompt if model.shares_prompts else self.row), rows * block
+        else:
+            tokens, positions = min(PREFILL_TOKENS, max(rows * self.prompt, self.row)), rows
+        layer = element * (4 * model.width + 3 * model.mlp_width + 4 * model.chosen * model.width)
+        logits = 14 * min(positions * model.vocabulary, self._chunk if model.denoises else math.inf)
+        refreshing = 2 * element * model.vocabulary * model.width * (self._slices > 1)
+        work = max(tokens * layer + self._expanded, logits, refreshing)
+        return {"sampler's weights": whole + element * model.in_adapter, "cache": cache, "sampling pass": work}
 
     @property
-    def _replies(self) -> int:
-        """The most tokens that a rollout samples."""
-        return _turns(self.recipe.task) * self.recipe.sampling.max_tokens
-
-    @property
-    def _slices(self) -> int:
-        return self.processes if self.recipe.is_sharded else 1
-
-    @property
-    def _prompt(self) -> int:
-        return min(PROMPT_TOKENS, self.row // 2) if self.recipe.model.context else max(0, self.row - self._replies)
-
-    def _trained(self) -> float:
-        return self.model.in_adapter if self.recipe.model.lora else self.model.parameters / self._slices
-
-    def _states(self) -> int:
-        """Bytes beside each trained weight: its gradient, two moments, and any reference or past versions."""
-        objective = self.recipe.objective
-        return 4 * (3 + objective.needs_reference + self.recipe.max_lag * objective.estimator.denoises)
-
-    def _weights(self) -> float:
-        model, settings = self.model, self.recipe.model
-        frozen = model.parameters * self.element - settings.quantise * model.in_layers * (self.element - 0.55)
-        return 4 * self._trained() + (frozen / self._slices if settings.lora else 0)
-
-    def _snapshot(self) -> float:
-        if self.recipe.servers:
-            return 0
-        if not self.recipe.model.lora:
-            return self.model.parameters * self.element
-        base = self.model.parameters * self.element
-        is_packed = self.on_cpu and self.element == 2 and base <= LARGEST_PACKED_MODEL
-        return self.model.in_adapter * self.element + is_packed * base
-
-    def _gathered(self) -> float:
-        """The head, the running layer and the next, with the gradients of the first two."""
-        if self._slices == 1:
-            return 0
-        model = self.model
-        layer = (model.in_layers - model.in_experts * (1 - 1 / self.recipe.parallel.experts)) / model.layers
-        rest = model.parameters - model.in_layers
-        return self.element * (rest + 2 * layer) if self.recipe.model.lora else 4 * (2 * rest + 4 * layer)
-
-    def _activations(self) -> float:
-        recipe, model, element = self.recipe, self.model, self.element
-        rows = math.ceil(recipe.prompts_per_step * recipe.group_size / self.processes)
-        own = self.row - self._prompt
-        per_row = own + self._prompt / recipe.group_size if model.shares_prompts else self.row
-        budget = recipe.micro_batch_tokens or (CPU_BUDGET if self.on_cpu else ACCELERATOR_BUDGET)
-        tokens = max(self.row, min(budget, rows * per_row))
-        queries, keys = model.heads * model.head_dim, model.key_heads * model.head_dim
-        # What a layer keeps for the backward pass: its norms' float32 inputs, and each product's input or output.
-        kept: float = 8 * model.width + element * (2 * model.width + 2 * queries + 2 * keys + 4 * model.mlp_width)
-        kept += element * 2 * keys * self.row / per_row  # each row's own copy of its prompt's keys and values
-        kept += element * model.heads * self.row * (self.on_cpu and element == 2)  # scores, where nothing is fused
-        is_cast = not recipe.model.lora and element == 2
-        kept += 8 * model.width * (not recipe.model.lora) + 6 * model.width * is_cast
-        recomputed = math.ceil(float(recipe.model.activation_checkpointing or 0) * model.layers)
-        live = max(1, model.layers - recomputed)
-        layers = tokens * (kept * (live + 1) + 4 * model.width * recomputed)
-        casts = is_cast * element * (model.parameters - model.in_layers * (1 - live / model.layers))
-        head = 14 * min(CPU_CHUNK if self.on_cpu else ACCELERATOR_CHUNK, tokens * model.vocabulary)
-        head += (not recipe.model.lora) * 6 * model.vocabulary * model.width  # a chunk's share of the head's gradient
-        return layers + casts + head
-
-    def _sampling(self) -> float:
+    def full_cache(self) -> float:
+        """The paged cache in which no completion waits for another's pages."""
         recipe, model = self.recipe, self.model
         if recipe.servers:
             return 0
-        rows = math.ceil(recipe.prompts_per_step * recipe.group_size / self.processes) * (1 + recipe.max_lag)
-        rows = min(recipe.sampler_batch, rows)
-        shared = self._prompt * (1 - 1 / recipe.group_size) * model.shares_prompts
-        tokens, positions = rows * (self.row - shared), rows
-        cache = tokens * model.attending_layers * 2 * model.key_heads * model.head_dim
-        prefill = rows * (self._prompt - shared)
-        if recipe.objective.estimator.denoises:
-            positions *= min(recipe.sampling.max_tokens, getattr(recipe.blocks, "size", None) or 32)
-            if not model.shares_prompts and not recipe.sampling.cache:
-                cache, prefill = 0, tokens
-        logits = 12 * min(positions * model.vocabulary, CPU_CHUNK if self.on_cpu else ACCELERATOR_CHUNK)
-        return self.element * (cache + prefill * (4 * model.width + 3 * model.mlp_width)) + logits
+        page = CPU_PAGE if self._on_cpu else ACCELERATOR_PAGE
+        shared = self.prompt // page * page * (1 - 1 / recipe.group_size) * model.shares_prompts
+        tokens = math.ceil(self.row / page) * page - shared
+        return self._sampled_rows * (tokens * self._cached_per_token + 4 * model.recurrent_state)
+
+    @property
+    def least_cache(self) -> float:
+        return self.row * self._cached_per_token + 4 * self.model.recurrent_state
+
+    @property
+    def largest_pass(self) -> int:
+        """In tokens. A row is never cut, however low `micro_batch_tokens` is."""
+        recipe = self.recipe
+        budget = recipe.micro_batch_tokens or max(CPU_BUDGET if self._on_cpu else ACCELERATOR_BUDGET, 2 * self.prompt)
+        rows = math.ceil(recipe.prompts_per_step * recipe.group_size * self._tensor / self.hardware.processes)
+        shared = self.prompt * (1 - 1 / recipe.group_size) * self.model.shares_prompts
+        return max(self.row, min(budget, math.ceil(rows * (self.row - shared))))
+
+    @property
+    def _on_cpu(self) -> bool:
+        return self.hardware.kind == "cpu"
+
+    @property
+    def _chunk(self) -> int:
+        return CPU_CHUNK if self._on_cpu else ACCELERATOR_CHUNK
+
+    @property
+    def _slices(self) -> float:
+        is_sharded = self.recipe.is_sharded and self.hardware.processes > 1
+        return max(1, self.hardware.processes / self.recipe.parallel.replicas) if is_sharded else 1
+
+    @property
+    def _slices_trained(self) -> bool:
+        return self._slices > 1 and not self.recipe.model.lora
+
+    @property
+    def _tensor(self) -> int:
+        return self.recipe.parallel.tensor if self._slices > 1 else 1
+
+    @property
+    def _trained(self) -> float:
+        """How many trained weights a process holds."""
+        model = self.model
+        outside = (model.parameters - model.in_layers) * (self._tensor - 1)
+        return model.in_adapter if self.recipe.model.lora else (model.parameters + outside) / self._slices
+
+    @property
+    def _is_quantised(self) -> bool:
+        return self.recipe.model.quantise or self.model.is_stored_quantised
+
+    @property
+    def _whole_model(self) -> float:
+        """In the precision that it is sampled in."""
+        model, element = self.model, self.hardware.element
+        return model.parameters * element - self._is_quantised * model.in_layers * (element - BYTES_PER_WEIGHT)
+
+    @property
+    def _is_packed(self) -> bool:
+        return self._on_cpu and self._whole_model <= LARGEST_PACKED_MODEL
+
+    @property
+    def _expanded(self) -> float:
+        """A layer's experts, as they are expanded from 4 bits."""
+        return self._is_quantised * self.hardware.element * self.model.in_experts / self.model.layers
+
+    @property
+    def _sampled_rows(self) -> int:
+        recipe = self.recipe
+        rows = math.ceil(recipe.prompts_per_step * recipe.group_size / self.hardware.processes) * (1 + recipe.max_lag)
+        return min(recipe.sampler_batch, rows)
+
+    @property
+    def _cached_per_token(self) -> int:
+        model, element = self.model, 4 if self._on_cpu else self.hardware.element
+        is_cached = model.shares_prompts or not model.denoises or bool(self.recipe.sampling.cache)
+        return is_cached * element * model.attending_layers * 2 * model.keys
+
+    def _training_pass(self, tokens: int, recomputed: int) -> float:
+        """Its peak is at the head, in the backward pass of a layer, or where the last gradients are summed."""
+        recipe, model, element = self.recipe, self.model, self.hardware.element
+        # A block-causal model reads each answer twice, clean and noised.
+        tokens += model.denoises * model.shares_prompts * int(tokens * (1 - self.prompt / self.row))
+        casts = not recipe.model.lora and self._slices == 1 and element == 2
+        layer = tokens * self._kept_per_token(casts) + self._expanded
+        layer += casts * element * model.in_layers / model.layers
+        inputs = recomputed * tokens * model.width * (4 if casts else element) / self._tensor
+        head = 10 * min(self._chunk, tokens * model.vocabulary) + 10 * tokens * model.width
+        if not recipe.model.lora:  # a chunk's logits go back too, and add to the head's gradient
+            head += 4 * min(self._chunk, tokens * model.vocabulary) + (4 + 4 * casts) * model.vocabulary * model.width
+        kept = (model.layers - recomputed) * layer
+        at_head, going_back = inputs + kept + head, inputs + max(kept, layer) + layer / 2
+        if self._slices == 1:
+            return max(at_head, going_back)
+        # FSDP2 holds the embedding and the head whole, and the running layer and the next. It sums in float32.
+        dense, outside = model.in_layers - model.in_experts, model.parameters - model.in_layers
+        weights = (dense / self._tensor + model.in_experts / recipe.parallel.experts) / model.layers
+        summing = self._slices_trained * (element + 4)
+        going_back += (2 * element + summing) * weights + self._slices_trained * element * outside / 2
+        return max(element * outside + max(at_head + element * weights, going_back), summing * outside)
+
+    def _kept_per_token(self, casts: bool) -> float:
+        """What an average layer keeps for the backward pass: the input or the output of each norm and product."""
+        model, element, trains_norms = self.model, self.hardware.element, not self.recipe.model.lora
+        # Under autocast the states are float32, and each product keeps its own copy of a norm's output.
+        norm = element if model.has_fused_norms else 4 + trains_norms * element
+        norms = 2 * model.width * (norm + element) + casts * (8 + 3 * element) * model.width
+        attention = (model.queries + model.keys) * (2 * element + norm * model.has_head_norms) + element * model.queries
+        recurrent = model.recurrent_width * 7 * element
+        share = model.attending_layers / model.layers
+        copies = 6 if self._slices > 1 and self.recipe.parallel.experts > 1 else 2  # of a token, for each expert
+        mlp = element * ((4 if model.chosen else 3) * model.mlp_width + copies * model.chosen * model.width)
+        return norms + (share * attention + mlp) / self._tensor + (1 - share) * recurrent
+
+
+def longest_row(recipe: Recipe, model: Outline, prompt: int | None) -> int:
+    """An episode is taken to fill `model.context` if that is set, and so is a prompt whose length is unknown."""
+    turns, context = _turns(recipe.task), recipe.model.context
+    if context and (turns > 1 or prompt is None):
+        return context
+    return min((prompt or PROMPT_TOKENS) + turns * recipe.sampling.max_tokens, context or model.context or 2**62)
 
 
 def _turns(task: Task) -> int:
@@ -144,51 +225,3 @@ def _turns(task: Task) -> int:
     if isinstance(task, Mix):
         return max(map(_turns, task.tasks.values()), default=1)
     return (task.limits or Limits()).turns if hasattr(task, "limits") else 1
-
-
-def estimate(recipe: Recipe, processes: int, for_gpu: bool = False) -> Estimate:
-    device = choose_device(recipe.model.device)
-    is_bfloat16 = recipe.model.dtype != "float32" if for_gpu else choose_dtype(recipe.model.dtype, device).itemsize == 2
-    return Estimate(
-        recipe, outline(recipe.model), processes, device.type == "cpu" and not for_gpu, 2 if is_bfloat16 else 4
-    )
-
-
-def describe_memory(recipe: Recipe, processes: int, nodes: int, gpu_gib: float | None) -> list[str]:
-    """`gpu_gib` plans for GPUs of that size, and not for this machine."""
-    recipe = recipe.model_copy(update={"model": reopened(recipe.model, locate_model(recipe.model.name))})
-    if not is_at_hand(recipe.model):
-        return [f"Memory is not estimated without the model's sizes: hf download {recipe.model.name} config.json"]
-    stages = (*(recipe.stages or {}).values(), recipe)
-    origin = {key: getattr(recipe.model, key) for key in ("name", "scratch", "adapt_block_size")}
-    stages = tuple(each.model_copy(update={"model": each.model.model_copy(update=origin)}) for each in stages)
-    estimates = (estimate(each, processes * nodes, bool(gpu_gib)) for each in stages)
-    worst = max(estimates, key=lambda each: sum(each.parts().values()))
-    parts = {name: size / GIB for name, size in worst.parts().items() if size}
-    total, room = sum(parts.values()), gpu_gib or _capacity(choose_device(recipe.model.device), processes) / GIB
-    verdict = (
-        "It fits."
-        if total <= 0.8 * room
-        else "It may just fit."
-        if total <= room
-        else f"It does not fit. {_remedy(worst)}"
-    )
-    return [
-        f"Memory: about {total:.1f} GiB in each process, of {room:.1f}, for rows of {worst.row} tokens. {verdict}",
-        "  " + ", ".join(f"{name} {size:.1f}" for name, size in parts.items()),
-    ]
-
-
-def _capacity(device: torch.device, processes: int) -> float:
-    if device.type in ("cpu", "mps"):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / processes
-    return torch.accelerator.get_memory_info(device)[1]
-
-
-def _remedy(estimate: Estimate) -> str:
-    parts = estimate.parts()
-    return {
-        "training pass": "Set model.activation_checkpointing=true, or lower micro_batch_tokens.",
-        "sampling": "Lower sampler_batch, or sample on servers.",
-        "sampler's weights": "Sample on servers, or use LoRA.",
-    }.get(max(parts, key=parts.__getitem__), "Use LoRA, or shard the model over more processes.")

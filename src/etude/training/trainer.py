@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,8 +21,8 @@ from etude.inference.remote.job import Job
 from etude.launch.interruption import Interruption
 from etude.launch.processes import join_process_group
 from etude.learner.learner import Learner
-from etude.learner.micro_batches import is_out_of_memory
-from etude.models.hardware import choose_device, choose_dtype
+from etude.models.causal.linear_attention import slow_kernels_warning
+from etude.models.hardware import choose_device, choose_dtype, is_out_of_memory
 from etude.models.loading import denoises, load_policy, reopened, with_saved_targets
 from etude.models.policy import Policy
 from etude.models.sharding import Sharding
@@ -39,6 +40,7 @@ from etude.training.checkpointer import Checkpointer
 from etude.training.logger import Mllog, RunLogger
 from etude.training.loop import Loop
 from etude.training.pipeline import Pipeline
+from etude.training.planning import MemoryPlan, hardware_for, plan_memory
 from etude.training.progress import Progress
 from etude.training.recipe import Recipe
 
@@ -179,6 +181,8 @@ class Trainer:
             tasks = [(stage.task, problems if stage.task == recipe.task else stage.task.problems("train"))]
             model = reopened(stage.model, start)
             refuse_before_loading(model, stage.sampling, [stage.blocks], tasks, stage.objective.needs)
+            if recipe.stages:
+                self._plan_memory(stage, start, tasks[0][1])
 
     def _train_stages(self, stages: Mapping[str, Recipe], model: str) -> str:
         """Returns the last stage's model."""
@@ -203,19 +207,27 @@ class Trainer:
         logger: RunLogger,
     ) -> Loop:
         """The loop as it was at the run's latest checkpoint, or at step 0. Writes nothing."""
-        recipe, run, ranks, display = self.recipe, self.run, self.ranks, self.display
-        policy, reference = self._load_weights(start, saved_step)
+        run, ranks, display = self.run, self.ranks, self.display
+        memory = self._plan_memory(self.recipe, start, problems)
+        display.note(str(memory))
+        if not memory.is_roomy:
+            display.warn("The memory may run out if rows grow that long.")
+        recipe = memory.recipe
+        policy, reference = self._load_weights(recipe, start, saved_step)
+        memory.apply_to(policy)
         if saved_step and run.format == 1 and recipe.model.tool_format == "auto":
             self._check_former_tool_format(policy.renderer.tool_format, problems)
         if recipe.model.share_prompts and not policy.network.shares_prompts and not recipe.objective.estimator.denoises:
             display.note("Prompts cannot be shared exactly in this architecture, so its rows are computed separately.")
+        if warning := slow_kernels_warning(policy.network.module, policy.device):
+            display.warn(warning)
 
         versions_kept = recipe.max_lag if recipe.objective.estimator.denoises else 0
         learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference, versions_kept, display.warn)
         interruption = Interruption(quiet=not ranks.is_leader)
         job = Job(run.path, start, display.note, display.warn, interruption.cancellable)
         job = replace(job, training=recipe.sampling, replays_routing=recipe.model.replay_routing, lag=recipe.max_lag)
-        sampler = make_sampler(policy, recipe.sampler_batch, recipe.servers, job)
+        sampler = make_sampler(policy, recipe.sampler_batch, recipe.servers, job, memory.cache_limit)
         builder = make_builder(policy, sampler, recipe.sampling, recipe.blocks, recipe.seed)
         for warning in idle_warnings(recipe.blocks, recipe.objective, policy, problems, recipe.sampling.max_tokens):
             display.warn(warning)
@@ -232,10 +244,15 @@ class Trainer:
         pipeline = Pipeline(recipe, problems, coordinator, builder, ranks, interruption)
         return Loop(recipe, held_out, progress, pipeline, learner, checkpointer, logger)
 
-    def _load_weights(self, start: str, saved_step: int | None) -> tuple[Policy, list[Tensor] | None]:
+    def _plan_memory(self, recipe: Recipe, start: str, problems: Sequence[Problem]) -> MemoryPlan:
+        """For the process with the least room, so that all choose alike."""
+        ranks = self.ranks
+        own = hardware_for(recipe, ranks.size, int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size)))
+        return plan_memory(recipe, min(ranks.gather(own), key=lambda each: each.room), problems, start)
+
+    def _load_weights(self, recipe: Recipe, start: str, saved_step: int | None) -> tuple[Policy, list[Tensor] | None]:
         """The policy to go on from and, if the objective needs them, its trained weights as they were at step 0."""
-        recipe, ranks = self.recipe, self.ranks
-        model = recipe.model
+        model, ranks = recipe.model, self.ranks
         if saved_step is not None:
             model = with_saved_targets(model, str(self.run.checkpoints.path(saved_step)))
 
