@@ -56,7 +56,7 @@ def test_an_episodes_cache_is_kept_until_a_later_request_says_that_it_ended(mode
             request = Request(prompt, Decoding(max_tokens=2), 0, episode=episode)
             body = wire.request_body(request, None, (1, 2), None) | {"etude": wire.extension(request, ended)}
             await worker.complete(wire.CompletionRequest(**body))
-            return {key for key, memory in worker._held[1]._episode_caches.items() if memory.state is not None}
+            return set(worker._held[1]._episodes)
 
         assert await turn((0, 5), 7) == {7}
         assert await turn((0, 6), 8) == {7, 8}

@@ -1,6 +1,7 @@
 """What `etude serve` keeps between requests: one set of weights, their sampler, and whether it is paused."""
 
 import asyncio
+import gc
 import secrets
 from collections.abc import Callable
 from pathlib import Path
@@ -80,6 +81,7 @@ class Worker:
                 await asyncio.wait(self._running)
             policy = await asyncio.to_thread(open_policy)
             await self._activate(policy, await asyncio.to_thread(local_sampler, policy, self._batch_size), name)
+            gc.collect()  # cycles in its sampler would keep the replaced model on the device
         finally:
             self._not_opening.set()
 
