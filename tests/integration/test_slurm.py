@@ -11,7 +11,7 @@ from etude.runs.run import RunFolder
 from etude.runs.saved_work import saved_work
 from etude.runs.sweep import SweepFolder
 from tests import tiny
-from tests.integration.cluster import NODES, PROGRAMS, cluster_in, wait_for
+from tests.integration.cluster import PROGRAMS, cluster_in, wait_for
 
 # In a job's first turn it hangs after STALL_AFTER calls, so that the work outlasts any time limit.
 REWARD = """
@@ -124,11 +124,12 @@ def test_one_task_of_a_sweep_is_requeued_without_the_others(slurm, monkeypatch):
 def test_one_job_runs_a_sharded_learner_on_one_node_and_vllm_on_the_other(slurm, program, tmp_path):
     shape = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}  # as vLLM needs
     base = tiny.save_model(tmp_path / "base", initializer_range=0.05, **shape)
+    Path("reward.py").write_text(REWARD.replace('completion.count("a") / 2', "len(completion) / 8"))  # which varies
     settings = [f"model.name={base}", "model.lora=false", "steps=2", "eval=false", "optimizer.lr=0.001"]
     servers = ["servers.vllm.nodes=1", f"servers.vllm.program={program('vllm')}"]
     slurm(*ETUDE, "train", "recipe.toml", *settings, *servers, "--out", "run", "--processes", "2", "--slurm", "job.sh")
     assert slurm.ending(slurm.submit("job.sh")) == ("COMPLETED", 0)
     assert {path.name for path in Path().glob("calls-*")} == {"calls-node-a"}
-    assert NODES["node-b"] in Path("run/vllm/server-0.log").read_text()
+    assert "node-b" in Path("run/vllm/server-0.log").read_text()
     steps = list(RunFolder("run").metrics)
     assert [step["grad_norm"] > 0 and step["sampler_gap"] < 1e-3 for step in steps] == [True, True]
