@@ -1,6 +1,5 @@
 """The manual against the product. What a CPU can do is run, with a tiny model for one step. The rest is validated."""
 
-import gc
 import re
 import shlex
 import tomllib
@@ -133,9 +132,6 @@ def desk(model, tmp_path, monkeypatch):
     Path("grid.toml").write_text(blocks(ROOT / "docs/sweeps.md", "toml")[0])
     monkeypatch.setattr(trainer, "train", briefly(trainer.train))
     monkeypatch.setattr(evaluation, "run_evaluation", briefly(evaluation.run_evaluation))
-    gc.freeze()  # or each collection between two models walks all of torch and transformers
-    yield
-    gc.unfreeze()
 
 
 @pytest.mark.parametrize("page", PAGES + EXAMPLES, ids=lambda page: page.stem)
