@@ -5,16 +5,18 @@ etude eval MODEL task.name=agent task.harness=examples/own_harness.py:run task.t
 The same task settings train. The model reads one page at a time, and remembers nothing but its own last reply.
 """
 
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 from etude import ChatEndpoint, Row
 
+HTTP = DefaultAsyncHttpxClient()  # Shared, since making one takes some 30 ms.
+
 
 async def run(row: Row, endpoint: ChatEndpoint) -> bool:
+    client = AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key, http_client=HTTP)
     notes = ""
-    async with AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key) as client:
-        for page in row["pages"]:
-            messages = [{"role": "user", "content": f"{row['prompt']}\n{notes}\n{page}"}]
-            answer = await client.chat.completions.create(model=endpoint.model, messages=messages)
-            notes = answer.choices[0].message.content
+    for page in row["pages"]:
+        messages = [{"role": "user", "content": f"{row['prompt']}\n{notes}\n{page}"}]
+        answer = await client.chat.completions.create(model=endpoint.model, messages=messages)
+        notes = answer.choices[0].message.content
     return notes.strip() == row["answer"]

@@ -29,7 +29,7 @@ class FunctionHarness(Harness):
 
     async def run(self, endpoint: ChatEndpoint) -> None:
         allow_open_files()
-        _exempt_loopback_from_proxies()
+        exempt_loopback_from_proxies()
         call = functools.partial(self._function, dict(self._row), endpoint)
         try:
             returned = call() if inspect.iscoroutinefunction(self._function) else await on_own_thread(call)
@@ -93,7 +93,7 @@ def _loop() -> asyncio.AbstractEventLoop:
 os.register_at_fork(after_in_child=_loop.cache_clear)
 
 
-def _exempt_loopback_from_proxies() -> None:
+def exempt_loopback_from_proxies() -> None:
     """Most clients would send even requests for 127.0.0.1 to a cluster's `HTTP_PROXY`."""
     proxies = urllib.request.getproxies_environment()
     exempt = list(filter(None, proxies.get("no", "").split(",")))

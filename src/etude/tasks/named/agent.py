@@ -15,7 +15,13 @@ from etude.data.cells import cell, is_blank, structured
 from etude.data.messages import normalised_chat
 from etude.data.paths import anchor_reference
 from etude.envs.harnesses.command import AnsweringCommand
-from etude.envs.harnesses.function import FunctionHarness, HarnessFunction, HarnessReward, check_function
+from etude.envs.harnesses.function import (
+    FunctionHarness,
+    HarnessFunction,
+    HarnessReward,
+    check_function,
+    exempt_loopback_from_proxies,
+)
 from etude.envs.harnesses.programs import Program, named
 from etude.envs.tools import FunctionTool, Toolbox
 from etude.envs.trl import EnvironmentPool, EnvironmentReward, TrlEnvironment
@@ -203,6 +209,7 @@ class Agent(Custom):
 
     @functools.cached_property
     def _harness_function(self) -> HarnessFunction:
+        exempt_loopback_from_proxies()  # before the import, which may make a client
         return check_function(_loaded(self.harness))
 
     @functools.cached_property
