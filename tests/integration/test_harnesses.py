@@ -4,6 +4,7 @@ Name the Pythons in which they are installed in ETUDE_TEST_MINI_SWE_AGENT_PYTHON
 """
 
 import json
+import re
 
 import pytest
 import torch
@@ -23,18 +24,22 @@ def call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def save_chooser(folder, replies):
-    """A real model that draws evenly among these replies, each of which is one token of its vocabulary."""
+def save_worker(folder, works, finish):
+    """A real model, each of whose replies is one token. It draws one of `works`, and once it sees that, `finish`."""
     tokenizer = scripted.tokenizer()
-    tokenizer.add_tokens([AddedToken(reply, normalized=False) for reply in replies])
+    tokenizer.add_tokens([AddedToken(reply, normalized=False) for reply in (*works, finish)])
     size = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=1 << 16, **size)
     config.bos_token_id, config.eos_token_id = None, tokenizer.eos_token_id
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(config)
+    embedding, head, attention = model.model.embed_tokens.weight, model.lm_head.weight, model.model.layers[0].self_attn
+    work = slice(-1 - len(works), -1)
     with torch.no_grad():
-        model.model.embed_tokens.weight[:, 0] = 1
-        model.lm_head.weight[-len(replies) :, 0] = 8
+        # Feature 0 is always on. Feature 1 marks the work, and attention copies it to all that follows.
+        embedding[:, 0], embedding[:, 1], attention.v_proj.weight[1], attention.o_proj.weight[1] = 1, 0, 0, 0
+        embedding[work, 1], attention.v_proj.weight[1, 1], attention.o_proj.weight[1, 1] = 1, 1, 1e5
+        head[work, 0], head[-1, 1] = 8, 8
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
@@ -45,26 +50,29 @@ def save_chooser(folder, replies):
 def test_an_unmodified_agent_trains_with_its_commands_in_the_sandbox(agent, kind, program, request, tmp_path):
     harness = {"name": agent, "python": program(f"{agent}-python")}
     rows, file = ([BUG], "f.py") if kind == "bugs" else (str(request.getfixturevalue("built")), MODULE)
-    # One reply repairs and looks around. The other gives up.
-    work = f"sed -i 's/a - b/a + b/' {file}; cat {file} /proc/net/dev; ls {tmp_path}"
-    if agent == "openhands":
-        replies = [call("terminal", command=work), call("finish", message="No.")]
-    else:
-        replies = [call("bash", command=own) for own in (work, "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")]
-    model = {"name": save_chooser(tmp_path / "model", replies), "device": "cpu", "dtype": "float32", "lora": False}
-    task = {"name": kind, "train": rows, "test": False, "harness": harness, "limits": {"turns": 3}}
-    # With this seed, one episode repairs and then finishes, and the other finishes at once.
-    settings = {"steps": 1, "prompts_per_step": 1, "group_size": 2, "sampling.max_tokens": 1, "seed": 1}
-    run = etude.train(out=tmp_path / "run", model=model, task=task, quiet=True, **settings)
+    shell, finish = "terminal", call("finish", message="Done.")
+    if agent == "mini_swe_agent":
+        shell, finish = "bash", call("bash", command="echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
+    looking = f"cat {file} /proc/net/dev; ls {tmp_path}"
+    works = [call(shell, command=f"sed -i 's/{old}/+ b/' {file}; {looking}") for old in ("- b", "- .")]
+    name = save_worker(tmp_path / "model", works, finish)
+    run = etude.train(
+        out=tmp_path / "run",
+        quiet=True,
+        steps=1,
+        prompts_per_step=1,
+        group_size=1,
+        model={"name": name, "device": "cpu", "dtype": "float32", "lora": False},
+        task={"name": kind, "train": rows, "test": False, "harness": harness},
+        sampling={"max_tokens": 1},
+        objective={"name": "grpo", "advantage": {"baseline": "none", "scale": "none"}},  # so that one episode will do
+    )
 
-    failure, success = sorted(RunFolder(run.path).rollouts(1), key=lambda attempt: attempt["correct"])
-    assert (failure["correct"], success["correct"]) == (False, True)
-    for attempt in (failure, success):
-        assert (attempt["error"], attempt["finish"]) == (None, "max_tokens")  # Replies have no stop token.
-        assert (attempt["metrics"]["segments"], attempt["metrics"]["agent_errors"]) == (1, 0), attempt["artefacts"]
-    seen = next(message["content"] for message in success["transcript"] if message["role"] == "tool")
+    [attempt] = RunFolder(run.path).rollouts(1)
+    assert (attempt["error"], attempt["correct"]) == (None, True), attempt["artefacts"]
+    assert [attempt["metrics"][key] for key in ("turns", "segments", "agent_errors")] == [2, 1, 0], attempt["artefacts"]
+    [seen] = (message["content"] for message in attempt["transcript"] if message["role"] == "tool")
     assert "return a + b" in seen
-    assert f"'{tmp_path}': No such file" in seen.replace("\\u0027", "'")
-    assert "lo:" in seen
-    assert "eth" not in seen
+    assert f"{tmp_path}: No such file" in seen.replace("\\u0027", "").replace("'", "")
+    assert re.findall(r"(\w+): +\d+ +\d+ ", seen) == ["lo"]
     assert run.metrics[0]["grad_norm"] > 0
