@@ -182,3 +182,14 @@ def test_a_server_is_sent_what_an_environment_adds_to_the_prompt(server):
     results = evaluate(server, task={"name": "agent", "world": Greeting, "test": [{"prompt": "Hi.", "name": "Ada"}]})
     assert server.seen[0][2]["messages"] == [{"role": "user", "content": "Hi. I am Ada."}]
     assert [(own["prompt"], own["reward"]) for own in results.attempts()] == [("Hi. I am Ada.", 1)]
+
+
+def test_a_served_model_is_evaluated_through_a_harness(server):
+    def reader(request):
+        _, notes, page = request["messages"][0]["content"].split("\n")
+        return {"content": "".join(filter(str.isdigit, notes + page)) or "?"}
+
+    server.reply = reader
+    task = {"name": "agent", "harness": f"{EXAMPLES}/own_harness.py:run", "test": f"{EXAMPLES}/own_harness.jsonl"}
+    attempts = list(evaluate(server, task=task).attempts())
+    assert [(own["correct"], own["length"], own["metrics"]["turns"]) for own in attempts] == [(True, 15, 3)] * 3

@@ -7,6 +7,10 @@ import pytest
 
 from etude.sandbox.backends import Backend, Image
 from etude.sandbox.bubblewrap import SandboxError
+from tests.envs.test_command_harness import (  # noqa: F401
+    harness,
+    test_a_command_repairs_a_repository_and_reaches_only_its_endpoint,
+)
 from tests.integration.engines import engine, require
 from tests.sandbox.images import NAME, ROW, images  # noqa: F401
 from tests.sandbox.test_backends import (  # noqa: F401
