@@ -4,7 +4,7 @@ One of two pages holds a digit among letters, and the last reply must be that di
 and its own last reply, and nothing else. So each turn is a segment, and a digit on the first page reaches the end only
 through the reply of the first segment. The model starts from random weights, and there is no SFT.
 
-Each seed's run is kept, so the same command resumes. The settings were tried on seed 10, after TARGET was set.
+Each seed's run is kept, so the same command resumes. The settings were chosen on seeds 10 and 11, after TARGET was set.
 
 python benchmarks/harness_learning.py [--out DIR] [--seeds 0 1 2]
 """
@@ -24,7 +24,7 @@ from etude.runs.run import RunFolder
 
 TARGET = 80  # held-out pass@1 on every seed: over all problems, and over those whose digit is on the first page
 HARNESS = f"{Path(__file__).absolute().parents[1]}/examples/own_harness.py:run"
-DIGITS, LETTERS, PAGE, HELD_OUT, STEPS = "1234", "abcd", 3, 256, 60
+DIGITS, LETTERS, PAGE, HELD_OUT, STEPS = "1234", "abcd", 3, 256, 70
 
 
 def problems():
@@ -48,6 +48,7 @@ def save_model(folder, seed):
         tokenizer_object=backend, eos_token="<end>", chat_template=template
     )
     size = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    size["initializer_range"] = 0.1  # The default suits a model that is a hundred times as wide.
     torch.manual_seed(seed)
     transformers.LlamaForCausalLM(
         transformers.LlamaConfig(vocab_size=len(vocabulary), bos_token_id=None, eos_token_id=0, **size)
@@ -73,13 +74,13 @@ def cell(out, seed):
         quiet=True,
         seed=seed,
         steps=STEPS,
-        prompts_per_step=6,
-        group_size=8,
+        prompts_per_step=8,
+        group_size=6,
         model={"name": str(start), "device": "cpu", "dtype": "float32", "lora": False},
         task={"name": "agent", "harness": HARNESS, "train": train, "test": test, "limits": {"lockstep": True}},
         sampling={"max_tokens": 1},
-        objective={"name": "grpo", "entropy_bonus": 0.03},
-        optimizer={"lr": 3e-3},
+        objective={"name": "grpo", "entropy_bonus": 0.1},
+        optimizer={"lr": 5e-3},
         eval={"every": STEPS},
     )
     before, after = (outcome(RunFolder(run.path).eval_attempts(step)) for step in (0, STEPS))
