@@ -357,6 +357,9 @@ def reward(completion, row): return True
         (lambda task: {"name": "mix", "tasks": {"mine:Mine": {}}}, "task.tasks.mine:Mine.name="),
         (lambda task: {"name": "mix", "tasks": ["mine.py:Mine"]}, "task.tasks.0.name="),
         (lambda task: {"name": "mbpp", "train": False, "sandbox": {"unconfined": 1}}, "task.sandbox.unconfined="),
+        (lambda task: {"name": "bugs", "sandbox": {"python": "mine.py"}}, "task.sandbox.python="),
+        (lambda task: {"name": "bugs", "harness": {"name": "openhands", "python": "mine.py"}}, "task.harness.python="),
+        (lambda task: {"name": "bugs", "harness": {"command": "true", "files": ["mine.py"]}}, "task.harness.files="),
     ],
 )
 def test_a_runs_code_and_powers_never_take_effect_unasked(trained, change, setting):

@@ -17,7 +17,7 @@ def train(out, model, **settings):
 
 
 def test_segments_pass_between_processes_and_come_from_servers(model, tmp_path):
-    with served(None, tmp_path) as server:
+    with served(model(), tmp_path) as server:
         on_server = partial(train, tmp_path / "served", model(), servers={"addresses": [server.address]})
         jobs.run_in(2, partial(train, tmp_path / "two", model()), on_server)
     alone = train(tmp_path / "one", model())

@@ -360,6 +360,17 @@ def test_a_run_with_lag_trains_logs_and_reports_several_segments(model, tmp_path
     assert "A new conversation begins" in run.report().read_text()
 
 
+def test_rows_need_no_prompt_and_some_are_held_out(model, tmp_path):
+    async def spelling(row, endpoint):
+        choice = await asyncio.to_thread(ask, endpoint, f"spell {row['number']}")
+        return len(set(choice.message.content)) / 4
+
+    task = {"name": "agent", "harness": spelling, "train": [{"number": number} for number in range(20)]}
+    settings = {"steps": 1, "prompts_per_step": 1, "group_size": 2, "sampling.max_tokens": 4}
+    run = etude.train(out=tmp_path, model=model(), task=task, quiet=True, **settings)
+    assert (run.evals[-1]["problems"], run.metrics[0]["broken"]) == (2, 0)
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

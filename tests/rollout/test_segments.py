@@ -39,12 +39,13 @@ def recorded(*turns):
 
 @given(st.lists(st.tuples(st.integers(0, 3), IDS, IDS), min_size=1, max_size=6))
 def test_every_sampled_token_is_trained_once_in_the_context_that_it_was_sampled_in(script):
-    history, turns, breaks = (), [], 0
+    history, turns, ends = (), [], []
     for version, (dropped, told, reply) in enumerate(script):
         context = history[: max(0, len(history) - dropped)] + told
-        breaks += context[: len(history)] != history
+        if extended := [end for end in ends if context[: len(end)] == end]:
+            ends.remove(max(extended, key=len))
         turns.append((context, generation(reply, version)))
-        history = context + reply
+        ends.append(history := context + reply)
     rollout = recorded(*turns)
     found = [
         (own.prompt + own.tokens[: place + 1], own.logprobs[place], own.versions[place])
@@ -52,12 +53,12 @@ def test_every_sampled_token_is_trained_once_in_the_context_that_it_was_sampled_
         for place, is_trained in enumerate(own.trained)
         if is_trained
     ]
-    assert found == [
+    assert sorted(found) == sorted(
         (context + made.tokens[: place + 1], made.logprobs[place], made.versions[place])
         for context, made in turns
         for place in range(len(made.tokens))
-    ]
-    assert len(rollout.segments) == 1 + breaks
+    )
+    assert len(rollout.segments) == len(ends)
     assert rollout.sampled == rollout.trained
 
 

@@ -146,7 +146,7 @@ def _models(name: str, run: RunFolder | None, choices: tuple[str, ...]) -> dict[
 
 _TEXT = ("train", "test", "template", "system", "examples", "prompt_column", "answer_column", "solution_column")
 """In any other setting, present or future, a colon is taken to name code or an address."""
-_PRIVILEGES = ("unconfined", "key_variable", "harness.python", "harness.files")
+_PRIVILEGES = ("unconfined", "key_variable", ".python", "harness.files")
 
 
 def stored_task(run: RunFolder, given: Mapping[str, Any]) -> Any:
@@ -196,7 +196,7 @@ def _unsafe_settings(task: Mapping[str, Any], prefix: str = "task.") -> Iterator
             continue
         for setting, leaf in flatten({key: value}, prefix).items():
             is_reference = key not in _TEXT and ":" in str(leaf)
-            is_privilege = setting.endswith(_PRIVILEGES) and leaf is not False
+            is_privilege = setting.endswith(_PRIVILEGES) and leaf is not False and leaf != []
             if is_reference or is_privilege or str(leaf).startswith("<Python object"):
                 yield setting, leaf
 
