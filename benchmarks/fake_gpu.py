@@ -53,7 +53,9 @@ class Memory(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if func.namespace == "prim":  # a question about a tensor, such as its device
+        if func is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):  # asked far more than any other
+            return args[0].fake_device
+        if func.namespace == "prim":
             return func(*args, **kwargs)
         if DTensor in types or any(not issubclass(kind, FakeTensor) for kind in types):
             return NotImplemented  # it comes back here with the tensors inside
