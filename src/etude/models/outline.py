@@ -43,6 +43,8 @@ class Outline:
     queries: int
     keys: int
     """Both of all heads together."""
+    frozen_outputs: tuple[bool, bool]
+    """Whether `o_proj`, and `down_proj`, has no trained weight, and so need not keep its input."""
     has_head_norms: bool
     has_fused_norms: bool
     """Otherwise each keeps its input in float32."""
@@ -78,6 +80,11 @@ def outline(settings: ModelSettings) -> Outline:
     if settings.lora:
         _attach(network, settings.lora)
     trained = [weight.numel() for weight in module.parameters() if weight.requires_grad]
+    children = {name.rpartition(".")[2]: child for layer in layers for name, child in layer.named_modules()}
+
+    def is_frozen(name: str) -> bool:
+        return name in children and not any(weight.requires_grad for weight in children[name].parameters())
+
     return Outline(
         parameters=parameters,
         in_layers=sum(weight.numel() for _, weight in inside),
@@ -85,6 +92,7 @@ def outline(settings: ModelSettings) -> Outline:
         in_adapter=sum(trained) if settings.lora else 0,
         largest_trained=max(trained),
         layers=max(1, len(layers)),
+        frozen_outputs=(is_frozen("o_proj"), is_frozen("down_proj")),
         has_head_norms=any("q_norm" in name for name, _ in inside),
         vocabulary=network.vocabulary,
         context=network.context,

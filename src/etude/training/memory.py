@@ -12,7 +12,7 @@ from etude.inference.kv_cache import ACCELERATOR_PAGE, CPU_PAGE
 from etude.inference.model_runner import PREFILL_TOKENS
 from etude.inference.remote.settings import ASLEEP_BYTES
 from etude.learner.micro_batches import ACCELERATOR_BUDGET, CPU_BUDGET
-from etude.models.fused import LARGEST_PACKED_MODEL
+from etude.models.hardware import LARGEST_PACKED_MODEL
 from etude.models.outline import Outline
 from etude.models.quantisation import BYTES_PER_WEIGHT
 from etude.models.readout import ACCELERATOR_CHUNK, CPU_CHUNK
@@ -204,11 +204,14 @@ class MemoryEstimate:
         # Under autocast the states are float32, and each product keeps its own copy of a norm's output.
         norm = element if model.has_fused_norms else 4 + trains_norms * element
         norms = 2 * model.width * (norm + element) + casts * (8 + 3 * element) * model.width
-        attention = (model.queries + model.keys) * (2 * element + norm * model.has_head_norms) + element * model.queries
+        attention = (model.queries + model.keys) * (2 * element + norm * model.has_head_norms)
+        attention += element * model.queries * (not model.frozen_outputs[0])
         recurrent = model.recurrent_width * 7 * element
         share = model.attending_layers / model.layers
         copies = 6 if self._slices > 1 and self.recipe.parallel.experts > 1 else 2  # of a token, for each expert
-        mlp = element * ((4 if model.chosen else 3) * model.mlp_width + copies * model.chosen * model.width)
+        mlp = element * (
+            (3 + bool(model.chosen) - model.frozen_outputs[1]) * model.mlp_width + copies * model.chosen * model.width
+        )
         return norms + (share * attention + mlp) / self._tensor + (1 - share) * recurrent
 
 

@@ -100,6 +100,8 @@ class CausalNetwork(Network):
         self.stop_tokens = declared_stops(
             module.generation_config.eos_token_id, getattr(self.config, "eos_token_id", None)
         )
+        if getattr(self.config, "attn_logit_softcapping", None):  # which transformers 5.17's default leaves out
+            module.set_attn_implementation("eager")
         choose_kernels(module)
         fuse_elementwise(module)
         self._body = _body_of(module)
