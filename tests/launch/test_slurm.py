@@ -31,6 +31,20 @@ def test_a_job_takes_more_nodes_for_its_servers(recipe, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("vllm", "gpus"), [([], 6), (["gpus=6,7"], 8), (["nodes=1"], 6), (["nodes=1", "tensor_parallel=4"], 8)]
+)
+def test_a_job_asks_for_the_gpus_of_its_servers_too(recipe, monkeypatch, vllm, gpus):
+    monkeypatch.chdir(recipe.parent)
+    monkeypatch.setattr(slurm, "_cluster_has_gpus", lambda: True)
+    settings = ["model.device=auto", *(f"servers.vllm.{each}" for each in ("program=sh", *vllm))]
+    command = ["train", "recipe.toml", *settings, "--processes", "6", "--slurm"]
+    assert CliRunner().invoke(app, [*command, "job.sh"]).exit_code == 0
+    assert f"#SBATCH --gpus-per-node={gpus}" in (recipe.parent / "job.sh").read_text().splitlines()
+    lagging = CliRunner().invoke(app, [*command, "lagging.sh", "max_lag=1"])
+    assert ("max_lag must be 0" in lagging.stderr) == (not vllm)
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         (["--nodes", "2"], "--slurm"),

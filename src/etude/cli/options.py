@@ -50,14 +50,16 @@ def write_for_slurm(
     nodes: int,
     device: str,
     servers: "Servers | None",
+    lag: int = 0,
 ) -> None:
     from etude.launch.slurm import job_script, uses_gpus
 
     if script.exists():
         raise EtudeError(f"{script} exists, and may hold your own changes. Remove it, or name another file.")
+    has_gpus, vllm = uses_gpus(device), servers.vllm if servers else None
     if servers:
-        servers.check()
-    server_nodes = servers.vllm.nodes if servers and servers.vllm else 0
-    text = job_script(arguments, script.absolute(), out, nodes, processes, uses_gpus(device), server_nodes)
+        servers.check(lag if has_gpus else 0)
+    gpus = has_gpus * (vllm.gpus_per_node(processes) if vllm else processes)
+    text = job_script(arguments, script.absolute(), out, nodes, processes, gpus, vllm.nodes if vllm else 0)
     script.write_text(text, encoding="utf-8")
     print(f"Wrote {script}. Submit it with sbatch, adding your --partition, --account and --time.")

@@ -46,7 +46,8 @@ def train(
         planned = _planned(table, run)  # a mistake should not wait in the queue
         planned.parallel.check(processes * nodes)
         arguments = ["train", recipe, *(overrides or []), "--out", out, *["--accept-changes"] * accept_changes]
-        write_for_slurm(slurm, arguments, run.path, processes, nodes, planned.model.device, planned.servers)
+        device = planned.model.device
+        write_for_slurm(slurm, arguments, run.path, processes, nodes, device, planned.servers, planned.max_lag)
     else:
         run_here(functools.partial(_train, table, run), processes, nodes)
 

@@ -61,10 +61,10 @@ def job_script(
     out: Path,
     nodes: int,
     processes: int,
-    has_gpus: bool,
+    gpus: int,
     server_nodes: int = 0,
 ) -> str:
-    """Each of Slurm's tasks is one process. `out` holds what the job saves.
+    """Each of Slurm's tasks is one process. `out` holds what the job saves, and `gpus` is for each node.
 
     The processes take the job's first `nodes`. The leader starts servers on the `server_nodes` after them.
     """
@@ -72,7 +72,7 @@ def job_script(
         "job-name": f"etude-{arguments[0]}",
         "nodes": nodes + server_nodes,
         "ntasks-per-node": processes,
-        "gpus-per-node": has_gpus and processes,
+        "gpus-per-node": gpus or False,
         "exclusive": True,
         "output": _log_pattern(path.parent, "slurm-%j.log"),
     }

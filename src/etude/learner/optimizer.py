@@ -124,6 +124,12 @@ class Optimizer:
             for kind, value in self._adam.state.get(self._slices[name], {}).items()
         }
 
+    def pending_bytes(self) -> int:
+        """What the moments will take on the device, if no step or checkpoint has made them yet."""
+        if self._offloads or self._adam.state:
+            return 0
+        return len(_MOMENTS) * sum(own.nbytes for own in self._slices.values())
+
     def allocate(self) -> None:
         """Makes the state of an optimiser that has taken no step, into which a saved one can be loaded."""
         for own in self._slices.values():

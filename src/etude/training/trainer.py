@@ -5,7 +5,6 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -225,8 +224,17 @@ class Trainer:
         versions_kept = recipe.max_lag if recipe.objective.estimator.denoises else 0
         learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference, versions_kept, display.warn)
         interruption = Interruption(quiet=not ranks.is_leader)
-        job = Job(run.path, start, display.note, display.warn, interruption.cancellable)
-        job = replace(job, training=recipe.sampling, replays_routing=recipe.model.replay_routing, lag=recipe.max_lag)
+        job = Job(
+            run.path,
+            start,
+            display.note,
+            display.warn,
+            interruption.cancellable,
+            training=recipe.sampling,
+            replays_routing=recipe.model.replay_routing,
+            lag=recipe.max_lag,
+            pending_bytes=learner.optimizer.pending_bytes,
+        )
         sampler = make_sampler(policy, recipe.sampler_batch, recipe.servers, job, memory.cache_limit)
         builder = make_builder(policy, sampler, recipe.sampling, recipe.blocks, recipe.seed)
         for warning in idle_warnings(recipe.blocks, recipe.objective, policy, problems, recipe.sampling.max_tokens):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -18,7 +19,7 @@ from etude.core.decoding import Decoding
 from etude.core.distributed import SINGLE_PROCESS, ProcessGroup
 from etude.core.errors import EtudeError
 from etude.core.protocols import Request
-from etude.inference.remote.client import Server
+from etude.inference.remote.client import DroppedError, Server
 from etude.inference.remote.job import Job, uninterrupted
 from etude.inference.remote.pool import Pool
 from etude.inference.remote.refit import NcclRefit, Receivers, pause
@@ -198,14 +199,25 @@ def test_a_server_does_not_rejoin_from_another_run_or_with_another_model(servers
     assert "differ from the learner's" in session.warnings[-1]
 
 
-def test_a_frozen_engine_is_noticed_though_its_front_end_is_healthy(servers, session):
-    async def work(sampler):
-        servers[0].script = {COMPLETE: [HANG], "/is_paused": [HANG]}
-        return await sampler.sample(REQUEST)
+@pytest.mark.parametrize("unanswered", [2, 1])
+def test_a_frozen_engine_is_noticed_though_its_front_end_is_healthy(servers, unanswered):
+    """One lost answer is no proof, since the trainer itself may have stood still while it was asking."""
+    first = servers[0]
+    first.script = {"/version": [HANG], "/is_paused": [HANG] * unanswered + [(200, {})] * 9}
 
-    assert session(servers, work, silence=1.5).tokens
-    [warning] = session.warnings
-    assert f"{servers[0].address} is dropped: it gave no sign of life" in warning
+    async def work():
+        server = Server(first.address, None, Servers(addresses=first.address, silence=4), print)
+        asking = asyncio.create_task(server.identify())
+        while not server.fault and first.heard.count(("/is_paused", None)) < 3:
+            await asyncio.sleep(0.01)
+        if server.fault:
+            with pytest.raises(DroppedError):
+                await asking
+        asking.cancel()
+        await server.close()
+        return server.fault or ""
+
+    assert ("no sign of life" in asyncio.run(work())) == (unanswered == 2)
 
 
 def test_groups_spread_over_the_servers_and_an_episode_stays_on_its_own(servers, session):
@@ -304,6 +316,22 @@ def test_a_broadcast_that_never_returns_is_given_up(servers, model, answer, proc
     with pytest.raises(error, match=message):
         asyncio.run(work())
     stuck.set()
+
+
+def test_a_refused_broadcast_gives_its_remedy_and_leaves_no_server_paused(servers, model):
+    server = servers[0]
+    server.script["/finish_weight_update"] = [refusal(500, "the update did not load 21 parameters")]
+
+    async def work():
+        pool = pool_of([server])
+        refit = NcclRefit(tiny.policy(model()), pool, 60)
+        refit._receivers = Receivers(dict.fromkeys(pool.live(), 1), asyncio.get_running_loop())
+        refit._engine = SimpleNamespace(send_weights=refit._receivers.finish_weight_update, shutdown=lambda: None)
+        await refit.send("label")
+
+    with pytest.raises(EtudeError, match="--language-model-only"):
+        asyncio.run(work())
+    assert server.client.get("/is_paused").json() == {"is_paused": False}
 
 
 def test_a_server_that_the_leader_loses_is_dropped_by_every_process(servers):

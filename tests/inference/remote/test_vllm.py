@@ -5,6 +5,7 @@ import io
 import os
 import select
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,7 @@ from etude.inference.remote import launching, process, wire
 from etude.inference.remote.job import Job
 from etude.inference.remote.refit import checkpoint_weights, write_vllm_adapter
 from etude.inference.remote.settings import Servers, Vllm
+from etude.learner.optimizer import Optimizer, OptimizerSettings
 from etude.models.causal.routers import routed_layers
 from tests import tiny
 
@@ -45,9 +47,10 @@ def script(folder, text):
 
 
 def test_a_server_that_fails_to_start_shows_its_own_error(recipe, tmp_path):
-    lines = ["INFO loading", "(EngineCore pid=1) ERROR ValueError: no room for 256 tokens", "Traceback", "  File x"]
+    cause = "ValueError: To serve at least one request"
+    lines = ["INFO loading", f"(EngineCore pid=1) ERROR {cause}", "Traceback", "  File x"]
     program = script(tmp_path, f"printf '%s\\n' {shlex.join(lines)} 'RuntimeError: See root cause above.'; exit 1")
-    with pytest.raises(EtudeError, match=r"status 1:\n +ValueError: no room for 256 tokens\n.*\n.*server-0\.log"):
+    with pytest.raises(EtudeError, match=rf"status 1:\n +{cause}\n.*\n.*server-0\.log\n.*model\.context"):
         etude.train(recipe, out=tmp_path / "run", quiet=True, servers={"vllm": {"program": program}})
     with pytest.raises(EtudeError, match=r"servers\.vllm\.program"):
         etude.train(recipe, out=tmp_path / "run", quiet=True, servers={"vllm": {"program": f"{program}-absent"}})
@@ -81,9 +84,32 @@ def test_the_flags_follow_the_recipe_and_the_key_is_not_among_them(model, tmp_pa
 
     for name in ("RANK", "MASTER_ADDR", "TORCHELASTIC_USE_AGENT_STORE", "SLURM_NTASKS", "SLURM_JOB_ID", "HF_HOME"):
         monkeypatch.setenv(name, "given")
-    variables = launching.environment("secret")
+    variables = launching.environment(settings.vllm, "secret", 60)
     assert {name for name, value in variables.items() if value == "given"} == {"SLURM_JOB_ID", "HF_HOME"}
     assert variables["VLLM_API_KEY"] == "secret"
+
+
+def test_vllm_finds_its_own_tools_and_keeps_to_loopback_and_to_the_timeout(tmp_path, monkeypatch):
+    (tools := tmp_path / "bin").mkdir()
+    (tmp_path / "link").symlink_to(script(tools, ""))
+    shutil.copy(tools / "vllm", tools / "ninja")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib0")
+    variables = launching.environment(Vllm(program=str(tmp_path / "link")), "secret", 1800.0)
+    assert shutil.which("ninja", path=variables["PATH"]) == str(tools / "ninja")
+    assert variables["GLOO_SOCKET_IFNAME"].startswith("lo")
+    assert int(variables["VLLM_ENGINE_READY_TIMEOUT_S"]) == 1800
+
+
+@pytest.mark.parametrize(("offload", "is_resumed"), [(False, False), (False, True), (True, False)])
+def test_on_a_shared_gpu_the_optimisers_state_is_counted_once(tmp_path, monkeypatch, offload, is_resumed):
+    optimizer = Optimizer({"weight": torch.nn.Parameter(torch.ones(25))}, OptimizerSettings(offload=offload))
+    if is_resumed:
+        optimizer.allocate()
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (900 - 200 * is_resumed, 1000))
+    policy = SimpleNamespace(ranks=ProcessGroup(), device=torch.device("cuda", 0))
+    job = Job(tmp_path, "", print, print, pending_bytes=optimizer.pending_bytes)
+    assert launching.memory_share(Vllm(), policy, job) == (0.82 if offload else 0.62)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +216,8 @@ def test_a_faulty_address_is_refused(address):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ({"vllm": True, "addresses": "a:1"}, "either"),
+        ({"vllm": True, "addresses": "a:1"}, "add servers.vllm=false"),
+        ({"refit": "folder"}, "either"),
         ({"vllm": True, "refit": "nccl"}, "to itself"),
         ({"vllm": {"gpus": [1], "nodes": 1}}, "Keep one"),
         ({"vllm": {"gpus": [1, 2, 3], "tensor_parallel": 2}}, "multiple of 2"),

@@ -186,14 +186,20 @@ class Server:
             await asyncio.sleep(0.2 * silence)
             if not (waiting := set(self._open)):
                 return
-            # vLLM's front end answers /health by itself, even when the engine behind it has frozen.
-            path = "/health" if self._excuses else "/is_paused"
-            try:
-                await self._client.get(path, timeout=0.8 * silence)
-            except httpx2.RequestError as error:
-                is_excused = self._excuses and path != "/health"
-                if isinstance(error, httpx2.TimeoutException) and waiting & self._open and not is_excused:
-                    self.drop(f"it gave no sign of life for {silence:g} seconds, which is servers.silence")
+            # It is asked twice, since the first wait also runs out if this process is the one that stood still.
+            is_frozen = await self._is_silent(0.7 * silence) and await self._is_silent(0.1 * silence)
+            if is_frozen and waiting & self._open:
+                self.drop(f"it gave no sign of life for {silence:g} seconds, which is servers.silence")
+
+    async def _is_silent(self, seconds: float) -> bool:
+        # vLLM's front end answers /health by itself, even when the engine behind it has frozen.
+        path = "/health" if self._excuses else "/is_paused"
+        try:
+            await self._client.get(path, timeout=seconds)
+        except httpx2.RequestError as error:
+            is_excused = self._excuses and path != "/health"
+            return isinstance(error, httpx2.TimeoutException) and not is_excused
+        return False
 
     def _explain(self, path: str, error: http.RejectedError) -> EtudeError:
         if error.kind == DivergedError.__name__:

@@ -33,3 +33,5 @@ class Job:
     replays_routing: bool = False
     lag: int = 0
     """Above 0, it samples while the learner works."""
+    pending_bytes: Callable[[], int] = field(default=lambda: 0)
+    """What the learner has yet to take on its device, and will then hold between updates."""

@@ -1,5 +1,6 @@
 """Where etude starts vLLM, and with which flags and variables."""
 
+import math
 import os
 import random
 import shlex
@@ -18,7 +19,6 @@ from etude.inference.remote.wire import listed_logprobs
 from etude.models.loading import load_policy
 from etude.models.policy import Policy
 from etude.models.settings import ModelSettings
-from etude.models.sharding import own_slice
 from etude.models.shards import holds_shards
 from etude.models.source import split_revision, unstack
 
@@ -26,6 +26,7 @@ LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The values that --max-lora-rank takes."""
 HEADROOM = 0.08
 """The share of a GPU that is left to neither side, for the learner's buffers and for gathering a weight."""
+LOOPBACK = "127.0.0.1"
 _PORTS = range(10000, 20000)
 """Below those that the system hands out, so that none is taken while a server restarts."""
 _LEARNERS_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "SLURM_", "SRUN_")
@@ -64,7 +65,7 @@ def place(vllm: Vllm, policy: Policy) -> list[Placement]:
     }
     own = []
     if machines.index(machine) == ranks.rank:
-        host = "127.0.0.1" if len(groups) == 1 else os.environ.get("VLLM_HOST_IP") or socket.gethostname()
+        host = LOOPBACK if len(groups) == 1 else os.environ.get("VLLM_HOST_IP") or socket.gethostname()
         own = [
             Placement(ranks.rank, host, port, gpus) for gpus, port in zip(groups[machine], free_ports(), strict=False)
         ]
@@ -102,7 +103,7 @@ def free_ports() -> Iterator[int]:
     for port in random.SystemRandom().sample(_PORTS, 1000):
         with socket.socket() as trial:
             try:
-                trial.bind(("127.0.0.1", port))
+                trial.bind((LOOPBACK, port))
             except OSError:
                 continue
         yield port
@@ -124,14 +125,13 @@ def starting_model(policy: Policy, job: Job, spare: Path) -> str:
     return str(spare)
 
 
-def memory_share(vllm: Vllm, policy: Policy) -> float | None:
+def memory_share(vllm: Vllm, policy: Policy, job: Job) -> float | None:
     """The share of each GPU that vLLM fills, or None for its own default. Every process calls it."""
     if vllm.memory or not vllm.shares_gpus or policy.device.type == "cpu":
         return vllm.memory
     torch.accelerator.empty_cache()
     free, total = torch.accelerator.get_memory_info(policy.device)
-    moments = 8 * sum(own_slice(weight).numel() for weight in policy.trained.values())  # the first update makes them
-    share: float = min(policy.ranks.gather((free - moments) / total - HEADROOM))
+    share: float = min(policy.ranks.gather((free - job.pending_bytes()) / total - HEADROOM))
     if share <= 0:
         raise EtudeError("The learner leaves no room for vLLM on its GPUs. Give it others, with servers.vllm.gpus.")
     return round(share, 3)
@@ -182,7 +182,7 @@ def command(vllm: Vllm, placement: Placement, model: str, flags: Sequence[str]) 
     return words
 
 
-def environment(key: str) -> dict[str, str]:
+def environment(vllm: Vllm, key: str, timeout: float) -> dict[str, str]:
     """The key is not a flag, since other users can read those."""
     kept = {
         name: value
@@ -190,10 +190,16 @@ def environment(key: str) -> dict[str, str]:
         if name in _JOB_VARIABLES or not (name.startswith(_LEARNERS_VARIABLES) or name == "VLLM_HOST_IP")
     }
     paths = [str(Path(__file__).with_name("guard")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    # vLLM builds some kernels with its own environment's ninja, and nobody has activated that environment.
+    programs = Path(find_program(vllm.program) or vllm.program).resolve().parent
     return kept | {
+        "PATH": os.pathsep.join([str(programs), *os.get_exec_path()]),
         "PYTHONPATH": os.pathsep.join(paths),
         "VLLM_API_KEY": key,
-        "VLLM_HOST_IP": "127.0.0.1",  # at which a server's own processes find each other
+        "VLLM_HOST_IP": LOOPBACK,  # at which a server's own processes find each other
+        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),  # loopback, since gloo's sockets ask for no key
+        "VLLM_USE_RUST_FRONTEND": "0",  # which takes no middleware
+        "VLLM_ENGINE_READY_TIMEOUT_S": str(math.ceil(timeout)),
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_NO_USAGE_STATS": "1",

@@ -58,8 +58,7 @@ class FolderRefit:
             await server.post("/resume")  # or its other clients would wait for ever. If it has died, this drops it
             raise
         except asyncio.CancelledError:
-            with contextlib.suppress(DroppedError, TimeoutError):
-                await asyncio.wait_for(server.post("/resume"), _RESUME_SECONDS)
+            await _try_to_resume(server)
             raise
         if self._wakes:
             await server.move_weights("/wake_up?tags=kv_cache")
@@ -116,6 +115,12 @@ async def resume(server: Server, label: str) -> None:
     await server.post("/resume")
 
 
+async def _try_to_resume(server: Server) -> None:
+    """After a refit that ends the job, so that the server's other clients do not wait for ever."""
+    with contextlib.suppress(DroppedError, EtudeError, TimeoutError):
+        await asyncio.wait_for(server.post("/resume"), _RESUME_SECONDS)
+
+
 async def _on_thread(policy: Policy, work: Callable[[], Any]) -> Any:
     """Blocking work, on a thread that has selected the policy's device. If it hangs, the process can still exit."""
 
@@ -129,19 +134,25 @@ async def _on_thread(policy: Policy, work: Callable[[], Any]) -> Any:
 class NcclRefit:
     """By vLLM's own NCCL transfer: the leader broadcasts each weight to every worker of every server."""
 
-    def __init__(self, policy: Policy, pool: Pool, timeout: float) -> None:
-        self._policy, self._pool, self._timeout = policy, pool, timeout
+    def __init__(self, policy: Policy, pool: Pool, timeout: float, host: str | None = None) -> None:
+        """`host` is where the leader listens for the workers, with no key. By default vLLM chooses."""
+        self._policy, self._pool, self._timeout, self._host = policy, pool, timeout, host
         self._engine: Any = None
         self._receivers: Receivers | None = None
 
     async def send(self, label: str) -> None:
         """Leaves every live server with the policy's weights, under this label. Every process calls it."""
-        paused = await self._pool.lead(pause)  # which also finds the dead, before a broadcast can wait for them
-        is_joined = self._receivers and self._receivers.servers == list(paused)
-        if not is_joined or any(server.is_joining for server in paused):
-            await self._regroup()
-        await self._transfer(self._engine.send_weights)
-        await self._pool.lead(lambda server: resume(server, label))
+        try:
+            paused = await self._pool.lead(pause)  # which also finds the dead, before a broadcast can wait for them
+            is_joined = self._receivers and self._receivers.servers == list(paused)
+            if not is_joined or any(server.is_joining for server in paused):
+                await self._regroup()
+            await self._transfer(self._engine.send_weights)
+            await self._pool.lead(lambda server: resume(server, label))
+        except Exception:
+            if self._policy.ranks.is_leader:
+                await asyncio.gather(*map(_try_to_resume, self._pool.servers))
+            raise
 
     def close(self) -> None:
         """Aborts the communicator, which frees a broadcast that waits for a dead server."""
@@ -161,7 +172,7 @@ class NcclRefit:
 
         self.close()
         sizes = await self._pool.lead(release)
-        host, port = self._policy.ranks.on_leader(lambda: (get_ip(), get_open_port()))
+        host, port = self._policy.ranks.on_leader(lambda: (self._host or get_ip(), get_open_port()))
         group = NCCLTrainerInitInfo(
             master_address=host, master_port=port, world_size=1 + sum(sizes.values()), rank=self._policy.ranks.rank
         )

@@ -17,6 +17,7 @@ from etude.core.replay import Routes
 from etude.inference.remote import probe, wire
 from etude.inference.remote.client import POLL_SECONDS, Server
 from etude.inference.remote.job import Job
+from etude.inference.remote.launching import LOOPBACK
 from etude.inference.remote.pool import NoServerError, Pool
 from etude.inference.remote.refit import ADAPTER_NAME, FolderRefit, NcclRefit
 from etude.inference.remote.settings import Servers, read_token
@@ -45,8 +46,9 @@ class RemoteSampler:
         given = [Server(address, read_token(), settings, job.warn) for address in settings.addresses]
         self._pool = Pool(self._supervisor.servers if self._supervisor else given, policy.ranks, job.cancellable)
         self._sleeps = bool(self._supervisor and self._supervisor.sleeps)
+        host = LOOPBACK if self._supervisor and self._supervisor.is_on_loopback else None
         self._refit = (
-            NcclRefit(policy, self._pool, settings.timeout)
+            NcclRefit(policy, self._pool, settings.timeout, host)
             if settings.refit == "nccl"
             else FolderRefit(policy, self._pool, job.folder / "serving", self._sleeps)
         )

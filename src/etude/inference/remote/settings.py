@@ -1,6 +1,7 @@
 """The `servers` table of a recipe."""
 
 import importlib.util
+import math
 import os
 import re
 import shlex
@@ -39,6 +40,12 @@ class Vllm(Settings):
     @property
     def shares_gpus(self) -> bool:
         return not (self.gpus or self.nodes)
+
+    def gpus_per_node(self, processes: int) -> int:
+        """What a Slurm job must ask for, with this many of the learner's processes on a node. It sees no others."""
+        if self.nodes:
+            return math.ceil(processes / self.tensor_parallel) * self.tensor_parallel
+        return max([processes, *(gpu + 1 for gpu in self.gpus)])
 
     @model_validator(mode="after")
     def _refuse_clashes(self) -> Self:
@@ -89,7 +96,9 @@ class Servers(Settings):
 
     @model_validator(mode="after")
     def _refuse_clashes(self) -> Self:
-        if bool(self.vllm) == bool(self.addresses):
+        if self.vllm and self.addresses:
+            raise ValueError("vllm has etude start the servers. To use those at addresses, add servers.vllm=false.")
+        if not self.vllm and not self.addresses:
             raise ValueError("set either servers.vllm=true, which starts vLLM, or servers.addresses.")
         if self.vllm and self.vllm.shares_gpus and self.refit == "nccl":
             raise ValueError(

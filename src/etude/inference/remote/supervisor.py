@@ -18,6 +18,15 @@ from etude.models.policy import Policy
 
 MOST_RESTARTS = 2
 """Of one server between two refits, so that a request which crashes it cannot hold the job for ever."""
+_REMEDIES = {
+    "To serve at least one request": "Its cache must hold one whole context, so set model.context lower.",
+    "available Mamba cache": "Set sampler_batch lower.",
+}
+"""By words in vLLM's error, whose own advice names its flags."""
+
+
+def _remedy(cause: str) -> str:
+    return "".join(f"\n{remedy}" for words, remedy in _REMEDIES.items() if words in cause)
 
 
 class Supervisor:
@@ -31,6 +40,7 @@ class Supervisor:
         self._key = policy.ranks.on_leader(secrets.token_urlsafe)
         self._placements = launching.place(settings.vllm, policy)
         self.servers = [Server(each.address, self._key, settings, job.warn) for each in self._placements]
+        self.is_on_loopback = all(each.host == launching.LOOPBACK for each in self._placements)
         self.sleeps = settings.vllm.shares_gpus and not job.lag
         """Whether the servers and the learner take turns on the GPUs."""
         self.given_up: set[Server] = set()
@@ -44,18 +54,19 @@ class Supervisor:
         """Returns when every server answers. Every process calls it."""
         policy, job = self._policy, self._job
         model = launching.starting_model(policy, job, self._folder / "model")
-        memory = launching.memory_share(self._vllm, policy)
+        memory = launching.memory_share(self._vllm, policy, job)
         flags = launching.flags(self._settings, policy, job, self._batch_size, memory)
+        environment = launching.environment(self._vllm, self._key, self._settings.timeout)
         job.note(f"Starting vLLM, which can take minutes. Its log is in {self._folder}.")
         for number, (server, placement) in enumerate(zip(self.servers, self._placements, strict=True)):
             if placement.owner == policy.ranks.rank:
                 command = launching.command(self._vllm, placement, model, flags)
                 log = self._folder / f"server-{number}.log"
-                self._processes[server] = VllmProcess(command, launching.environment(self._key), log)
+                self._processes[server] = VllmProcess(command, environment, log)
 
         async def start_own(server: Server) -> None:
             if cause := await self._start(server):
-                raise EtudeError(f"The server {server.address} did not start: {cause}")
+                raise EtudeError(f"The server {server.address} did not start: {cause}{_remedy(cause)}")
 
         starts = [asyncio.create_task(start_own(server)) for server in self._processes]
         try:
