@@ -65,7 +65,7 @@ def learning(device, folder):
         out=folder / "learning",
         quiet=True,
     )
-    accuracy = [each["accuracy"] for each in run.evals]
+    accuracy = [each["pass@1"] for each in run.evals]
     seconds = round(time.perf_counter() - started, 1)
     return {"before": accuracy[0], "after": accuracy[-1], "steps": len(run.metrics), "seconds": seconds}
 

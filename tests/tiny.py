@@ -97,6 +97,12 @@ def nudge(policy, size=0.05):
     return policy
 
 
+def plain_model(name):
+    """As transformers runs it, but with the soft cap that 5.17's default attention leaves out."""
+    has_cap = getattr(transformers.AutoConfig.from_pretrained(name), "attn_logit_softcapping", None)
+    return transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager" if has_cap else None)
+
+
 def plain_logprobs(model, prompt, tokens, temperature=1.0):
     """The reference for every fast path: one row alone through the whole model."""
     logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]

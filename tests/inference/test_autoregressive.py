@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from etude.core.decoding import Decoding
 from etude.core.errors import DivergedError
@@ -24,7 +23,7 @@ PROMPTS = [
 
 @pytest.mark.parametrize("kind", [*tiny.SHARING, *tiny.SEPARATE])
 def test_logprobs_equal_plain_ones_while_rows_come_and_go(model, kind):
-    plain = AutoModelForCausalLM.from_pretrained(model(kind), attn_implementation="eager")
+    plain = tiny.plain_model(model(kind))
     sampler = local_sampler(tiny.policy(model(kind)), batch_size=4)
     generations = tiny.sample(sampler, PROMPTS, max_tokens=40, temperature=1.3)
 
@@ -36,10 +35,7 @@ def test_logprobs_equal_plain_ones_while_rows_come_and_go(model, kind):
 
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_moe_text"])
 def test_greedy_tokens_equal_transformers(model, kind):
-    plain, policy = (
-        AutoModelForCausalLM.from_pretrained(model(kind), attn_implementation="eager"),
-        tiny.policy(model(kind)),
-    )
+    plain, policy = tiny.plain_model(model(kind)), tiny.policy(model(kind))
     prompts, stops = [*dict.fromkeys(PROMPTS), (9,)], list(policy.renderer.stop_tokens)
     generations = tiny.sample(local_sampler(policy, 4), prompts, max_tokens=12, temperature=0)
     for prompt, generation in zip(prompts, generations, strict=True):

@@ -43,7 +43,7 @@ def assert_close(first, second, tolerance=1e-5):
 @pytest.mark.parametrize("kind", [*tiny.SHARING, *tiny.SEPARATE])
 def test_values_and_gradients_equal_those_of_each_row_alone(model, kind):
     policy, views = tiny.policy(model(kind), lora=False), ragged_views()
-    plain = AutoModelForCausalLM.from_pretrained(model(kind), attn_implementation="eager")
+    plain = tiny.plain_model(model(kind))
     fast = [scores.logprobs for scores in policy.score(views)]
     alone = [tiny.plain_logprobs(plain, view.prompt, view.tokens, 0.7) for view in views]
     weighted_sum(fast).backward()
