@@ -1,6 +1,7 @@
 """Errors that the user can fix, and helpers for their messages."""
 
 import difflib
+import importlib.util
 import os
 import re
 from collections.abc import Iterable
@@ -23,6 +24,12 @@ class EtudeError(Exception):
 
 class DivergedError(EtudeError):
     """The weights no longer give finite numbers, so they must not replace a checkpoint."""
+
+
+def require_extra(module: str, extra: str) -> None:
+    """Refuses to go on without an optional package. It is not imported."""
+    if importlib.util.find_spec(module) is None:
+        raise EtudeError(f"The package {module} is missing. Install the extra: pip install 'etude[{extra}]'.")
 
 
 def nearest(word: str, candidates: Iterable[str]) -> str | None:
