@@ -129,7 +129,7 @@ class Environment(ABC):
         return None
 
     def prompt_suffix(self) -> str:
-        """Text for the end of the prompt's last message, such as a first observation. Asked for after entering."""
+        """Text for the end of the prompt's last message, or all of it if the row has none. Asked for after entering."""
         return ""
 
     async def call(self, call: Call) -> Observation:

@@ -147,6 +147,8 @@ def _models(name: str, run: RunFolder | None, choices: tuple[str, ...]) -> dict[
 _TEXT = ("train", "test", "template", "system", "examples", "prompt_column", "answer_column", "solution_column")
 """In any other setting, present or future, a colon is taken to name code or an address."""
 _PRIVILEGES = ("unconfined", "key_variable", ".python", "harness.files")
+_PROGRAMS = ("mcp", "taskset", "env")
+"""All that these hold chooses what is run, with or without a colon."""
 
 
 def stored_task(run: RunFolder, given: Mapping[str, Any]) -> Any:
@@ -175,8 +177,9 @@ def training_rows(run: RunFolder, evaluated: Iterable[Task]) -> Sequence[Problem
     """The very rows that the run trained on, if they can be had without running its code."""
     stored = _as_table(run.config().get("task", {}))
     candidates = [task for task in evaluated if task.name == stored.get("name")]
-    # Parsing a task imports the classes that it names. Its verifier, sandbox and judge act only when it judges.
-    if not any(key.endswith(".name") for key, _ in _unsafe_settings(stored)):
+    # Parsing a task imports the classes that it names, and reading a task set imports that.
+    # Its verifier, sandbox and judge act only when it judges.
+    if not any(key.endswith((".name", ".taskset")) for key, _ in _unsafe_settings(stored)):
         with suppress(EtudeError):
             candidates.insert(0, Task.parse(stored))
     for task in candidates:
@@ -196,7 +199,7 @@ def _unsafe_settings(task: Mapping[str, Any], prefix: str = "task.") -> Iterator
             continue
         for setting, leaf in flatten({key: value}, prefix).items():
             is_reference = key not in _TEXT and ":" in str(leaf)
-            is_privilege = setting.endswith(_PRIVILEGES) and leaf is not False and leaf != []
+            is_privilege = (key in _PROGRAMS or setting.endswith(_PRIVILEGES)) and leaf not in (False, [], {})
             if is_reference or is_privilege or str(leaf).startswith("<Python object"):
                 yield setting, leaf
 

@@ -177,3 +177,27 @@ def test_a_worlds_grade_is_one_of_several_rewards():
     }
     [verdict] = judged_group(table, [["No idea."]])
     assert (verdict.correct, verdict.rewards) == (False, {"agent": 0, "lambda": 0.5})
+
+
+class Echo(etude.Environment):
+    def __init__(self, row):
+        self.word = f"word{row['seed']}"
+
+    def prompt_suffix(self):
+        return f"Say {self.word}."
+
+    async def grade(self, text, tokens):
+        return etude.Verdict.of(text == self.word)
+
+
+def test_a_world_that_gives_the_opening_message_needs_only_seeds_and_holds_some_out(tmp_path):
+    (tmp_path / "seeds.csv").write_text("\n".join(["seed", *map(str, range(50))]))
+    table = {"name": "agent", "world": Echo, "train": str(tmp_path / "seeds.csv")}
+    train, test = ({own.row["seed"] for own in Task.parse(table).problems(split)} for split in ("train", "test"))
+    assert (len(train), len(test), train & test) == (45, 5, set())
+
+    rollout, _ = first_episode(table | {"train": [{"seed": 7}]}, ["word7"])
+    assert rollout.verdict.correct
+    assert rollout.prompt == renderer().encode_prompt("Say word7.")
+    with pytest.raises(EtudeError, match="no column 'prompt'"):  # This world says nothing first.
+        Task.parse(GUESSING | {"train": [{"secret": 1}]}).problems("train")

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BeforeValidator, PlainValidator, model_validator
 
 from etude.config.references import load_object
-from etude.core.environment import UNTRAINED, Environment, EpisodeResult, Limits, Message, TrainerState
+from etude.core.environment import UNTRAINED, Environment, EpisodeResult, Limits, Message, Tool, TrainerState
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Prompt, Row, Verdict
 from etude.data.cells import cell, is_blank, structured
@@ -23,6 +23,7 @@ from etude.envs.harnesses.function import (
     exempt_loopback_from_proxies,
 )
 from etude.envs.harnesses.programs import Program, named
+from etude.envs.mcp import McpServer, McpToolbox, as_server
 from etude.envs.tools import FunctionTool, Toolbox
 from etude.envs.trl import EnvironmentPool, EnvironmentReward, TrlEnvironment
 from etude.sandbox.backends import Bubblewrap
@@ -35,6 +36,7 @@ from etude.verifiers.functions import Reward
 Reference = Annotated[object, BeforeValidator(anchor_reference)]
 """`file.py:object`, `module:object`, or from Python the object itself."""
 
+_SERVERS_AT_ONCE = 32  # The default, where each open episode has a process.
 _NO_EPISODE = "A world or a harness grades whole episodes, so a completion cannot be scored by itself."
 
 
@@ -49,6 +51,8 @@ class Agent(Custom):
     name: str = "agent"
     tools: Annotated[tuple[Reference, ...], BeforeValidator(listed)] = ()
     """Typed functions, or lists of them. The first reply without a call goes to `verifier`."""
+    mcp: Annotated[McpServer | None, BeforeValidator(as_server)] = None
+    """An MCP server, whose tools are offered beside any `tools`: its command, its address, or a table."""
     world: Reference | None = None
     """In place of `tools`: an `Environment` class, which is made from each row, or a class written for TRL."""
     harness: Annotated[object, PlainValidator(_as_harness)] = None
@@ -60,8 +64,8 @@ class Agent(Custom):
 
     @model_validator(mode="after")
     def _refuse_clashes(self) -> Self:
-        if sum(map(bool, (self.tools, self.world, self.harness))) != 1:
-            raise ValueError("needs either tools (file.py:function), a world (file.py:Class) or a harness.")
+        if sum(map(bool, (self.tools or self.mcp, self.world, self.harness))) != 1:
+            raise ValueError("needs either tools (file.py:function) or mcp, a world (file.py:Class) or a harness.")
         if self._grades_itself:
             self._refuse_changed("in a world" if self.world else "with a harness", "answer_column", "format_reward")
         if self._has_function:
@@ -103,7 +107,7 @@ class Agent(Custom):
             (self.sandbox or Bubblewrap()).check()
         elif self.harness:
             _ = self._harness_function
-        names = [function.tool.name for function in self._functions]
+        names = self._tool_names
         if len(set(names)) < len(names):
             raise EtudeError(f"task.tools has two functions of one name: {', '.join(names)}.")
         if self._pool and not self._terms:
@@ -112,13 +116,12 @@ class Agent(Custom):
             )
 
     def question(self, row: Row) -> Prompt:
-        # As in TRL, `reset` may supply the whole prompt. So may a harness.
-        is_absent = not self.is_changed("prompt_column") and is_blank(cell(row, self._prompt_column(row)))
-        return "" if (self._pool or self._has_function) and is_absent else super().question(row)
+        return "" if self._opens_itself(row) else super().question(row)
 
     def identity(self, row: Row) -> int:
         """Rows for TRL often share one prompt, and pose their problems through `reset`. So may a harness's."""
-        return digest(sorted(row.items())) if self._pool or self._has_function else super().identity(row)
+        is_whole_row = self._pool or self._has_function or self._opens_itself(row)
+        return digest(sorted(row.items())) if is_whole_row else super().identity(row)
 
     def instruct(self) -> str:
         return "" if self._grades_itself else super().instruct()
@@ -129,7 +132,7 @@ class Agent(Custom):
     def check_row(self, row: Row) -> None:
         if not self._grades_itself:
             super().check_row(row)
-        if self.tools:
+        if self.tools or self.mcp:
             self._offered(row)
         _transcript(row)
 
@@ -156,7 +159,12 @@ class Agent(Custom):
         if self._pool:
             return TrlEnvironment(self._pool, problem.row, limits, hold=self.takes_groups)
         if not self.world:
-            return Toolbox(self._offered(problem.row), problem.row, limits, judge)
+            functions, served = self._offered(problem.row)
+            if not self.mcp:
+                return Toolbox(functions, problem.row, limits, judge)
+            if self.mcp.command and not limits.is_changed("at_once"):
+                limits = limits.model_copy(update={"at_once": _SERVERS_AT_ONCE})
+            return McpToolbox(self.mcp, served, functions, problem.row, limits, judge)
         takes_row = self._world.__init__ is not object.__init__
         try:
             environment: Environment = self._world(problem.row) if takes_row else self._world()
@@ -195,13 +203,29 @@ class Agent(Custom):
         """The calls that follow the last question are the agent's own work."""
         return len(roles) - roles[::-1].index("user")
 
-    def _offered(self, row: Row) -> list[FunctionTool]:
-        """Those of the functions that the row's `tools` name, or all if it has none."""
-        functions = {function.tool.name: function for function in self._functions}
-        names = [tool.name for tool in self._tools(row)]
-        if unknown := [name for name in names if name not in functions]:
+    def _opens_itself(self, row: Row) -> bool:
+        """Whether the row has no prompt, and the user's code can give the whole opening message."""
+        if self.is_changed("prompt_column") or not is_blank(cell(row, self._prompt_column(row))):
+            return False
+        if self.world and not self._pool:
+            return self._world.prompt_suffix is not Environment.prompt_suffix
+        return self._grades_itself
+
+    def _offered(self, row: Row) -> tuple[list[FunctionTool], list[Tool]]:
+        """Those of the functions and of the server's tools that the row's `tools` name, or all if it has none."""
+        functions, served = {own.tool.name: own for own in self._functions}, {own.name: own for own in self._served}
+        names = dict.fromkeys([tool.name for tool in self._tools(row)] or self._tool_names)
+        if unknown := [name for name in names if name not in functions and name not in served]:
             raise ValueError(f"its tools name {unknown[0]!r:.80}, which is not among the functions of task.tools.")
-        return [functions[name] for name in dict.fromkeys(names)] or self._functions
+        return [functions[own] for own in names if own in functions], [served[own] for own in names if own in served]
+
+    @property
+    def _tool_names(self) -> list[str]:
+        return [*(function.tool.name for function in self._functions), *(tool.name for tool in self._served)]
+
+    @functools.cached_property
+    def _served(self) -> list[Tool]:
+        return self.mcp.list_tools() if self.mcp else []
 
     @functools.cached_property
     def _functions(self) -> list[FunctionTool]:
