@@ -3,11 +3,12 @@
 The agent uses OpenAI's client, whose work counts too. The two take turns, after a short step to warm up, and the faster
 step of each counts. With --lockstep they sample the same ids. Without it, batches and so rounding depend on timing.
 
-python benchmarks/harness.py [--model NAME] [--turns 3] [--tokens 32] [--repeats 2] [--lockstep]
+python benchmarks/harness.py [--model NAME | --width N] [--turns 3] [--tokens 32] [--repeats 2] [--lockstep]
 """
 
 import argparse
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -53,13 +54,14 @@ def step(out, options, **agent):
     """Its seconds, and the ids of its episodes."""
     rows = [{"prompt": f"Tell a story about {count} cats.", "turns": options.turns} for count in range(2, 2 + PROMPTS)]
     limits = {"lockstep": options.lockstep, "stop_loops": False}
+    scratch = {"causal": "qwen3", "width": options.width, "layers": 4, "heads": 4}
     run = etude.train(
         out=out,
         quiet=True,
         steps=1,
         prompts_per_step=PROMPTS,
         group_size=GROUP,
-        model=options.model,
+        model={"scratch": scratch, "dtype": "float32"} if options.width else options.model,
         task={"name": "agent", "train": rows, "test": False, "limits": limits, **agent},
         curriculum="fixed",
         sampling={"max_tokens": options.tokens},
@@ -70,6 +72,7 @@ def step(out, options, **agent):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--width", type=int, help="of a model of four layers with random weights, in place of --model")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=32, help="the most in one reply")
     parser.add_argument("--repeats", type=int, default=2)
@@ -84,6 +87,7 @@ def main():
             for name in sorted(agents, reverse=bool(repeat % 2)):
                 taken, ids[name] = step(Path(folder, f"{name}-{repeat}"), options, **agents[name])
                 seconds[name].append(taken)
+                print(f"{name}: {taken:.2f} s", file=sys.stderr)
     own, endpoint = (min(seconds[name]) for name in agents)
     figures = {"seconds": seconds, "added": endpoint / own - 1}
     figures["ms_a_request"] = 1000 * (endpoint - own) / (PROMPTS * GROUP * options.turns)
