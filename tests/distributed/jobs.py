@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import time
@@ -80,14 +81,50 @@ def stop_one_and_resume(train):
     train(reward=signalling)
 
 
+def _await_steps(out, steps):
+    deadline = time.monotonic() + 60
+    while (out / "metrics.jsonl").read_text().count("\n") < steps and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def die_in_the_second_save(train):
+    """Each save begins to write only after the next update. The second process dies with the optimiser's part to go."""
+    out, write = train.args[0], checkpointer.write_shards
+
+    def late(tensors, folder, ranks):
+        step = int(re.search(r"step-(\d+)", str(folder))[1])
+        _await_steps(out, step + 1)
+        if (step, folder.name, ranks.rank) == (2, "optimizer", 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+        write(tensors, folder, ranks)
+
+    checkpointer.write_shards = late
+    train()
+
+
+def lack_room_to_sample_and_resume(train):
+    """After the first update, only the second process cannot allocate the sampler's copy."""
+    new_empty = torch.Tensor.new_empty
+
+    def refusing(tensor, size, **options):
+        if os.environ["RANK"] == "1" and isinstance(tensor, torch.nn.Parameter) and size and not tensor.numel():
+            raise torch.OutOfMemoryError
+        return new_empty(tensor, size, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.nn.Parameter, "new_empty", refusing, raising=False)
+        with pytest.raises(etude.EtudeError, match="out of memory for the sampler's copy"):
+            train()
+    assert (train.args[0] / "checkpoints/step-000001").exists()
+    train()
+
+
 def fail_to_save_and_resume(train):
     """The second process cannot write the first checkpoint, and finds that out only after the next step is logged."""
     out, write = train.args[0], checkpointer.write_shards
 
     def too_late(tensors, folder, ranks):
-        deadline = time.monotonic() + 60
-        while (out / "metrics.jsonl").read_text().count("\n") < 2 and time.monotonic() < deadline:
-            time.sleep(0.01)
+        _await_steps(out, 2)
         write(tensors, folder / "config.json" if ranks.rank else folder, ranks)
 
     with pytest.MonkeyPatch.context() as patch:

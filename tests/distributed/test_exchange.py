@@ -13,6 +13,7 @@ from etude.core.distributed import ProcessGroup
 from etude.core.records import Draw, Group, Problem
 from etude.curricula.named.orders import Shuffle
 from etude.learner.shares import Shares
+from etude.objectives.objective import Objective
 from etude.training.exchange import Exchange
 from etude.training.recipe import Recipe
 from tests import tiny
@@ -59,11 +60,18 @@ class UsersOwn(Shuffle):
     pass
 
 
-@pytest.mark.parametrize(("curriculum", "rollouts_sent"), [(Shuffle(), 1), (UsersOwn(), PROCESSES)])
-def test_a_process_is_sent_only_the_tokens_that_it_trains_on_unless_a_curriculum_may_read_all(
-    curriculum, rollouts_sent
-):
-    recipe = recipe_of(PROCESSES).model_copy(update={"curriculum": curriculum})
+class ReadsItsGroup(Objective):
+    def terms(self, group, decoding, random):
+        assert [len(rollout.text) for rollout in group.rollouts] == [100] * PROCESSES
+        return super().terms(group, decoding, random)
+
+
+@pytest.mark.parametrize(
+    ("own", "rollouts_sent"),
+    [({}, 1), ({"curriculum": UsersOwn()}, PROCESSES), ({"objective": ReadsItsGroup()}, PROCESSES)],
+)
+def test_a_process_is_sent_only_the_tokens_that_it_trains_on_unless_the_users_code_may_read_all(own, rollouts_sent):
+    recipe = recipe_of(PROCESSES).model_copy(update=own)
     posted, received, barrier = {}, [0] * PROCESSES, threading.Barrier(PROCESSES, timeout=60)
 
     class Threads(ProcessGroup):

@@ -18,6 +18,7 @@ CHECKPOINTS = Path(__file__).parents[1] / "fixtures/checkpoints"
 WHOLE = {"lora": False}
 DIFFUSION = {"objective.name": "d1", "sampling.steps": 4, "blocks.size": 4, "objective.epochs": 2}
 SFT = {"steps": 1, "objective": "sft"}
+R1 = {"name": "r1", "sizes": [2, 4], "size": 4}
 CASES = {
     "grpo-lora": ("llama", {}, {"objective": {"name": "grpo", "kl": {"beta": 0.1}, "epochs": 2, "minibatches": 2}}),
     "grpo-sharded": (
@@ -37,11 +38,8 @@ CASES = {
     ),
     "d1-llada": (CHECKPOINTS / "llada", WHOLE, DIFFUSION),
     "espo-llada2": (CHECKPOINTS / "llada2", WHOLE, {**DIFFUSION, "objective.name": "espo"}),
-    "mdpo-r1": (
-        CHECKPOINTS / "sdar",
-        {},
-        {"objective.name": "mdpo", "sampling.steps": 4, "blocks": {"name": "r1", "sizes": [2, 4], "size": 4}},
-    ),
+    "mdpo-r1": (CHECKPOINTS / "sdar", {}, {"objective.name": "mdpo", "sampling.steps": 4, "blocks": R1}),
+    "sft-r1": (CHECKPOINTS / "sdar", WHOLE, {"objective": "sft", "group_size": 1, "sampling.steps": 4, "blocks": R1}),
     "stages": (None, {"scratch": {"width": 32, "layers": 2, "heads": 2}}, {**DIFFUSION, "stages.sft": SFT}),
 }
 RESUMED = ("grpo-lora", "grpo-sharded", "moe-frozen-base", "espo-llada2")
@@ -67,6 +65,7 @@ def job(model, tmp_path_factory, request):
     together += [partial(jobs.learn_unevenly, folder / f"uneven-{lora}", model(), lora) for lora in (True, False)]
     together += [partial(jobs.stop_one_and_resume, job(case, "stopped")) for case in chosen & {"grpo-sharded"}]
     for case in chosen & {"grpo-tensor"}:
+        together.append(partial(jobs.lack_room_to_sample_and_resume, job(case, "cramped")))
         together.append(
             partial(jobs.fail_to_save_and_resume, job(case, "unsaved", checkpoint_every=1, eval={"first": 2}))
         )
@@ -101,6 +100,24 @@ def test_a_signal_to_one_process_saves_and_stops_them_all(job, case):
 def test_training_goes_on_during_a_save_and_a_failed_one_loses_nothing(job, case):
     ours, theirs = tensors(etude.Run(job.folder / case / "unsaved")), tensors(job(case, "one")())
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("case", ["grpo-tensor"])
+def test_one_process_without_room_for_the_samplers_copy_saves_and_stops_them_all(job, case):
+    assert_same(etude.Run(job.folder / case / "cramped"), job(case, "one")())
+
+
+def test_a_kill_during_a_save_leaves_the_checkpoint_before_as_it_was_at_its_step(model, tmp_path):
+    def job(name):
+        settings = {"steps": 3, "checkpoint_every": 1, "keep_checkpoints": 1, "eval": {"first": 3}}
+        return partial(jobs.train, tmp_path / name, {"name": model(), **WHOLE}, **settings)
+
+    with pytest.raises(EtudeError, match="Process 1 was ended by SIGKILL"):
+        jobs.run_in(2, partial(jobs.die_in_the_second_save, job("killed")))
+    assert [folder.name for folder in tmp_path.glob("killed/checkpoints/step-*")] == ["step-000001"]
+    assert len(etude.Run(tmp_path / "killed").metrics) == 3
+    assert_same(job("killed")(), job("unbroken")())
+    assert [folder.name for folder in tmp_path.glob("killed/checkpoints/*")] == ["step-000003"]
 
 
 @pytest.mark.parametrize("case", ["grpo-tied"])

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from etude.core.distributed import SINGLE_PROCESS, ProcessGroup
-from etude.core.errors import error_number
+from etude.core.errors import EtudeError, error_number
 from etude.core.views import View
 from etude.models.fused import fuse_linears
-from etude.models.hardware import enter_device
+from etude.models.hardware import enter_device, is_out_of_memory
 from etude.models.network import Network
 from etude.models.readout import Scores, read_out
 from etude.models.renderer import TokenizerRenderer
@@ -202,6 +202,7 @@ class Snapshot:
         self.network = policy.unsharded if policy.sharding else _sampling_copy(policy)
         names = dict(policy.network.module.named_parameters()) if policy.sharding else policy.trained
         self._copies = {name: self.network.module.get_parameter(name) for name in names}
+        self._shapes = [weight.shape for weight in self._copies.values()]
         self._is_released = False
         self._products = fuse_linears(self.network.module)
         for product in self._products:
@@ -210,10 +211,10 @@ class Snapshot:
     @torch.no_grad()
     def refresh(self) -> None:
         enter_device(self._policy.device)  # for the sampling that follows on this thread, too
+        if self._is_released:
+            self._policy.ranks.everywhere(self._allocate)
         for name, weight in self._policy.whole_weights(frozen=bool(self._policy.sharding) and self._is_released):
-            if not (own := self._copies[name]).numel():
-                own.data = own.new_empty(weight.shape)
-            own.copy_(weight)
+            self._copies[name].copy_(weight)
         self._is_released = False
         for product in self._products:
             product.load()
@@ -225,6 +226,20 @@ class Snapshot:
             weight.data = weight.new_empty(0)
         for product in self._products:
             product.release()
+
+    def _allocate(self) -> None:
+        """Before any weight is gathered, so that if one process has no room, all can still stop and save."""
+        try:
+            for weight, shape in zip(self._copies.values(), self._shapes, strict=True):
+                weight.data = weight.new_empty(shape)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self.release()
+            raise EtudeError(
+                "The device ran out of memory for the sampler's copy of the weights. Set optimizer.offload=true, or "
+                "sample on servers, and the same command resumes."
+            ) from error
 
 
 def _sampling_copy(policy: Policy) -> Network:

@@ -11,6 +11,7 @@ from etude.core.distributed import ProcessGroup
 from etude.core.randomness import stream
 from etude.core.records import Draw, Group, Problem, Rollout, Segment
 from etude.learner.shares import Shares
+from etude.objectives.objective import Objective
 from etude.objectives.terms import Update
 from etude.training.recipe import Recipe
 
@@ -74,9 +75,11 @@ class Exchange:
 
     @property
     def _sends_shares(self) -> bool:
-        """Otherwise every process needs every token: to draw the same noise, or for a curriculum of the user's."""
+        """Otherwise every process needs every token: to draw the same noise, or for the user's code to read."""
+        objective, kind = self.recipe.objective, type(self.recipe.objective)
         is_built_in = type(self.recipe.curriculum).__module__.startswith("etude.")
-        return self.ranks.size > 1 and self.recipe.objective.is_per_rollout and is_built_in
+        has_usual_terms = kind.terms is Objective.terms and kind.updates is Objective.updates
+        return self.ranks.size > 1 and objective.is_per_rollout and is_built_in and has_usual_terms
 
     def _received(self, sent: Iterable[tuple[Draw, list[Rollout], Sequence[float]]]) -> list[Group]:
         return [

@@ -53,7 +53,8 @@ class Pipeline:
         Outside the leader, the rollouts may hold only their verdicts.
         """
         recipe, ranks = self.recipe, self.ranks
-        if not recipe.objective.supervised:
+        # A sharded model's embeddings are whole only in the sampler's copy.
+        if not recipe.objective.supervised or (recipe.blocks.embeds and recipe.is_sharded and ranks.size > 1):
             await self.sync_weights(step - 1, drain=not recipe.update_in_flight)
         for ahead in range(step, min(step + recipe.max_lag, recipe.steps) + 1):
             if ahead not in self._batches:
