@@ -30,6 +30,7 @@ CASES = {
     "grpo-copied": ("llama", WHOLE, {"parallel.shard": False, "curriculum.refill": True}),
     "grpo-tensor": ("qwen3", WHOLE, {"parallel.tensor": 2, "objective.kl.beta": 0.1}),
     "moe-frozen-base": ("qwen3_moe", {"freeze_router": True}, {"parallel.shard": True, "objective.kl.beta": 0.1}),
+    "moe-adapted-experts": ("qwen3_moe", {}, {"parallel.shard": True, "parallel.experts": 2}),
     "moe-experts-router": ("qwen3_moe", WHOLE, {"parallel.experts": 2, "micro_batch_tokens": 40}),
     "moe-replay": (
         "qwen3_moe",

@@ -6,7 +6,7 @@ from etude.blocks.planner import Planner
 from etude.blocks.schedule import Schedule
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
-from etude.core.protocols import Sampler
+from etude.core.protocols import Generation, Request, Sampler
 from etude.inference.local import local_sampler
 from etude.inference.remote.job import Job
 from etude.inference.remote.sampler import RemoteSampler
@@ -19,6 +19,21 @@ from etude.rollout.compatibility import default_plan
 
 _FREE_SETTINGS = ("size", "b1")
 """The settings of a schedule that its learnt state does not depend on."""
+
+
+class NoSampler:
+    """The `Sampler` of a run that never samples. A real one would load a whole copy of the model in every process."""
+
+    async def sample(self, request: Request) -> Generation:
+        raise NotImplementedError
+
+    def forget(self, episode: int) -> None: ...
+
+    async def refresh(self, version: int) -> None: ...
+
+    async def release(self) -> None: ...
+
+    async def aclose(self) -> None: ...
 
 
 def make_sampler(

@@ -48,6 +48,12 @@ class MemoryPlan:
     def recipe(self) -> Recipe:
         return self.estimate.recipe
 
+    @property
+    def has_sampler(self) -> bool:
+        """Supervised training needs one only to evaluate, or for a schedule to read its copy of the embeddings."""
+        recipe = self.recipe
+        return not recipe.objective.supervised or bool(recipe.eval) or recipe.blocks.embeds
+
     @functools.cached_property
     def cache_bytes(self) -> int:
         """The limit of the paged cache. Under lag it shares the room with the update, and takes at most half."""
@@ -121,9 +127,7 @@ class MemoryPlan:
 
     @property
     def _sampling(self) -> Parts:
-        if self.recipe.objective.supervised and not self.recipe.eval:
-            return {}
-        return self.estimate.sampling(min(self.cache_bytes, self.estimate.full_cache))
+        return self.estimate.sampling(min(self.cache_bytes, self.estimate.full_cache)) if self.has_sampler else {}
 
     @functools.cached_property
     def _beside_update(self) -> float:
@@ -146,10 +150,13 @@ def hardware_for(recipe: Recipe, processes: int, per_machine: int, gpu_gib: floa
     return Hardware("gpu", min(total, free + GPU_RUNTIME), processes, element)  # this process's context is not free
 
 
-def plan_memory(recipe: Recipe, hardware: Hardware, problems: Sequence[Problem] = (), start: str = "") -> MemoryPlan:
+def plan_memory(
+    recipe: Recipe, hardware: Hardware, problems: Sequence[Problem] = (), start: str = "", resumes: bool = False
+) -> MemoryPlan:
     """The cheapest plan that fits. A run is refused if none would hold a single reply to an ordinary prompt.
 
-    `start` is where the model is read, if not at its name.
+    `start` is where the model is read, if not at its name. A run that `resumes` can no longer lower its token limit,
+    and may never come near it, so a short reply is enough for it.
     """
     spread = (problems[index] for index in range(0, len(problems), 1 + len(problems) // 1000))
     lengths = sorted(1 + len(str(problem.prompt)) // CHARACTERS_PER_TOKEN for problem in spread)
@@ -159,14 +166,14 @@ def plan_memory(recipe: Recipe, hardware: Hardware, problems: Sequence[Problem] 
     estimate = MemoryEstimate(recipe, model, hardware, min(lengths[-1] if lengths else PROMPT_TOKENS, row // 2), row)
     if not (plan := _cheapest(estimate)).may_fit:
         prompt = lengths[len(lengths) // 2] if lengths else PROMPT_TOKENS
-        reply = min(recipe.sampling.max_tokens, PROMPT_TOKENS if recipe.objective.supervised else math.inf)
+        reply = min(recipe.sampling.max_tokens, PROMPT_TOKENS if resumes or recipe.objective.supervised else math.inf)
         ordinary = replace(estimate, prompt=min(prompt, row // 2), row=int(min(row, prompt + reply)))
         if not (least := _cheapest(ordinary)).may_fit:
             ordinary = replace(ordinary, recipe=_changed(recipe, {"model": settings}))
             raise TooLargeError(
                 f"The run does not fit: for rows of {ordinary.row} tokens it needs about {least.peak / GIB:.1f} GiB in "
                 f"each process, of {hardware.room / GIB:.1f}.\n{_itemised(least)}\n"
-                f"It would fit with any of these: {'; '.join(_remedies(ordinary))}."
+                f"It would fit with any of these: {'; '.join(_remedies(ordinary, resumes))}."
             )
     return _leaving_room_for_vllm(plan)
 
@@ -195,7 +202,9 @@ def _candidates(given: MemoryPlan) -> Iterator[MemoryPlan]:
     if hardware.kind == "cpu":
         yield given
         return
-    may_shard = recipe.parallel.shard is None and hardware.processes > 1 and not recipe.model.quantise
+    is_quantised = recipe.model.quantise or given.estimate.model.is_stored_quantised
+    must_be_whole = is_quantised or (recipe.servers and recipe.blocks.embeds)
+    may_shard = recipe.parallel.shard is None and hardware.processes > 1 and not must_be_whole
     may_offload = recipe.optimizer.offload is None and hardware.kind == "gpu"
     offloading = [{}, *[{"optimizer.offload": True}] * may_offload]
     sharding = [{}, *[{"parallel.shard": True}] * (may_shard and not recipe.is_sharded)]
@@ -222,8 +231,8 @@ def _with_fitting_batch(plan: MemoryPlan) -> MemoryPlan:
     return plan
 
 
-def _remedies(estimate: MemoryEstimate) -> Iterator[str]:
-    """Each change with which the run would fit."""
+def _remedies(estimate: MemoryEstimate, resumes: bool) -> Iterator[str]:
+    """Each change with which the run would fit. If it `resumes`, only those that need no new run."""
     recipe, hardware, model = estimate.recipe, estimate.hardware, estimate.recipe.model
 
     def fits(changes: dict[str, Any], **others: Any) -> bool:
@@ -241,10 +250,10 @@ def _remedies(estimate: MemoryEstimate) -> Iterator[str]:
         yield f"{' and '.join(keys)} left unset"
     if batch := next((rows for rows in _halved(recipe.sampler_batch, 1) if fits({"sampler_batch": rows})), None):
         yield f"sampler_batch={batch}"
-    lengths = _halved(estimate.row - estimate.prompt, 128)
+    lengths = () if resumes else _halved(estimate.row - estimate.prompt, 128)
     if length := next((each for each in lengths if fits({}, row=estimate.prompt + each)), None):
         yield f"sampling.max_tokens={length}"
-    if not model.scratch:
+    if not (model.scratch or resumes):
         lora = {} if model.lora else {"model.lora": Lora()}
         if lora and fits(lora):
             yield "model.lora=true"

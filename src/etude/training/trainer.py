@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-import os
+import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch import Tensor
 from etude.config.components import Component
 from etude.core.distributed import ProcessGroup
 from etude.core.errors import EtudeError
-from etude.core.protocols import Stateful
+from etude.core.protocols import Sampler, Stateful
 from etude.core.randomness import derive_seed
 from etude.core.records import Problem
 from etude.curricula.coordinator import Coordinator
@@ -30,7 +30,7 @@ from etude.report.history import periods_of
 from etude.report.terminal import TrainingDisplay
 from etude.rollout import heldout
 from etude.rollout.compatibility import idle_warnings, refuse_before_loading
-from etude.rollout.loading import make_builder, make_sampler
+from etude.rollout.loading import NoSampler, make_builder, make_sampler
 from etude.runs.checkpoints import OPTIMIZER
 from etude.runs.run import TRAINING_ROWS, Change, RunFolder
 from etude.runs.user_code import code_digests
@@ -181,7 +181,8 @@ class Trainer:
             model = reopened(stage.model, start)
             refuse_before_loading(model, stage.sampling, [stage.blocks], tasks, stage.objective.needs)
             if recipe.stages:
-                self._plan_memory(stage, start, tasks[0][1])
+                resumes = any(self.run.stage(name).checkpoints.steps() for name in recipe.stages)
+                self._plan_memory(stage, start, tasks[0][1], resumes)
 
     def _train_stages(self, stages: Mapping[str, Recipe], model: str) -> str:
         """Returns the last stage's model."""
@@ -207,7 +208,7 @@ class Trainer:
     ) -> Loop:
         """The loop as it was at the run's latest checkpoint, or at step 0. Writes nothing."""
         run, ranks, display = self.run, self.ranks, self.display
-        memory = self._plan_memory(self.recipe, start, problems)
+        memory = self._plan_memory(self.recipe, start, problems, resumes=bool(saved_step))
         display.note(str(memory))
         if not memory.is_roomy:
             display.warn("The memory may run out if rows grow that long.")
@@ -235,7 +236,9 @@ class Trainer:
             lag=recipe.max_lag,
             pending_bytes=learner.optimizer.pending_bytes,
         )
-        sampler = make_sampler(policy, recipe.sampler_batch, recipe.servers, job, memory.cache_limit)
+        sampler: Sampler = NoSampler()
+        if memory.has_sampler:
+            sampler = make_sampler(policy, recipe.sampler_batch, recipe.servers, job, memory.cache_limit)
         builder = make_builder(policy, sampler, recipe.sampling, recipe.blocks, recipe.seed)
         for warning in idle_warnings(recipe.blocks, recipe.objective, policy, problems, recipe.sampling.max_tokens):
             display.warn(warning)
@@ -252,11 +255,11 @@ class Trainer:
         pipeline = Pipeline(recipe, problems, coordinator, builder, ranks, interruption)
         return Loop(recipe, held_out, progress, pipeline, learner, checkpointer, logger)
 
-    def _plan_memory(self, recipe: Recipe, start: str, problems: Sequence[Problem]) -> MemoryPlan:
+    def _plan_memory(self, recipe: Recipe, start: str, problems: Sequence[Problem], resumes: bool) -> MemoryPlan:
         """For the process with the least room, so that all choose alike."""
-        ranks = self.ranks
-        own = hardware_for(recipe, ranks.size, int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size)))
-        return plan_memory(recipe, min(ranks.gather(own), key=lambda each: each.room), problems, start)
+        ranks, machine = self.ranks, socket.gethostname()
+        own = hardware_for(recipe, ranks.size, ranks.gather(machine).count(machine))
+        return plan_memory(recipe, min(ranks.gather(own), key=lambda each: each.room), problems, start, resumes)
 
     def _load_weights(self, recipe: Recipe, start: str, saved_step: int | None) -> tuple[Policy, list[Tensor] | None]:
         """The policy to go on from and, if the objective needs them, its trained weights as they were at step 0."""
