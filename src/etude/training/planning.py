@@ -175,15 +175,7 @@ def plan_memory(
                 f"each process, of {hardware.room / GIB:.1f}.\n{_itemised(least)}\n"
                 f"It would fit with any of these: {'; '.join(_remedies(ordinary, resumes))}."
             )
-    return _leaving_room_for_vllm(plan)
-
-
-def _leaving_room_for_vllm(plan: MemoryPlan) -> MemoryPlan:
-    """Left to itself, a vLLM on the learner's GPUs would keep clear of the optimiser's state."""
-    vllm, room = plan.recipe.servers and plan.recipe.servers.vllm, plan.estimate.hardware.room
-    if not (vllm and vllm.shares_gpus and plan.recipe.optimizer.offload) or vllm.memory:
-        return plan
-    return plan.with_changes({"servers.vllm.memory": round(USABLE - _total(plan.estimate.resting()) / room, 3)})
+    return plan
 
 
 def _cheapest(estimate: MemoryEstimate) -> MemoryPlan:
