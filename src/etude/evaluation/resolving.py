@@ -198,7 +198,8 @@ def _unsafe_settings(task: Mapping[str, Any], prefix: str = "task.") -> Iterator
                 yield from _unsafe_settings({"name": label, **_as_table(part)}, f"{prefix}tasks.{label}.")
             continue
         for setting, leaf in flatten({key: value}, prefix).items():
-            is_reference = key not in _TEXT and ":" in str(leaf)
+            is_text = key in _TEXT or (key == "rubric" and setting.startswith(f"{prefix}rubric.criteria."))
+            is_reference = not is_text and ":" in str(leaf)
             is_privilege = (key in _PROGRAMS or setting.endswith(_PRIVILEGES)) and leaf not in (False, [], {})
             if is_reference or is_privilege or str(leaf).startswith("<Python object"):
                 yield setting, leaf

@@ -18,6 +18,9 @@ from etude.data.paths import anchor_reference
 from etude.tasks.problems import domain_of
 from etude.tasks.task import Task, guarded
 from etude.verifiers.functions import Reward, RewardFunction, Score
+from etude.verifiers.rubric import Rubric, RubricReward
+
+RUBRIC = "rubric"
 
 
 def listed(given: Any) -> tuple[Any, ...]:
@@ -53,15 +56,17 @@ class RewardedTask(Task):
     """
 
     verifier: Verifiers = None
-    """The reward, in place of the task's own: `file.py:function`, or a list, in which the task's name is its own."""
+    """The reward, in place of the task's own: `file.py:function`, `rubric`, or a list, which may name the task."""
+    rubric: Rubric | None = None
+    """A judge and its criteria, for the entry `rubric` of `verifier`."""
     reward_weights: Annotated[tuple[float, ...], BeforeValidator(listed)] | None = None
     """A weight for each entry of `verifier`. By default all are 1."""
     correct_at: float | None = None
     """The least reward that counts as correct, where only your own functions give it."""
     timeout: PositiveFloat = 60.0
-    """The seconds that your function may take for each completion before its verdict counts as broken."""
+    """The seconds that your function may take for each completion, or the rubric's judge for each call."""
     concurrency: PositiveInt | None = None
-    """The most calls of each of your functions at once. By default 256 if it is async, or else one a core, up to 8."""
+    """The most calls of each of your functions at once. By default 256 if async, 64 for `rubric`, or else up to 8."""
 
     # What a subclass defines.
 
@@ -97,6 +102,17 @@ class RewardedTask(Task):
 
     def check(self) -> None:
         _ = self._terms  # Imports the functions, and checks how they are called.
+        if self._rubric:
+            self._rubric.check()
+
+    def check_judged(self, problem: Problem) -> None:
+        if self._rubric:
+            self._rubric.criteria_of(problem.row)
+            self._rubric.reference_of(problem.row)
+
+    @property
+    def _rubric(self) -> Rubric | None:
+        return None if self._is_redefined("rubric") else self.rubric
 
     def verify(self, problem: Problem, completion: str, tokens: Tokens = ()) -> Verdict:
         if not self.has_functions:
@@ -174,6 +190,9 @@ class RewardedTask(Task):
         """The rewards, by the name under which each is logged. None stands for the task's own verifier."""
         named: list[tuple[str, RewardTerm | None]] = []
         for entry in self.verifiers:
+            if self._rubric and entry == RUBRIC:
+                named.append((RUBRIC, RubricReward(self._rubric, self.timeout, self.concurrency)))
+                continue
             own = RewardFunction(entry, self.timeout, self.concurrency) if is_function(entry) else None
             named.append((own.name if own else str(entry), own))
         terms: dict[str, RewardTerm | None] = {}
@@ -194,6 +213,10 @@ class RewardedTask(Task):
         return False
 
     def _check_rewards(self) -> None:
+        if RUBRIC in self.verifiers and not self._rubric:
+            raise ValueError("verifier lists rubric, which needs the table task.rubric: a url, a model and criteria.")
+        if RUBRIC not in self.verifiers:
+            self._refuse_changed('unless verifier is or lists "rubric"', "rubric")
         names = [entry for entry in self.verifiers if not is_function(entry)]
         if unknown_name := next((name for name in names if name != self.own_verifier), None):
             raise ValueError(
@@ -228,8 +251,8 @@ class RewardedTask(Task):
 
 
 def is_function(entry: str | Reward) -> bool:
-    """Whether an entry of `verifier` is the user's, and not the name of one that is built in."""
-    return not isinstance(entry, str) or ":" in entry
+    """Whether an entry of `verifier` is the user's or the rubric, and not the name of a task's own verifier."""
+    return not isinstance(entry, str) or ":" in entry or entry == RUBRIC
 
 
 def _number(value: bool | float | Verdict) -> float:

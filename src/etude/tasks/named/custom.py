@@ -33,7 +33,7 @@ class Custom(DatasetTask):
 
     name: str = "custom"
     verifier: Verifiers = "math"
-    """math, number, exact or choice; or `file.py:function`; or a list of functions and at most one of those four."""
+    """math, number, exact or choice; `rubric`; `file.py:function`; or a list, with at most one of the first four."""
     prompt_column: str = "prompt"
     """The column that holds the prompt, or else `messages`. In these three, `a.b` reaches into a nested column."""
     answer_column: str = "answer"
@@ -89,6 +89,7 @@ class Custom(DatasetTask):
         return len(roles) - next(replies, len(roles))
 
     def check_judged(self, problem: Problem) -> None:
+        super().check_judged(problem)
         self._check_answered(problem.row)
 
     def check(self) -> None:
