@@ -19,6 +19,8 @@ class Parameters(StrEnum):
     """The weights as they were before this batch's first update."""
     REFERENCE = "reference"
     """The weights at step 0, unless the objective has them follow the policy."""
+    TEACHER = "teacher"
+    """Those of another model, `objective.teacher`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,6 +62,7 @@ class Learner:
         reference: Sequence[Tensor] | None = None,
         versions_kept: int = 0,
         warn: Callable[[str], None] = warnings.warn,
+        teacher: Callable[[Sequence[View]], list[Scores]] | None = None,
     ) -> None:
         """`reference` holds the trained weights as they were at step 0, if any view will ask for them.
 
@@ -71,7 +72,7 @@ class Learner:
         self.optimizer = Optimizer(policy.trained, settings, policy.ranks, policy.sharding)
         self.shares = Shares.of(policy)
         self.reference = Reference(policy, reference or ())
-        self._policy, self._ranks = policy, policy.ranks
+        self._policy, self._ranks, self._teacher = policy, policy.ranks, teacher
         self._micro_batcher = MicroBatcher(policy, micro_batch_tokens, warn)
         self._past: deque[Sequence[Tensor]] = deque(maxlen=versions_kept)
 
@@ -87,7 +88,7 @@ class Learner:
         lazy = (term for update in updates for term in update if isinstance(term, LazyTerm))
         teacher_scores = self._score_fixed((view for term in lazy for view in term.views), old)
         built = [[own.build(teacher_scores) if isinstance(own, LazyTerm) else own for own in each] for each in updates]
-        # Old and reference views are scored once for all the updates, before the first changes the weights.
+        # The other weights' views are scored once for all the updates, before the first changes the weights.
         free = set() if old else _old_views_for_free(built[0])
         views = (view for update in built for term in update for view in term.views)
         fixed = self._score_fixed((view for view in views if view not in free), old)
@@ -107,7 +108,7 @@ class Learner:
 
     @torch.no_grad()
     def _score_fixed(self, views: Iterable[View], old: Sequence[Tensor] | None) -> dict[View, Scores]:
-        """Scores those of the views that are under the old or the reference weights."""
+        """Scores those of the views that are under the old, the reference or the teacher's weights."""
         distinct = dict.fromkeys(view for view in views if view.parameters is not Parameters.CURRENT)
         scores: dict[View, Scores] = {}
         for parameters, weights in ((Parameters.OLD, old), (Parameters.REFERENCE, self.reference.weights)):
@@ -117,6 +118,9 @@ class Learner:
             with self._policy.holding(weights) if weights and is_read else nullcontext():
                 scored = self._micro_batcher.run(self._policy.score, wanted, lambda view: [view], _IDLE_VIEW)
             scores |= zip(wanted, scored, strict=False)  # any idle passes come last
+        if taught := [view for view in distinct if view.parameters is Parameters.TEACHER]:
+            assert self._teacher, "the learner was given no teacher"
+            scores |= zip(taught, self._teacher(taught), strict=True)
         return scores
 
     def _accumulate(self, update: Sequence[Term], fixed: dict[View, Scores], weights_are_old: bool) -> list[Loss]:

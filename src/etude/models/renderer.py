@@ -159,6 +159,14 @@ class TokenizerRenderer:
     def decode(self, tokens: Tokens) -> str:
         return self._decode_all([token for token in tokens if token not in self._skipped])
 
+    @property
+    def token_ids(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        """The text of all the tokens, special ones included."""
+        return self._decode_all(tokens)
+
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
 

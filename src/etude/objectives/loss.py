@@ -43,9 +43,11 @@ class RowLoss:
         self.count = estimate.tokens if objective.reduction == "token" else totals.count
 
     def views(self, parameters: Parameters) -> list[View]:
-        has_kl, entropy = bool(self._objective.kl), bool(self._objective.entropy_bonus)
+        has_kl, entropy = bool(self._objective.kl or self._objective.teacher), bool(self._objective.entropy_bonus)
 
         def scored(view: View) -> View:
+            if parameters is Parameters.TEACHER:  # it has experts of its own
+                return replace(view, parameters=parameters, supports=(), experts=())
             # The KL term compares whole distributions. Within the support, a policy that has collapsed onto one token
             # would seem equal to its reference, since both give that token probability 1 there.
             supports = () if parameters is Parameters.REFERENCE else view.supports
@@ -71,11 +73,15 @@ class RowLoss:
         losses, metrics = objective.surrogate.losses(row)
         if objective.scores_as_sampled:
             metrics["sampler_gap"] = (sampler - before).abs()
+        if objective.teacher:
+            teacher = self._logprobs(scores, Parameters.TEACHER).to(row.current.device)
+            taught, gap = objective.teacher.losses(row, self._untruncated(row, scores), teacher)
+            losses, metrics["teacher_kl"] = losses + estimate.kl_weight * taught, estimate.kl_weight * gap
         if objective.correction:
             weights, metrics["is_oob_ratio"] = objective.correction.weights(row.old, sampler)
             losses = losses * weights
         if kl := objective.kl:
-            current = self._untruncated(scores) if any(view.supports for view in estimate.views) else row.current
+            current = self._untruncated(row, scores)
             divergence = kl.divergence(current, self._logprobs(scores, Parameters.REFERENCE), row.span)
             metrics["kl"] = estimate.kl_weight * divergence
             losses = losses + kl.weights(row.current, row.old, sampler) * metrics["kl"]
@@ -96,8 +102,10 @@ class RowLoss:
     def _logprobs(self, scores: ScoresByWeights, parameters: Parameters) -> Tensor:
         return self._estimate_under(parameters).combine([each.logprobs for each in scores[parameters]])
 
-    def _untruncated(self, scores: ScoresByWeights) -> Tensor:
+    def _untruncated(self, row: SurrogateRow, scores: ScoresByWeights) -> Tensor:
         """The current estimate over the whole vocabulary, whatever sampling kept of it."""
+        if not any(view.supports for view in self.estimate.views):
+            return row.current
         current = scores[Parameters.CURRENT]
         return self.estimate.combine([own.logprobs if own.untruncated is None else own.untruncated for own in current])
 

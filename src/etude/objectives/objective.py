@@ -20,7 +20,8 @@ from etude.core.views import Parameters
 from etude.objectives.estimators import Distillation, Estimate, Estimator, Exact
 from etude.objectives.loss import RolloutTotals, RowLoss, distillation_term, make_term
 from etude.objectives.regularisers import Correction, Kl, LengthPenalty, ReferenceSync
-from etude.objectives.surrogates import Clip, Surrogate
+from etude.objectives.surrogates import Clip, Surrogate, Unrewarded
+from etude.objectives.teacher import Teacher
 from etude.objectives.terms import LazyTerm, Term, Update
 
 Reduction = Literal["token", "sequence", "sum", "constant", "group"]
@@ -41,6 +42,7 @@ class Objective(Component):
     correction: Correction | None = None
     kl: Kl | None = None
     reference_sync: ReferenceSync | None = None
+    teacher: Teacher | None = None
     entropy_bonus: float = Field(0.0, ge=0)
     """Rewards each token's entropy, with this weight."""
     length_penalty: LengthPenalty | None = None
@@ -69,6 +71,13 @@ class Objective(Component):
             raise ValueError("the divergence surrogate and the hindsight estimator work only together.")
         if self.estimator.has_teacher and self.kl:
             raise ValueError("the teacher is the reference already. Remove kl.")
+        if self.teacher and (self.supervised or self.estimator.has_teacher):
+            raise ValueError(f"{self.name} has targets of its own, so it takes no teacher. Try objective.name=distil.")
+        if isinstance(self.surrogate, Unrewarded):
+            if not self.teacher:
+                raise ValueError(f"{self.name} learns only from a teacher. Set objective.teacher to a model's name.")
+            if self.length_penalty:
+                raise ValueError(f"{self.name} ignores rewards, so length_penalty would do nothing. Remove it.")
         if self.estimator.sequence_level == "sum" and self.kl and self.kl.form == "k3":
             raise ValueError(f"k3 of {self.estimator.name}'s sum over the canvas would overflow. Set kl.form=k2.")
         if self.supervised and self.estimator.replays:
@@ -162,8 +171,9 @@ class Objective(Component):
 
     def weights_needed(self, has_advantage: bool) -> list[Parameters]:
         """The weights under which a term's views must be scored."""
-        if has_advantage or not self.surrogate.needs_advantage or self.kl or self.entropy_bonus:
-            return [Parameters.CURRENT, *[Parameters.OLD] * self.needs_old, *[Parameters.REFERENCE] * bool(self.kl)]
+        if has_advantage or not self.surrogate.needs_advantage or self.kl or self.teacher or self.entropy_bonus:
+            others = {Parameters.OLD: self.needs_old, Parameters.REFERENCE: self.kl, Parameters.TEACHER: self.teacher}
+            return [Parameters.CURRENT, *filter(others.get, others)]
         return [Parameters.OLD] if self.max_mismatch else []  # no gradient, but the mismatch decides whether it counts
 
     def _is_in_loss(self, rollout: Rollout, advantage: float) -> bool:

@@ -122,6 +122,18 @@ class Reinforce(Surrogate):
         return -row.advantage * row.current, {}
 
 
+class Unrewarded(Surrogate):
+    """No loss, so that only a teacher moves the policy. Rewards are still reported."""
+
+    couples: ClassVar[Span] = "token"
+    needs_old: ClassVar[bool] = False
+
+    name: str = "unrewarded"
+
+    def losses(self, row: SurrogateRow) -> tuple[Tensor, dict[str, Tensor]]:
+        return torch.zeros_like(row.current), {}
+
+
 class SquaredError(Surrogate):
     """(log r - tilt A)²: regresses the policy onto the old one times exp(tilt A) (arXiv:2605.29398)."""
 

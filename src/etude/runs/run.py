@@ -41,6 +41,7 @@ class RunFolder(Folder):
     may_rise: ClassVar[tuple[str, ...]] = ("steps",)
     may_change: ClassVar[tuple[str, ...]] = (
         *("checkpoint_every", "keep_checkpoints", "eval.every", "trackers", "parallel", "servers"),
+        *("objective.teacher.url", "objective.teacher.key_variable"),
         # The remedies for running out of memory or time, which would be of no use if they needed a new run.
         *(
             "micro_batch_tokens",
@@ -79,6 +80,10 @@ class RunFolder(Folder):
         if self.has_begun and self.start.exists():
             return str(self.start)
         return str(self._facts().get("pinned_model") or locate_model(model))
+
+    def teacher(self, name: str) -> str:
+        """Where the teacher can be read, given its name in the recipe. A hub id keeps the commit that it began with."""
+        return str(self._facts().get("pinned_teacher") or locate_model(name))
 
     def earlier_steps(self, model: str) -> int:
         """How many steps other runs had trained the model of step 0 for."""

@@ -83,6 +83,8 @@ class Loop:
         metrics |= {"lr": rate, "seconds": seconds, "rollout_seconds": rolled_out - started}
         metrics |= pipeline.coordinator.metrics() | block_measures(groups)
         metrics["tokens_per_second"] = metrics["tokens"] / seconds
+        if recipe.objective.teacher:  # it gives every group a gradient
+            metrics["no_signal"] = 0.0
         if recipe.max_lag:
             metrics["lag"], metrics["oldest_lag"] = mean(lags), max(lags)
         self.logger.step(with_metrics(metrics, learner_metrics), attempts)

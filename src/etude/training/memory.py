@@ -49,6 +49,8 @@ class MemoryEstimate:
     prompt: int
     row: int
     """Tokens in the longest prompt, and in that with all that follows it."""
+    teacher: Outline | None = None
+    """One that is loaded beside the student, whole in every process."""
 
     def resting(self) -> Parts:
         """What is held all the time."""
@@ -58,6 +60,7 @@ class MemoryEstimate:
             "weights": 4 * self._trained + (self._whole_model / self._slices if recipe.model.lora else 0),
             "optimiser": 0 if recipe.optimizer.offload else 8 * self._trained,
             "reference weights": 4 * copies * self._trained,
+            "teacher": self._teacher_weights,
             "runtime": CPU_RUNTIME if self._on_cpu else GPU_RUNTIME,
         }
 
@@ -68,7 +71,7 @@ class MemoryEstimate:
         step = summed + bool(recipe.optimizer.offload) * 8 * min(self._trained, self.model.largest_trained)
         return {
             "gradients": 4 * self._trained,
-            "training pass": max(step, self._training_pass(tokens, recomputed)),
+            "training pass": max(step, self._training_pass(tokens, recomputed), self._teacher_pass(tokens)),
             "sleeping vLLM": ASLEEP_BYTES if servers and servers.vllm and servers.vllm.shares_gpus else 0,
         }
 
@@ -86,7 +89,7 @@ class MemoryEstimate:
             tokens, positions = rows * (self.prompt if model.shares_prompts else self.row), rows * block
         else:
             tokens, positions = min(PREFILL_TOKENS, max(rows * self.prompt, self.row)), rows
-        layer = element * (4 * model.width + 3 * model.mlp_width + 4 * model.chosen * model.width)
+        layer = self._layer_work(model)
         logits = 14 * min(positions * model.vocabulary, self._chunk if model.denoises else math.inf)
         refreshing = 2 * element * model.vocabulary * model.width * (self._slices > 1)
         work = max(tokens * layer + self._expanded, logits, refreshing)
@@ -151,8 +154,26 @@ class MemoryEstimate:
     @property
     def _whole_model(self) -> float:
         """In the precision that it is sampled in."""
-        model, element = self.model, self.hardware.element
-        return model.parameters * element - self._is_quantised * model.in_layers * (element - BYTES_PER_WEIGHT)
+        return self._frozen(self.model, self._is_quantised)
+
+    @property
+    def _teacher_weights(self) -> float:
+        model, settings = self.teacher, self.recipe.objective.teacher
+        return self._frozen(model, settings.quantise or model.is_stored_quantised) if model and settings else 0
+
+    def _frozen(self, model: Outline, is_quantised: bool) -> float:
+        element = self.hardware.element
+        return model.parameters * element - is_quantised * model.in_layers * (element - BYTES_PER_WEIGHT)
+
+    def _teacher_pass(self, tokens: int) -> float:
+        """It keeps nothing for a backward pass, so it holds one layer's work or one chunk of logits."""
+        if not (model := self.teacher):
+            return 0
+        return max(tokens * self._layer_work(model), 10 * min(self._chunk, tokens * model.vocabulary))
+
+    def _layer_work(self, model: Outline) -> float:
+        """For each token, in a pass without gradient."""
+        return self.hardware.element * (4 * model.width + 3 * model.mlp_width + 4 * model.chosen * model.width)
 
     @property
     def _is_packed(self) -> bool:

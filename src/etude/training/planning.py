@@ -19,7 +19,7 @@ from etude.models.hardware import choose_device, choose_dtype, device_memory
 from etude.models.loading import reopened
 from etude.models.outline import is_at_hand, outline
 from etude.models.policy import Policy
-from etude.models.settings import Lora
+from etude.models.settings import Lora, ModelSettings
 from etude.runs.run import locate_model
 from etude.training.memory import GIB, GPU_RUNTIME, PROMPT_TOKENS, Hardware, MemoryEstimate, Parts, longest_row
 from etude.training.recipe import Recipe
@@ -163,7 +163,8 @@ def plan_memory(
     settings = reopened(recipe.model, start or recipe.model.name)
     model = outline(settings)
     row = longest_row(recipe, model, lengths[-1] if lengths else None)
-    estimate = MemoryEstimate(recipe, model, hardware, min(lengths[-1] if lengths else PROMPT_TOKENS, row // 2), row)
+    longest, teacher = min(lengths[-1] if lengths else PROMPT_TOKENS, row // 2), _local_teacher(recipe)
+    estimate = MemoryEstimate(recipe, model, hardware, longest, row, outline(teacher) if teacher else None)
     if not (plan := _cheapest(estimate)).may_fit:
         prompt = lengths[len(lengths) // 2] if lengths else PROMPT_TOKENS
         reply = min(recipe.sampling.max_tokens, PROMPT_TOKENS if resumes or recipe.objective.supervised else math.inf)
@@ -176,6 +177,11 @@ def plan_memory(
                 f"It would fit with any of these: {'; '.join(_remedies(ordinary, resumes))}."
             )
     return plan
+
+
+def _local_teacher(recipe: Recipe) -> ModelSettings | None:
+    teacher = recipe.objective.teacher
+    return ModelSettings(name=locate_model(teacher.name), lora=None) if teacher and teacher.name else None
 
 
 def _cheapest(estimate: MemoryEstimate) -> MemoryPlan:
@@ -251,6 +257,10 @@ def _remedies(estimate: MemoryEstimate, resumes: bool) -> Iterator[str]:
             yield "model.lora=true"
         elif not model.quantise and fits(lora | {"model.quantise": True}):
             yield f"{'model.lora=true with ' * bool(lora)}model.quantise=true"
+    if estimate.teacher and fits({"objective.teacher.quantise": True}):
+        yield "objective.teacher.quantise=true"
+    if estimate.teacher and fits({}, teacher=None):
+        yield "the teacher on a server, at objective.teacher.url"
     counts = (hardware.processes * 2**power for power in range(1, 9) if hardware.kind == "gpu")
     if count := next((each for each in counts if fits({}, hardware=replace(hardware, processes=each))), None):
         yield f"{count} such GPUs"
@@ -265,8 +275,9 @@ def _halved(number: int, least: int) -> Iterator[int]:
 def describe_memory(recipe: Recipe, processes: int, nodes: int, gpu_gib: float | None) -> list[str]:
     """For `--dry-run`: the plan of the largest stage, and its parts. `gpu_gib` plans for GPUs of that size."""
     start, stages = locate_model(recipe.model.name), (*(recipe.stages or {}).values(), recipe)
-    if not is_at_hand(reopened(recipe.model, start)):
-        return [f"Memory is not estimated without the model's sizes: hf download {start} config.json"]
+    for model in (reopened(recipe.model, start), *filter(None, map(_local_teacher, stages))):
+        if not is_at_hand(model):
+            return [f"Memory is not estimated without the model's sizes: hf download {model.name} config.json"]
     try:
         plans = [
             plan_memory(own, hardware_for(own, processes * nodes, processes, gpu_gib), (), start) for own in stages

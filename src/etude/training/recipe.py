@@ -24,6 +24,7 @@ from etude.objectives.named.autoregressive import Grpo
 from etude.objectives.named.diffusion import D1
 from etude.objectives.objective import Objective
 from etude.objectives.regularisers import Correction
+from etude.objectives.surrogates import Unrewarded
 from etude.report.trackers import Trackers
 from etude.rollout.compatibility import refuse_unless_diffusion
 from etude.tasks.task import Task
@@ -161,6 +162,8 @@ class Recipe(Settings):
         if denoises and self.model.replay_routing:
             raise EtudeError("model.replay_routing is for autoregressive models: other masks choose other experts.")
         objective = D1() if denoises and "objective" not in self.model_fields_set else self.objective
+        if denoises and objective.correction is LAG_CORRECTION:  # added before the kind of model was known
+            objective = objective.model_copy(update={"correction": None})
         objective = objective.suited_to(denoises)
         if self.sampling.truncates and not objective.needs.supports:
             raise EtudeError(
@@ -187,6 +190,12 @@ class Recipe(Settings):
             raise ValueError("servers.refit='nccl' sends whole weights. Remove it, or set model.lora=false.")
         if self.model.replay_routing and objective.supervised:
             raise ValueError(f"model.replay_routing needs the sampler's experts, and {objective.name} samples nothing.")
+        if objective.teacher and objective.teacher.url and self.parallel.tensor > 1:
+            raise ValueError(
+                "parallel.tensor needs equal scores in all its processes, which a served teacher may not give."
+            )
+        if isinstance(objective.surrogate, Unrewarded) and self.curriculum.refill:
+            raise ValueError(f"{objective.name} learns from every group, so curriculum.refill would only waste some.")
         if objective.minibatches > self.prompts_per_step:
             raise ValueError("objective.minibatches cannot exceed prompts_per_step, since groups stay whole.")
         if objective.supervised:

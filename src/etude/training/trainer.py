@@ -20,6 +20,7 @@ from etude.inference.remote.job import Job
 from etude.launch.interruption import Interruption
 from etude.launch.processes import join_process_group
 from etude.learner.learner import Learner
+from etude.learner.teachers import LocalTeacher, ServedTeacher, find_teacher
 from etude.models.causal.linear_attention import slow_kernels_warning
 from etude.models.hardware import choose_device, choose_dtype, is_out_of_memory
 from etude.models.loading import denoises, load_policy, reopened, with_saved_targets
@@ -32,7 +33,7 @@ from etude.rollout import heldout
 from etude.rollout.compatibility import idle_warnings, refuse_before_loading
 from etude.rollout.loading import NoSampler, make_builder, make_sampler
 from etude.runs.checkpoints import OPTIMIZER
-from etude.runs.run import TRAINING_ROWS, Change, RunFolder
+from etude.runs.run import TRAINING_ROWS, Change, RunFolder, locate_model
 from etude.runs.user_code import code_digests
 from etude.tasks.problems import fingerprint, overlap
 from etude.training.checkpointer import Checkpointer
@@ -135,6 +136,12 @@ class Trainer:
         facts = {"earlier_steps": earlier_steps, "pinned_model": "" if Path(start).is_absolute() else start}
         if start not in ("", str(run.start)) and (recipe.model.lora or recipe.objective.needs_reference):
             data["the starting model"] = ranks.on_leader(lambda: model_fingerprint(start))  # checkpoints do not hold it
+        teacher = None
+        if settings := recipe.objective.teacher:
+            location = ranks.on_leader(lambda: settings.name and pinned(run.teacher(settings.name)))
+            teacher = find_teacher(settings, location, reopened(recipe.model, start), recipe.sampling.temperature)
+            facts["pinned_teacher"] = "" if Path(location).is_absolute() else location
+            data["the teacher"] = ranks.on_leader(teacher.fingerprint)
         run.check_data(data)
         ranks.on_leader(lambda: run.note_move(recipe))
         saved_step = ranks.on_leader(run.resumable_step)
@@ -143,7 +150,7 @@ class Trainer:
         changes = ranks.on_leader(lambda: run.changes_at(saved_step or 0, recipe, code))
 
         self.display.note(describe(recipe.model_copy(update={"model": reopened(recipe.model, start)}), ranks.size))
-        loop = self._load_loop(start, saved_step, problems, held_out, coordinator, logger)
+        loop = self._load_loop(start, saved_step, problems, held_out, coordinator, logger, teacher)
         if changes and saved_step is not None:
             self._record_changes(loop, changes)
         ranks.on_leader(lambda: run.begin(recipe.to_table(), data, code=code, **facts))
@@ -183,6 +190,8 @@ class Trainer:
             if recipe.stages:
                 resumes = any(self.run.stage(name).checkpoints.steps() for name in recipe.stages)
                 self._plan_memory(stage, start, tasks[0][1], resumes)
+                if teacher := stage.objective.teacher:
+                    find_teacher(teacher, locate_model(teacher.name), model, stage.sampling.temperature)
 
     def _train_stages(self, stages: Mapping[str, Recipe], model: str) -> str:
         """Returns the last stage's model."""
@@ -205,6 +214,7 @@ class Trainer:
         held_out: Sequence[Problem],
         coordinator: Coordinator,
         logger: RunLogger,
+        teacher: LocalTeacher | ServedTeacher | None,
     ) -> Loop:
         """The loop as it was at the run's latest checkpoint, or at step 0. Writes nothing."""
         run, ranks, display = self.run, self.ranks, self.display
@@ -223,7 +233,9 @@ class Trainer:
             display.warn(warning)
 
         versions_kept = recipe.max_lag if recipe.objective.estimator.denoises else 0
-        learner = Learner(policy, recipe.optimizer, recipe.micro_batch_tokens, reference, versions_kept, display.warn)
+        budget = recipe.micro_batch_tokens
+        scorer = teacher.load(budget, display.warn) if teacher else None
+        learner = Learner(policy, recipe.optimizer, budget, reference, versions_kept, display.warn, scorer)
         interruption = Interruption(quiet=not ranks.is_leader)
         job = Job(
             run.path,

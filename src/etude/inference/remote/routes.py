@@ -1,11 +1,11 @@
-"""vLLM's routes, over a `Worker`."""
+"""vLLM's routes, and `/score_views` for a teacher, over a `Worker`."""
 
 import asyncio
 import hmac
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 from starlette.applications import Starlette
@@ -14,6 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from etude.core.errors import EtudeError
+from etude.inference.remote.scoring import ScoreRequest, kind_of
 from etude.inference.remote.wire import CompletionRequest, Json
 from etude.inference.remote.worker import PauseMode, RefusedError, Worker
 
@@ -42,6 +43,10 @@ class _Label(BaseModel):
     new_version: str
 
 
+class _Ids(BaseModel):
+    tokens: list[Annotated[int, Field(ge=0, lt=2**31)]]
+
+
 async def _health(worker: Worker, request: Request) -> Json:
     return {}
 
@@ -51,8 +56,17 @@ async def _version(worker: Worker, request: Request) -> Json:
 
 
 async def _models(worker: Worker, request: Request) -> Json:
-    cards = [{"id": worker.name, "max_model_len": worker.policy.renderer.context}] if worker.policy else []
+    held = [worker.policy] if worker.policy else []
+    cards = [{"id": worker.name, "max_model_len": own.renderer.context, "kind": kind_of(own.network)} for own in held]
     return {"object": "list", "data": cards}
+
+
+async def _score(worker: Worker, request: Request) -> Json:
+    return {"logprobs": await worker.score(ScoreRequest.model_validate_json(await _body(request)))}
+
+
+async def _detokenize(worker: Worker, request: Request) -> Json:
+    return {"prompt": worker.held_policy().renderer.spell(_Ids.model_validate_json(await _body(request)).tokens)}
 
 
 async def _complete(worker: Worker, request: Request) -> Json:
@@ -114,6 +128,8 @@ ROUTES: dict[tuple[str, str], Handler] = {
     ("GET", "/version"): _version,
     ("GET", "/v1/models"): _models,
     ("POST", "/v1/completions"): _complete,
+    ("POST", "/score_views"): _score,
+    ("POST", "/detokenize"): _detokenize,
     ("POST", "/pause"): _pause,
     ("POST", "/resume"): _resume,
     ("GET", "/is_paused"): _is_paused,

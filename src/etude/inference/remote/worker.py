@@ -12,6 +12,7 @@ from etude.core.protocols import Request, Sampler
 from etude.inference.diffusion.engine import check_decoding
 from etude.inference.local import local_sampler
 from etude.inference.remote import wire
+from etude.inference.remote.scoring import ScoreRequest
 from etude.models.diffusion.network import DiffusionNetwork
 from etude.models.policy import Policy
 
@@ -128,6 +129,16 @@ class Worker:
         if task.cancelled():
             return _ABORTED
         return wire.choice(task.result(), policy.renderer.decode(task.result().tokens), self._labels.__getitem__)
+
+    async def score(self, body: ScoreRequest) -> list[list[float]]:
+        """One pass at a time, and none while the weights change."""
+        async with self._loading:
+            return await asyncio.to_thread(body.logprobs, self.held_policy())
+
+    def held_policy(self) -> Policy:
+        if not self.policy:
+            raise RefusedError(503, "The server has no weights yet.")
+        return self.policy
 
     async def _await_batch(self) -> None:
         """Waits until requests stop arriving, so that a group enters the batch together and shares its prefill."""

@@ -1,14 +1,14 @@
-"""GRPO, its variants, and SFT. Each is a set of parts."""
+"""GRPO, its variants, SFT and distillation. Each is a set of parts."""
 
 from typing import ClassVar, Self
 
 from pydantic import Field
 
 from etude.core.advantages import Advantage
-from etude.objectives.estimators import BernoulliElbo
+from etude.objectives.estimators import BernoulliElbo, StepMerge
 from etude.objectives.objective import Objective, Reduction
 from etude.objectives.regularisers import Correction, LengthPenalty
-from etude.objectives.surrogates import Clip, ClippedWeight, Reinforce, Surrogate
+from etude.objectives.surrogates import Clip, ClippedWeight, Reinforce, Surrogate, Unrewarded
 
 
 class Grpo(Objective):
@@ -82,4 +82,18 @@ class Sft(Objective):
     def suited_to(self, denoises: bool) -> Self:
         if denoises and not self.estimator.denoises:
             return type(self).parse({**dict(self), "estimator": BernoulliElbo()})
+        return super().suited_to(denoises)
+
+
+class Distil(Objective):
+    """On-policy distillation: the reverse KL from `teacher`, on the student's own samples (arXiv:2306.13649)."""
+
+    name: str = "distil"
+    advantage: Advantage = Advantage(baseline="none", scale="none")
+    surrogate: Surrogate = Unrewarded()
+
+    def suited_to(self, denoises: bool) -> Self:
+        if denoises and not self.estimator.denoises:  # each token on the canvas that it was drawn from
+            estimator = StepMerge(segments=None, prompt_masking=0, tempered=True)
+            return type(self).parse({**dict(self), "estimator": estimator})
         return super().suited_to(denoises)
