@@ -119,6 +119,14 @@ def test_a_length_that_the_server_refuses_gives_no_score_but_a_prompt_that_is_to
     assert {own["finish"] for own in evaluate(server, sampling={"max_tokens": 9000}).attempts()} == {"prompt_too_long"}
 
 
+def test_a_later_turn_gets_the_room_that_is_left(server):
+    no_room = (400, {"error": "This model's maximum context length is 600"})
+    server.fault = lambda request: len(request["messages"]) > 1 and request["max_tokens"] and no_room
+    evaluation = evaluate(server)
+    assert {own["finish"] for own in evaluation.attempts()} == {"stop"}
+    assert evaluation.rows[0]["pass@1"] == 1 / 3
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [((401, {}), "ETUDE_SERVER_TOKEN"), ((503, "asleep"), "answered 503"), ((200, []), "not a chat completion")],

@@ -1,7 +1,6 @@
 """Rollouts of a model behind an OpenAI-compatible address. They are played by the same episode loop as any other."""
 
 import asyncio
-import contextlib
 import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -81,15 +80,14 @@ class _ChatConversation:
         options: dict[str, Any] = {"tools": self._tools} if self._tools else {}
         if self._messages[-1]["role"] == "assistant":  # in the words of vLLM and SGLang
             options |= {"continue_final_message": True, "add_generation_prompt": False}
-        turn = {"messages": self._messages, "seed": next(self._seeds), **options}
         try:
-            answer = await self._ask(turn)
-        except ContextFullError as refusal:
-            if not self._texts:
-                await self._blame_max_tokens(turn, refusal)
+            answer, cut = await self._ask_within_context(
+                {"messages": self._messages, "seed": next(self._seeds), **options}
+            )
+        except ContextFullError:
             return None
         try:
-            return self._read(answer)
+            return self._read(answer, cut)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise EtudeError(f"The server's answer is not a chat completion: {answer!r:.300}") from error
 
@@ -112,18 +110,22 @@ class _ChatConversation:
             messages = in_plain_format(messages, self._plain, bool(tools) and self._builder.describes_tools)
         self._messages = list(map(with_json_arguments, paired(messages)))
 
-    async def _blame_max_tokens(self, turn: Mapping[str, Any], refusal: ContextFullError) -> None:
-        """Raises if the prompt itself fits. The model was then never asked, so it must not be scored as wrong."""
-        with contextlib.suppress(ContextFullError):
-            await self._ask({**turn, "max_tokens": 1})
-            raise EtudeError(f"The server has no room for sampling.max_tokens. Lower it. It says: {refusal}")
+    async def _ask_within_context(self, turn: Mapping[str, Any]) -> tuple[Any, Finish]:
+        """The answer, and why it ended if it was cut. A server refuses a reply that only *might* not fit."""
+        try:
+            return await self._ask(turn), Finish.MAX_TOKENS
+        except ContextFullError as refusal:
+            if self._texts:  # with no limit it has the room that is left, as in etude's own engine
+                return await self._ask({**turn, "max_tokens": None}), Finish.CONTEXT_FULL
+            await self._ask({**turn, "max_tokens": 1})  # raises if the prompt itself is too long
+            raise EtudeError(f"The server has no room for sampling.max_tokens. Lower it. It says: {refusal}") from None
 
-    def _read(self, answer: Any) -> Turn:
+    def _read(self, answer: Any, cut: Finish) -> Turn:
         choice = answer["choices"][0]
         text, given = choice["message"].get("content") or "", choice["message"].get("tool_calls") or []
         if not isinstance(text, str):
             raise TypeError
-        finish = Finish.MAX_TOKENS if choice.get("finish_reason") == "length" else Finish.STOP
+        finish = cut if choice.get("finish_reason") == "length" else Finish.STOP
         if self._messages[-1]["role"] == "assistant":
             text = self._messages.pop()["content"] + text
         if reasoning.unclosed(text):  # the server read calls that were only drafts
