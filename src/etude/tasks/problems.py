@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import to_json
 
-from etude.core.records import Problem, Prompt, Row
+from etude.core.records import Problem, Prompt, Row, Split
 from etude.data.paths import temporary_file
 
 Digests = NDArray[np.uint64]
@@ -102,6 +102,14 @@ class Problems(Sequence[Problem]):
     def sample(self, count: int) -> Indices:
         """Where at most `count` problems are, in order. The choice is as if random, yet depends only on their rows."""
         return np.sort(np.argsort(self.contents, kind="stable")[:count])
+
+    def divided(self, holdout: float, most: int, split: Split) -> "Problems":
+        """One side of a division that holds out this share of the distinct prompts, and at most `most`."""
+        # Ranked by row, the prompts that are held out stay the same under another template or order of rows.
+        ranked = self.prompts[np.argsort(self.contents)]
+        firsts = np.sort(np.unique(ranked, return_index=True)[1])
+        is_held = np.isin(self.prompts, ranked[firsts[: min(int(holdout * len(firsts)), most)]])
+        return self.take(np.flatnonzero(is_held == (split == "test")))
 
     def __len__(self) -> int:
         return len(self.contents)
