@@ -47,7 +47,9 @@ class ChatServer:
         await asyncio.gather(*self.requests, return_exceptions=True)
 
     def check(self, head: h11.Request) -> None:
-        key = dict(head.headers).get(b"authorization", b"")
+        headers = dict(head.headers)
+        # Azure's header serves a client that takes its own key only from the process's environment, as verifiers does.
+        key = b"Bearer " + headers[b"api-key"] if b"api-key" in headers else headers.get(b"authorization", b"")
         if not hmac.compare_digest(key, f"Bearer {self.endpoint.api_key}".encode()):
             raise ApiError("The API key is not this episode's.", "invalid_api_key", 401)
 
