@@ -33,8 +33,8 @@ FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # Other pages' commands need large models, servers, containers or a cluster.
 RUN = {"README", "architecture", "blocks", "curricula", "data", "evaluation", "report", "training"}
 RUN |= {example.stem for example in EXAMPLES}
-NOT_RUN = re.compile(r"gsm8k|suite|countdown|wandb|--install-completion|runs/mine")
-"""These would reach the hub, a service or the user's shell, or they stand for the reader's own run."""
+NOT_RUN = re.compile(r"gsm8k|suite|countdown|wandb|--install-completion|runs/mine|task\.(mcp|url|taskset)=")
+"""These would reach the hub, a service, a server or the user's shell, or they stand for the reader's own run."""
 
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 

@@ -105,12 +105,7 @@ class Custom(DatasetTask):
             return problems
         problems = super().split_problems("train")
         holdout = 0 if problems and self._is_unanswered(problems[0].row) else self.holdout
-        # Ranked by row, the prompts that are held out stay the same under another template or order of rows.
-        ranked = problems.prompts[np.argsort(problems.contents)]
-        firsts = np.sort(np.unique(ranked, return_index=True)[1])
-        count = min(int(holdout * len(firsts)), self.max_holdout)
-        is_held = np.isin(problems.prompts, ranked[firsts[:count]])
-        return problems.take(np.flatnonzero(is_held == (split == "test")))
+        return problems.divided(holdout, self.max_holdout, split)
 
     def header_names(self) -> tuple[str, ...]:
         answer_column = self.answer_column if self._builtin else None
