@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import threading
 import time
 import zlib
 from collections import defaultdict
@@ -100,6 +101,27 @@ def die_in_the_second_save(train):
 
     checkpointer.write_shards = late
     train()
+
+
+def crash_during_a_save(train):
+    write, has_crashed = checkpointer.write_shards, threading.Event()
+
+    def late(*arguments):
+        has_crashed.wait(60)
+        time.sleep(0.2)
+        write(*arguments)
+
+    def crash(self):
+        if self._writing:
+            has_crashed.set()
+            raise ZeroDivisionError
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpointer, "write_shards", late)
+        patch.setattr(checkpointer.Checkpointer, "check", crash)
+        with pytest.raises(ZeroDivisionError):
+            train()
+    assert (train.args[0] / "checkpoints/step-000001").exists()
 
 
 def lack_room_to_sample_and_resume(train):

@@ -67,9 +67,9 @@ def job(model, tmp_path_factory, request):
     together += [partial(jobs.stop_one_and_resume, job(case, "stopped")) for case in chosen & {"grpo-sharded"}]
     for case in chosen & {"grpo-tensor"}:
         together.append(partial(jobs.lack_room_to_sample_and_resume, job(case, "cramped")))
-        together.append(
-            partial(jobs.fail_to_save_and_resume, job(case, "unsaved", checkpoint_every=1, eval={"first": 2}))
-        )
+        saving = {"checkpoint_every": 1, "eval": {"first": 2}}
+        together.append(partial(jobs.fail_to_save_and_resume, job(case, "unsaved", **saving)))
+        together.append(partial(jobs.crash_during_a_save, job(case, "crashed", **saving)))
     together.append(partial(jobs.evaluate, folder / "evaluation", model()))
     with ExitStack() as servers:
         for case in chosen & {"grpo-tied"}:
@@ -106,6 +106,11 @@ def test_training_goes_on_during_a_save_and_a_failed_one_loses_nothing(job, case
 @pytest.mark.parametrize("case", ["grpo-tensor"])
 def test_one_process_without_room_for_the_samplers_copy_saves_and_stops_them_all(job, case):
     assert_same(etude.Run(job.folder / case / "cramped"), job(case, "one")())
+
+
+@pytest.mark.parametrize("case", ["grpo-tensor"])
+def test_a_crash_lets_the_save_under_way_finish(job, case):
+    assert len(job(case, "crashed", eval={"first": 2})().metrics) == 2
 
 
 def test_a_kill_during_a_save_leaves_the_checkpoint_before_as_it_was_at_its_step(model, tmp_path):

@@ -52,6 +52,14 @@ def test_the_plan_does_not_shard_a_model_that_must_stay_whole(plan):
     assert not plan(10, served, 8, is_stored_quantised=True).recipe.is_sharded
 
 
+def test_vllm_is_given_room_for_the_base_as_stored_and_for_a_whole_context(plan):
+    def needed(changes):
+        return plan(80, {"servers.vllm": True, "model.context": 8192, **changes}).phases()["sampling"]["vLLM"]
+
+    assert needed({"model.quantise": True}) == needed({})
+    assert needed({"model.context": False}) - needed({}) == pytest.approx((40960 - 8192) * 36 * 2 * 1024 * 2)
+
+
 def test_a_run_that_never_samples_loads_no_sampler(model, tmp_path, monkeypatch):
     monkeypatch.delattr(trainer, "make_sampler")
     settings = {"objective": "sft", "eval": False, "steps": 2, "prompts_per_step": 1, "quiet": True}

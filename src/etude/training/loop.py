@@ -51,10 +51,10 @@ class Loop:
 
     @asynccontextmanager
     async def _finishing_saves(self) -> AsyncIterator[None]:
-        """Waits for a checkpoint that is being written, unless the process has crashed or is to stop at once."""
+        """Waits for a checkpoint that is being written, even after a crash. Only a second Ctrl-C does not."""
         try:
             yield
-        except EtudeError:
+        except Exception:
             self.checkpointer.wait()
             raise
         self.checkpointer.wait()

@@ -79,8 +79,10 @@ class MemoryEstimate:
         """What sampling adds, with a paged cache of this size."""
         recipe, model, element = self.recipe, self.model, self.hardware.element
         if servers := recipe.servers:
-            vllm = servers.vllm
-            least = (self._whole_model + self.least_cache) / vllm.tensor_parallel + 2 * GIB if vllm else 0
+            # vLLM holds the model as it is stored, and starts only if its cache can take a whole context.
+            vllm, context = servers.vllm, recipe.model.context or model.context or self.row
+            held = self._frozen(model, model.is_stored_quantised) + self._cache_for(context)
+            least = held / vllm.tensor_parallel + 2 * GIB if vllm else 0
             return {"vLLM": least if vllm and vllm.shares_gpus else 0}
         whole = self._whole_model * (not recipe.model.lora or self._slices > 1 or self._is_packed)
         rows = self._sampled_rows
@@ -108,7 +110,7 @@ class MemoryEstimate:
 
     @property
     def least_cache(self) -> float:
-        return self.row * self._cached_per_token + 4 * self.model.recurrent_state
+        return self._cache_for(self.row)
 
     @property
     def largest_pass(self) -> int:
@@ -160,6 +162,9 @@ class MemoryEstimate:
     def _teacher_weights(self) -> float:
         model, settings = self.teacher, self.recipe.objective.teacher
         return self._frozen(model, settings.quantise or model.is_stored_quantised) if model and settings else 0
+
+    def _cache_for(self, tokens: int) -> float:
+        return tokens * self._cached_per_token + 4 * self.model.recurrent_state
 
     def _frozen(self, model: Outline, is_quantised: bool) -> float:
         element = self.hardware.element
