@@ -58,6 +58,8 @@ def test_vllm_is_given_room_for_the_base_as_stored_and_for_a_whole_context(plan)
 
     assert needed({"model.quantise": True}) == needed({})
     assert needed({"model.context": False}) - needed({}) == pytest.approx((40960 - 8192) * 36 * 2 * 1024 * 2)
+    with pytest.raises(TooLargeError, match=r"model\.context=320"):
+        plan(41, {"servers.vllm": True, "sampling.max_tokens": 64}, context=2**17)
 
 
 def test_a_run_that_never_samples_loads_no_sampler(model, tmp_path, monkeypatch):

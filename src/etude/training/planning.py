@@ -251,13 +251,15 @@ def _remedies(estimate: MemoryEstimate, resumes: bool) -> Iterator[str]:
     lengths = () if resumes else _halved(estimate.row - estimate.prompt, 128)
     if length := next((each for each in lengths if fits({}, row=estimate.prompt + each)), None):
         yield f"sampling.max_tokens={length}"
+    if recipe.servers and not resumes and fits({"model.context": estimate.row}):
+        yield f"model.context={estimate.row}"
     if not (model.scratch or resumes):
         lora = {} if model.lora else {"model.lora": Lora()}
         if lora and fits(lora):
             yield "model.lora=true"
         elif not model.quantise and fits(lora | {"model.quantise": True}):
             yield f"{'model.lora=true with ' * bool(lora)}model.quantise=true"
-    if estimate.teacher and fits({"objective.teacher.quantise": True}):
+    if estimate.teacher and not resumes and fits({"objective.teacher.quantise": True}):
         yield "objective.teacher.quantise=true"
     if estimate.teacher and fits({}, teacher=None):
         yield "the teacher on a server, at objective.teacher.url"
