@@ -13,7 +13,7 @@ from etude.core.replay import Routes
 from etude.inference import autoregressive, kv_cache, model_runner
 from etude.inference.local import local_sampler
 from etude.inference.paged_attention import PagedAttention, page_numbers
-from etude.inference.sampling import to_device
+from etude.inference.sampling import sample_tokens, to_device
 from etude.models.causal.attention import Kernel
 from etude.models.experts import reads_ends_on_device
 from tests import tiny
@@ -149,6 +149,16 @@ def test_the_host_waits_once_a_stride_and_not_once_a_token(load, device, kind, s
     count(STRIDE, 2)  # whatever is set up once
     assert 0 < count(STRIDE, 3 * STRIDE) - count(STRIDE, STRIDE) <= 2 * reads
     assert count(1, 6) - count(1, 2) >= 4
+
+
+def test_a_token_that_is_ruled_out_is_not_drawn_where_a_parallel_sum_rounds_upwards(device, monkeypatch):
+    cumsum = torch.Tensor.cumsum
+    rounding = torch.tensor([0, 0, 0, 2**-23], device=device)
+    monkeypatch.setattr(torch.Tensor, "cumsum", lambda weights, dim: cumsum(weights, dim) + rounding)
+    logits = torch.tensor([[0.0, 1.0, -9.0, -9.0]], device=device)
+    token, logprob, _ = sample_tokens(logits, torch.zeros(1, device=device), Decoding(min_p=0.1))
+    assert token.item() < 2
+    assert logprob.isfinite().all()
 
 
 def test_logits_that_are_not_finite_are_still_an_error(load, set_stride):

@@ -28,10 +28,13 @@ def sample_tokens(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple
     weights = truncate(tempered.softmax(-1), decoding)
     cumulative = weights.cumsum(-1)
     total = cumulative[:, -1:]
-    # A point in (0, total] never lands on a token of weight 0.
+    # A point in (0, total] does not land on a token of weight 0.
     points = ((1 - uniforms[:, None]) * total).clamp(min=torch.finfo(total.dtype).tiny)
     tokens = torch.searchsorted(cumulative, points).clamp(max=logits.shape[-1] - 1)
     kept = weights > 0 if decoding.truncates else None
+    if kept is not None:
+        # A GPU adds in parallel, so its sums can rise by a rounding error at a token that was ruled out.
+        tokens = tokens.where(kept.gather(-1, tokens), weights.argmax(-1, keepdim=True))
     return tokens.squeeze(-1), (weights.gather(-1, tokens) / total).log().squeeze(-1), kept
 
 
