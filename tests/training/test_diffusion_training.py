@@ -95,29 +95,46 @@ def test_a_run_resumes_exactly_evaluates_and_exports_in_the_vendors_layout(tmp_p
     assert "steps=4" in str(results)
 
 
-def split_experts(file):
+def split_experts(file, experts):
     """Rewrites a file as release 0.1 wrote it, with a tensor for each expert."""
     tensors = load_file(file)
     for name in [name for name in tensors if ".experts." in name]:
         stack = tensors.pop(name)
         rows = stack.expand(16) if stack.ndim == 0 else stack
-        tensors |= {name.replace(".experts.", f".experts.{index}."): row.clone() for index, row in enumerate(rows)}
+        tensors |= {name.replace(".experts.", f".experts.{index}."): rows[index].clone() for index in experts}
     save_file(tensors, file, {"format": "pt"})
 
 
-@pytest.mark.parametrize("lora", [{"rank": 2}, False])
-def test_a_run_that_was_stored_expert_by_expert_resumes_and_exports(tmp_path, lora):
+TWO_EXPERTS = {"rank": 2, "targets": ["q_proj", "experts.3.up_proj", "5.up_proj"]}
+
+
+@pytest.mark.parametrize(("lora", "experts"), [({"rank": 2}, range(16)), (False, range(16)), (TWO_EXPERTS, (3, 5))])
+def test_a_run_that_was_stored_expert_by_expert_resumes_and_exports(tmp_path, lora, experts):
     model, objective = {"name": CHECKPOINTS / "llada2", "lora": lora}, {"name": "d1", "epochs": 1}
     train(tmp_path / "new", model, objective=objective, steps=1)
     stored = etude.Run(shutil.copytree(tmp_path / "new", tmp_path / "old"))
     files = [*stored.path.glob("checkpoints/*/optimizer/*"), *stored.path.glob("checkpoints/*/adapter_model.*")]
     assert len(files) == 1 + bool(lora)
     for file in files:
-        split_experts(file)
+        split_experts(file, experts)
+    [state] = stored.path.glob("checkpoints/*/state.json")
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"sizes": {}}))  # which 0.1 did not record
     exported = stored.export(tmp_path / "exported")
     torch.testing.assert_close(logprobs(exported), logprobs(tmp_path / "new"), atol=1e-3, rtol=1e-3)
     old, new = (train(tmp_path / name, model, objective=objective) for name in ("old", "new"))
     assert outcome(old.path) == outcome(new.path)
+
+
+def test_an_adapter_of_two_experts_trains_only_those_and_is_no_start_for_one_of_all(tmp_path):
+    run = train(tmp_path, {"name": CHECKPOINTS / "llada2", "lora": TWO_EXPERTS}, objective="sft", group_size=1)
+
+    def adapted_experts(lora):
+        policy = tiny.policy(locate_model(str(run.path)), lora=lora)
+        stack = policy.trained["model.layers.1.mlp.experts.up_proj.lora_A.default.weight"]
+        return [expert for expert, matrix in enumerate(stack) if matrix.any()]
+
+    assert adapted_experts(TWO_EXPERTS) == [3, 5]
+    assert adapted_experts({"rank": 2, "targets": ["q_proj", "experts.up_proj"]}) == list(range(16))
 
 
 @pytest.mark.parametrize("origin", ["bidirectional", "block_causal", "adapted"])

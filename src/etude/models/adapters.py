@@ -1,8 +1,9 @@
 """LoRA through peft: attaching an adapter to train, and merging a saved one into its base."""
 
+import copy
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from etude.core.errors import EtudeError, suggest
 from etude.core.views import View
 from etude.models.causal.experts import apply_unmerged, fused_experts, stacks_of
 from etude.models.causal.network import CausalNetwork
-from etude.models.diffusion.feed_forward import adapt_each_expert, stack_name
+from etude.models.diffusion.feed_forward import adapt_each_expert, single_experts, stack_name
 from etude.models.network import Network, agree, probe_tokens
 from etude.models.settings import Lora
 from etude.models.source import SavedAdapter, reading
@@ -54,18 +55,20 @@ class _AccumulatingLinear(lora.Linear):
 
 def attach(network: Network, settings: Lora, seed: int) -> PeftModel:
     """Adds a new adapter, which changes nothing until it is trained, and freezes everything else."""
-    config = _config(network, settings)
+    config, left_out = _config(network, settings), _experts_left_out(network, settings)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it itself, for GPT-2's transposed layers
         torch.default_generator.manual_seed(seed)
         try:
             adapter = get_peft_model(network.module, config)
-            adapt_each_expert(adapter)
+            adapt_each_expert(network.module, left_out)
         except ValueError as error:
             raise EtudeError(
                 f"peft cannot adapt this model: {error} Set model.lora.targets, or model.lora=false."
             ) from error
     assert isinstance(adapter, PeftModel)
+    if left_out:  # or it would be saved as one of whole stacks
+        config.target_modules = {*settings.targets}
     for layer in adapter.modules():
         if type(layer) is lora.Linear:
             layer.__class__ = _AccumulatingLinear
@@ -98,7 +101,10 @@ def continues(network: Network, settings: Lora, saved: SavedAdapter) -> bool:
     # Its file can hold more than its options say, such as resized embeddings. peft wraps experts once for each stack.
     wrappers = [*names, *(f"{name}.base_layer" for name in names if name in experts)]
     keys = {f"base_model.model.{name}.lora_{matrix}.weight" for name in wrappers for matrix in "AB"}
-    return {*_ending_in(every_layer, form.targets)} == {*names} and {*map(stack_name, saved.shapes())} == keys
+    if _experts_left_out(network, form) != _experts_left_out(network, settings):
+        return False
+    adapted = _ending_in([*every_layer, *single_experts(network.module)], form.targets)
+    return {*map(stack_name, adapted)} == {*names} and {*map(stack_name, saved.shapes())} == keys
 
 
 def expert_rank(network: Network, settings: Lora) -> int:
@@ -123,18 +129,28 @@ def _config(network: Network, settings: Lora) -> LoraConfig:
 
 
 def _targets(network: Network, settings: Lora) -> list[str]:
-    names = [*network.projections(), *fused_experts(network.module)]
+    names = [*network.projections(), *fused_experts(network.module), *single_experts(network.module)]
     for target in settings.targets:
         if not _ending_in(names, (target,)):
             endings = {name.rpartition(".")[2] for name in names}
             raise EtudeError(
                 f"model.lora.targets: the model has no linear layer '{target}'. {suggest(target, endings)}"
             )
-    return _ending_in(names, settings.targets) if settings.targets else names
+    return list(dict.fromkeys(map(stack_name, _ending_in(names, settings.targets) if settings.targets else names)))
 
 
-def _ending_in(names: list[str], endings: tuple[str, ...]) -> list[str]:
-    return [name for name in names if f".{name}".endswith(tuple(f".{ending}" for ending in endings))]
+def _experts_left_out(network: Network, settings: Lora) -> set[str]:
+    """Those that the targets do not name, in the stacks of which they name others."""
+    singles = single_experts(network.module)
+    named = {*_ending_in(singles, settings.targets)}
+    stacks = {*map(stack_name, named)}
+    stacks -= {*_ending_in(stacks, settings.targets)}
+    return {name for name in singles if stack_name(name) in stacks} - named
+
+
+def _ending_in(names: Iterable[str], endings: Iterable[str]) -> list[str]:
+    dotted = tuple(f".{ending}" for ending in endings)
+    return [name for name in names if f".{name}".endswith(dotted)]
 
 
 _UNREPEATABLE_INITS = ("pissa_niter", "corda", "astra", "lora_ga", "loftq")
@@ -182,8 +198,11 @@ def _apply(network: Network, saved: SavedAdapter) -> PeftModel:
     """Loads the adapter and refuses weights that do not fit, of which peft itself only warns."""
     first_new = _fit_vocabulary(network, saved)
     resized = _vocabulary_weights(network)
+    config: Any = copy.copy(saved.config)
+    if isinstance(targets := getattr(config, "target_modules", None), set):
+        config.target_modules = {*targets, *map(stack_name, _ending_in(single_experts(network.module), targets))}
     with _peft_errors():
-        adapter = PeftModel(network.module, saved.config)
+        adapter = PeftModel(network.module, config)
         adapt_each_expert(adapter)
         adapter.eval()
         for weight in resized:

@@ -6,7 +6,7 @@ The vendor's files, and etude's up to 0.1, hold a tensor for each expert: `exper
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -98,9 +98,12 @@ class GroupedLora(lora.Linear):
         return torch.add(self.base_layer(x, ends), change, alpha=self.scaling["default"])
 
 
-def adapt_each_expert(module: nn.Module) -> None:
-    """peft has given each `GroupedLinear` one pair of matrices, as it does any linear layer. This gives it a stack."""
-    for layer in list(module.modules()):
+def adapt_each_expert(module: nn.Module, left_out: Collection[str] = ()) -> None:
+    """peft has given each `GroupedLinear` one pair of matrices, as it does any linear layer. This gives it a stack.
+
+    The `single_experts` that are `left_out` get two matrices of zeros, so that neither ever has a gradient.
+    """
+    for name, layer in list(module.named_modules()):
         if isinstance(layer, lora.Linear) and isinstance(base := layer.base_layer, GroupedLinear):
             if layer.lora_variant or layer.lora_bias["default"]:
                 raise ValueError("the experts of a diffusion model take only plain LoRA.")
@@ -108,6 +111,7 @@ def adapt_each_expert(module: nn.Module) -> None:
             down, up = GroupedLinear(base.experts, inputs, rank), GroupedLinear(base.experts, rank, base.out_features)
             nn.init.uniform_(down.weight, -(inputs**-0.5), inputs**-0.5)  # as peft starts a single matrix
             nn.init.zeros_(up.weight)
+            down.weight.data[[expert for expert in range(base.experts) if expert_name(name, expert) in left_out]] = 0
             layer.lora_A["default"], layer.lora_B["default"] = down.to(base.weight.device), up.to(base.weight.device)
             layer.__class__ = GroupedLora
 
@@ -115,6 +119,7 @@ def adapt_each_expert(module: nn.Module) -> None:
 class Experts(nn.Module):
     def __init__(self, width: int, routing: Routing) -> None:
         super().__init__()
+        self.count = routing.experts
         self.gate_proj = GroupedLinear(routing.experts, width, routing.width)
         self.up_proj = GroupedLinear(routing.experts, width, routing.width)
         self.down_proj = GroupedLinear(routing.experts, routing.width, width)
@@ -151,25 +156,34 @@ def expert_name(stack: str, expert: int) -> str:
     return stack.replace(".experts.", f".experts.{expert}.")
 
 
-def as_stored(tensors: Mapping[str, Tensor], stored: Container[str]) -> dict[str, Tensor]:
+def single_experts(module: nn.Module) -> list[str]:
+    """The name that each expert's projection would have as a layer of its own."""
+    stacks = ((name, layer) for name, layer in module.named_modules() if isinstance(layer, GroupedLinear))
+    return [expert_name(name, expert) for name, layer in stacks for expert in range(layer.experts)]
+
+
+def as_stored(tensors: Mapping[str, Tensor], stored: Collection[str]) -> dict[str, Tensor]:
     """Where to load a checkpoint's tensors: a stack that it holds expert by expert gives way to this process's rows."""
-    targets = {}
+    targets, one_row = {}, {stack_name(name): name for name in sorted(stored)}
     for name, tensor in tensors.items():
-        if name in stored or expert_name(name, 0) not in stored:
+        if name in stored or name not in one_row:
             targets[name] = tensor
         elif tensor.dim() == 0:  # a count of steps, which is the same for all
-            targets[expert_name(name, 0)] = tensor
+            targets[one_row[name]] = tensor
         else:
             experts = own_slice(sliced_like(tensor, torch.arange(len(tensor)))).tolist()
-            targets |= {expert_name(name, expert): row for expert, row in zip(experts, own_slice(tensor), strict=True)}
+            rows = zip((expert_name(name, expert) for expert in experts), own_slice(tensor), strict=True)
+            targets |= {key: row for key, row in rows if key in stored}  # an adapter may leave some experts out
     return targets
 
 
-def _stack_on_loading(module: nn.Module, tensors: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _stack_on_loading(module: Experts, tensors: dict[str, Tensor], prefix: str, *_: Any) -> None:
     rows: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for name in list(tensors):
         if name.startswith(prefix) and (expert := _ONE_EXPERT.search(name)):
             # peft adds the adapter's name only to the keys that it knows.
             stack = re.sub(r"(lora_[AB])(?=\.weight$)", r"\1.default", stack_name(name))
             rows[stack][int(expert[1])] = tensors.pop(name)
-    tensors |= {name: torch.stack([own[expert] for expert in sorted(own)]) for name, own in rows.items()}
+    for name, own in rows.items():
+        left_out = torch.zeros_like(own[min(own)])
+        tensors[name] = torch.stack([own.get(expert, left_out) for expert in range(module.count)])
