@@ -207,6 +207,7 @@ def test_lora_trains_every_projection_and_a_snapshot_follows(family, dtype, quan
     with torch.inference_mode():
         assert torch.equal(logits(snapshot.network), before)
         snapshot.refresh()
-        assert torch.equal(logits(snapshot.network), logits(network))
+        rounding = 1e-4 if dtype is torch.float32 else 0.3  # the snapshot's products are fused
+        torch.testing.assert_close(logits(snapshot.network), logits(network), atol=rounding, rtol=0)
         assert torch.equal(logits(copy.deepcopy(network)), logits(network))
-        assert not torch.equal(logits(network), before)
+        assert not torch.allclose(logits(network), before, atol=2 * rounding)
