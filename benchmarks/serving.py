@@ -52,7 +52,7 @@ def main() -> None:
         "settings": settings,
         "seeds": arguments.seeds,
         "accuracy_by_step": [{record["step"]: record["pass@1"] for record in run.evals} for run in runs],
-        "sampler_gap": [mean(record["sampler_gap"] for record in run.metrics) for run in runs],
+        "sampler_gap": [mean(own["sampler_gap"] for own in run.metrics if "sampler_gap" in own) for run in runs],
         "gain": gain,
         "meets_target": gain >= TARGET_GAIN,
     }
