@@ -75,7 +75,7 @@ class _Layer(LinearAttentionLayer):
         past.copy_(whole[..., -past.shape[-1] :])
         return whole
 
-    def update_recurrent_state(self, recurrent_states: Tensor, state_idx: int = 0, **kwargs: Any) -> Tensor:
+    def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **kwargs: Any) -> Tensor:
         self.recurrent_states.write(state_idx, recurrent_states)
         return recurrent_states
 

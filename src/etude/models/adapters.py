@@ -68,7 +68,7 @@ def attach(network: Network, settings: Lora, seed: int) -> PeftModel:
             ) from error
     assert isinstance(adapter, PeftModel)
     if left_out:  # or it would be saved as one of whole stacks
-        config.target_modules = {*settings.targets}
+        config.target_modules = list(settings.targets)
     for layer in adapter.modules():
         if type(layer) is lora.Linear:
             layer.__class__ = _AccumulatingLinear

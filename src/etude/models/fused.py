@@ -67,7 +67,7 @@ class FusedLinear:
                 own.data = view
         if any(base.bias is not None for base in self._bases):
             biases = [down.new_zeros(base.out_features) if base.bias is None else base.bias for base in self._bases]
-            self._bias = F.pad(torch.cat(biases), (0, len(down)))
+            self._bias = F.pad(torch.cat([*biases]), (0, len(down)))
 
     def release(self) -> None:
         """Frees a packed copy, or a fused weight that its layers have let go of, until `load`."""
