@@ -40,6 +40,8 @@ def generate(name: str, config: Mapping[str, Any], seed: int, size: int) -> list
 
 def score(name: str, config: Mapping[str, Any], answer: str, entry: Row) -> float:
     """What `score_answer` gives, or 0 for an answer that is code, or takes too long."""
+    if name == "game_of_life_halting":  # Its scorer compares `bool` of two texts, and so pays for any answer.
+        return float(answer.lower() == entry["answer"].lower())
     if not is_inert(name, answer):
         return 0.0
     try:

@@ -32,6 +32,13 @@ def test_the_reward_is_that_of_score_answer_on_the_marked_answer():
     assert gym("chain_sum", partial_credit=0).judge(problem, wordy).score == 0
 
 
+def test_a_scorer_that_accepts_any_answer_is_replaced():
+    task = gym("game_of_life_halting", train_size=1)
+    [problem] = task.problems("train")
+    accepted = [own for own in ("True", "False", "x") if task.judge(problem, f"<answer>{own}</answer>").correct]
+    assert accepted == [problem.row["answer"]]
+
+
 def test_a_weighted_list_gives_each_data_set_its_share_and_its_settings():
     task = Task.parse(read_recipe(str(EXAMPLE))["task"] | {"train_size": 100, "test_size": 10})
     problems = task.problems("train")
