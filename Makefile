@@ -6,7 +6,7 @@ BIN := .venv/bin
 quickstart: .venv/.installed
 	$(BIN)/etude train quickstart
 
-test: .venv/.installed
+test: .venv/.installed-dev
 	scripts/install-sandbox
 	scripts/install-browser
 	$(BIN)/ruff check
@@ -16,7 +16,7 @@ test: .venv/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile --ignore=tests/integration
 
 # Against real outside programs. A test whose program is absent is skipped, and says what it needs.
-test-integration: .venv/.installed
+test-integration: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/integration
 
 # It installs and downloads nothing, and runs on whatever torch PYTHON has, beside etude's other dependencies.
@@ -32,5 +32,10 @@ benchmark-tools: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "etude needs Python 3.11 or newer: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+# Apart, because reasoning-gym needs a C compiler, and the quickstart should not.
+.venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -61,7 +61,8 @@ def test_a_long_canvas_that_strays_from_the_reference_is_pulled_back_in_proporti
 
 def test_every_view_is_read_at_the_sampling_temperature():
     views = terms_of(Objective.parse({"name": "grpo", "kl": True}), [0, 1])[0].views
-    assert {(view.parameters, view.temperature) for view in views} == {(kind, 0.6) for kind in Parameters}
+    kinds = Parameters.CURRENT, Parameters.OLD, Parameters.REFERENCE
+    assert {(view.parameters, view.temperature) for view in views} == {(kind, 0.6) for kind in kinds}
 
 
 def test_a_length_penalty_is_not_success_and_the_outcome_filter_ignores_it():

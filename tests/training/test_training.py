@@ -323,15 +323,15 @@ def test_a_signal_ends_the_whole_recipe_and_a_stage_that_was_built_on_is_final(r
     def stages(first_steps):
         return {"one": {"steps": first_steps}, "two": {"steps": 1, "eval": False}}
 
-    save = checkpointer.Checkpointer.save
+    begin = checkpointer.Checkpointer.begin
     with monkeypatch.context() as patch:
 
         def signal_while_saving_two(checkpointer, *arguments):
             if checkpointer.run.path.name == "two":
                 signal.raise_signal(signal.SIGTERM)
-            save(checkpointer, *arguments)
+            begin(checkpointer, *arguments)
 
-        patch.setattr(checkpointer.Checkpointer, "save", signal_while_saving_two)
+        patch.setattr(checkpointer.Checkpointer, "begin", signal_while_saving_two)
         with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
             train(recipe, stages=stages(1))
     with pytest.raises(EtudeError, match="steps: 1 -> 2"):

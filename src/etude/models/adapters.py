@@ -93,6 +93,8 @@ def continues(network: Network, settings: Lora, saved: SavedAdapter) -> bool:
     form = form_of(saved.config)
     if form is None or (form.rank, form.alpha) != (settings.rank, settings.alpha):
         return False
+    if not all(_ending_in(_adaptable(network), (target,)) for target in settings.targets):  # such as the head
+        return False
     every_layer = [name for name, _ in network.module.named_modules()]
     names, experts = _targets(network, settings), fused_experts(network.module)
     wanted = _config(network, settings)
@@ -128,8 +130,12 @@ def _config(network: Network, settings: Lora) -> LoraConfig:
     )
 
 
+def _adaptable(network: Network) -> list[str]:
+    return [*network.projections(), *fused_experts(network.module), *single_experts(network.module)]
+
+
 def _targets(network: Network, settings: Lora) -> list[str]:
-    names = [*network.projections(), *fused_experts(network.module), *single_experts(network.module)]
+    names = _adaptable(network)
     for target in settings.targets:
         if not _ending_in(names, (target,)):
             endings = {name.rpartition(".")[2] for name in names}
