@@ -151,8 +151,12 @@ def test_vllm_scores_as_a_local_teacher_does(model):
     torch.testing.assert_close([own.logprobs for own in actual], [own.logprobs.detach() for own in expected])
 
 
-@pytest.mark.parametrize("family", ["llama", "llada", "sdar"])
-def test_a_student_nears_its_teacher_alike_when_resumed_or_served(model, family, tmp_path, monkeypatch):
+def test_a_student_nears_its_teacher_alike_when_resumed_or_served(model, tmp_path, monkeypatch):
+    check_distillation("llada", model, tmp_path, monkeypatch)
+
+
+def check_distillation(family, model, tmp_path, monkeypatch):
+    """tests/integration runs it for other families."""
     student = model() if family == "llama" else str(CHECKPOINTS / family)
     wise = tiny.nudge(tiny.policy(student, lora=False), 0.1)
     wise.save(tmp_path / "teacher")

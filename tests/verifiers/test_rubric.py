@@ -130,13 +130,14 @@ def test_an_incomplete_verdict_is_broken_and_not_zero(server, marks):
 def test_a_run_counts_a_failure_and_stores_no_key(server, model, tmp_path, monkeypatch):
     monkeypatch.setenv("REFEREE", KEY)  # a name that does not look secret
     server.replies.append((401, f"The key {KEY} is wrong."))
-    rubric = server.rubric | {"key_variable": "REFEREE", "criteria": {"a": "a"}}
+    server.decide = lambda instruction, case: (200, instruction.splitlines()[-1].replace("?", "YES"))
+    rubric = server.rubric | {"key_variable": "REFEREE", "criteria": {"any": "any"}}
     settings = {"steps": 1, "prompts_per_step": 1, "sampling.max_tokens": 12, "eval": False, "quiet": True}
     run = etude.train(
         model=model(), rows=[{"prompt": "hi"}], reward="rubric", task={"rubric": rubric}, out=tmp_path, **settings
     )
     assert (run.metrics[0]["verifier_errors"], server.requests[0]["key"]) == (1, f"Bearer {KEY}")
-    assert run.metrics[0]["grad_norm"] > 0
+    assert run.metrics[0]["reward"] == 1  # the failure is no 0
     stored = b"".join(contents(tmp_path).values())
     assert b"$REFEREE is wrong" in stored
     assert KEY.encode() not in stored
