@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from torch.torch_version import TorchVersion
 
 import etude
 from etude import EtudeError
+from etude.models.causal.parallel import PLANS_SINCE
 from tests.distributed import jobs
 from tests.distributed.comparing import assert_same, tensors
 from tests.servers import served
@@ -45,6 +48,15 @@ CASES = {
 }
 RESUMED = ("grpo-lora", "grpo-sharded", "moe-frozen-base", "espo-llada2")
 
+PLANNED = {case for case, (*_, settings) in CASES.items() if settings.keys() & {"parallel.tensor", "parallel.experts"}}
+UNSUPPORTED = PLANNED if TorchVersion(transformers.__version__) < PLANS_SINCE else set()
+
+
+@pytest.fixture(autouse=True)
+def _skip_unsupported(request):
+    if hasattr(request.node, "callspec") and request.node.callspec.params.get("case") in UNSUPPORTED:
+        pytest.skip(f"needs transformers {PLANS_SINCE}")
+
 
 @pytest.fixture(scope="module")
 def job(model, tmp_path_factory, request):
@@ -56,7 +68,7 @@ def job(model, tmp_path_factory, request):
         return partial(jobs.train, folder / case / name, source | table, **settings | changes)
 
     own = (item for item in request.session.items if item.path == request.path and hasattr(item, "callspec"))
-    chosen = {item.callspec.params.get("case") for item in own}
+    chosen = {item.callspec.params.get("case") for item in own} - UNSUPPORTED
     for case in chosen & CASES.keys():
         job(case, "one")()
     together = [job(case, "two") for case in CASES if case in chosen]

@@ -8,7 +8,9 @@ import types
 from typing import Literal
 
 import pytest
+import transformers
 from pydantic import BaseModel
+from torch.torch_version import TorchVersion
 from transformers.utils import get_json_schema
 
 from etude import Environment, EtudeError, Limits, Observation, Tool, Verdict
@@ -78,6 +80,7 @@ def order(drink: str, cups: int, sizes: list[float], milk: Literal["oat", "soy"]
     """
 
 
+@pytest.mark.skipif(TorchVersion(transformers.__version__) < "5.25", reason="5.17 cannot read a type in a docstring")
 def test_a_docstring_gives_the_schema_that_transformers_gives():
     schema = FunctionTool(order).tool.schema()
     assert schema["function"]["parameters"].pop("additionalProperties") is False

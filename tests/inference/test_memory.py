@@ -38,7 +38,7 @@ def count_tokens(policy):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen3_5_moe_text", "lfm2", "mamba"])
 def test_later_turns_equal_plain_ones_while_episodes_come_and_go(model, kind):
-    plain, sampler = AutoModelForCausalLM.from_pretrained(model(kind)), local_sampler(tiny.policy(model(kind)), 4)
+    plain, sampler = tiny.plain_model(model(kind)), local_sampler(tiny.policy(model(kind)), 4)
 
     async def together():
         return await asyncio.gather(*(converse(sampler, own, PROMPT[own % 2 * 5 :]) for own in range(6)))

@@ -53,8 +53,8 @@ def test_a_saved_adapter_is_applied_exactly_once_whatever_is_trained_next(model,
 
 
 def test_lora_reaches_every_projection_and_no_router_or_head(model):
-    adapted = {name.split(".")[-4] for name in tiny.policy(model("qwen3_moe")).trained}
-    assert adapted == {"q_proj", "k_proj", "v_proj", "o_proj"}
+    adapted = {name.replace(".base_layer", "").split(".")[-4] for name in tiny.policy(model("qwen3_moe")).trained}
+    assert adapted == {"q_proj", "k_proj", "v_proj", "o_proj", "experts"}
     assert len(tiny.policy(model()).trained) == 2 * 7 * 2
 
 
