@@ -103,15 +103,16 @@ def test_episodes_span_versions_only_when_weights_are_updated_in_flight(tmp_path
 def test_a_stop_with_rollouts_pending_skips_and_repeats_nothing(tmp_path, model, monkeypatch):
     from etude.training.checkpointer import Checkpointer
 
-    save = Checkpointer.save
+    begin = Checkpointer.begin
 
     def die_after_saving(checkpointer, *arguments):
-        save(checkpointer, *arguments)
+        begin(checkpointer, *arguments)
+        checkpointer.wait()
         raise SystemExit
 
     settings = {"max_lag": 2, "update_in_flight": True, "checkpoint_every": 2, "eval": False}
     with monkeypatch.context() as patch:
-        patch.setattr(Checkpointer, "save", die_after_saving)
+        patch.setattr(Checkpointer, "begin", die_after_saving)
         with pytest.raises(SystemExit):
             train(tmp_path / "run", model, **settings)
     assert not RUNNING

@@ -89,7 +89,7 @@ def launch(job: Callable[[], None], count: int, start_method: str = "spawn") -> 
     """Runs `job` in `count` new processes. If one fails the rest are stopped, and its error is raised here."""
     with tempfile.TemporaryDirectory(prefix="etude-") as name:
         folder = Path(name)
-        context: Any = start_processes(_run_process, (job, count, folder), count, False, start_method=start_method)
+        context: Any = start_processes(_run_process, (job, count, folder), count, join=False, start_method=start_method)
 
         def forward_signal(number: int) -> None:
             for process in context.processes:
