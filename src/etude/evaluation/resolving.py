@@ -144,11 +144,16 @@ def _models(name: str, run: RunFolder | None, choices: tuple[str, ...]) -> dict[
 
 # The task that a run stored. A run may be anyone's, so what could act on this machine must be given again.
 
-_TEXT = ("train", "test", "template", "system", "examples", "prompt_column", "answer_column", "solution_column")
+_TEXT = (
+    *("train", "test", "dataset", "template", "system", "examples"),
+    *("prompt_column", "answer_column", "solution_column"),
+)
 """In any other setting, present or future, a colon is taken to name code or an address."""
 _PRIVILEGES = ("unconfined", "key_variable", ".python", "harness.files")
 _PROGRAMS = ("mcp", "taskset", "env")
 """All that these hold chooses what is run, with or without a colon."""
+_JUDGES = ("verifier", "sandbox", "rubric", "science_judge")
+"""These act only when a task judges. Any other may when its rows are read, as a server of tools does to list them."""
 
 
 def stored_task(run: RunFolder, given: Mapping[str, Any]) -> Any:
@@ -177,9 +182,7 @@ def training_rows(run: RunFolder, evaluated: Iterable[Task]) -> Sequence[Problem
     """The very rows that the run trained on, if they can be had without running its code."""
     stored = _as_table(run.config().get("task", {}))
     candidates = [task for task in evaluated if task.name == stored.get("name")]
-    # Parsing a task imports the classes that it names, and reading a task set imports that.
-    # Its verifier, sandbox and judge act only when it judges.
-    if not any(key.endswith((".name", ".taskset")) for key, _ in _unsafe_settings(stored)):
+    if not any(_unsafe_settings(stored, but=_JUDGES)):
         with suppress(EtudeError):
             candidates.insert(0, Task.parse(stored))
     for task in candidates:
@@ -190,12 +193,16 @@ def training_rows(run: RunFolder, evaluated: Iterable[Task]) -> Sequence[Problem
     return None
 
 
-def _unsafe_settings(task: Mapping[str, Any], prefix: str = "task.") -> Iterator[tuple[str, Any]]:
+def _unsafe_settings(
+    task: Mapping[str, Any], prefix: str = "task.", but: Sequence[str] = ()
+) -> Iterator[tuple[str, Any]]:
     """The settings that name code, an address or a Python object, lift the sandbox or read a key."""
     for key, value in task.items():
+        if key in but:
+            continue
         if key == "tasks" and isinstance(value, Mapping | list):  # a mix, in which a part's label may be its name
             for label, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from _unsafe_settings({"name": label, **_as_table(part)}, f"{prefix}tasks.{label}.")
+                yield from _unsafe_settings({"name": label, **_as_table(part)}, f"{prefix}tasks.{label}.", but)
             continue
         for setting, leaf in flatten({key: value}, prefix).items():
             is_text = key in _TEXT or (key == "rubric" and setting.startswith(f"{prefix}rubric.criteria."))
