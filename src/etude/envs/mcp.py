@@ -16,7 +16,7 @@ from etude.core.errors import EtudeError, require_extra, without_secrets
 from etude.core.records import Row, Tokens, Verdict
 from etude.core.settings import Settings, several
 from etude.core.threads import run_blocking
-from etude.data.http import new_client
+from etude.data.http import Address, KeyVariable, key_in, new_client
 from etude.envs.tools import FunctionTool, Toolbox
 
 if TYPE_CHECKING:
@@ -28,11 +28,11 @@ LISTING_SECONDS = 120.0
 class McpServer(Settings):
     command: str | None = None
     """Starts a server that speaks on its standard input and output. It is split as a shell would, and run by none."""
-    variables: Annotated[tuple[str, ...], BeforeValidator(several)] = ()
+    variables: Annotated[tuple[KeyVariable, ...], BeforeValidator(several)] = ()
     """The names of environment variables that the command gets, beside a few such as `PATH` and `HOME`."""
-    url: str | None = None
+    url: Address | None = None
     """Or the address of a server that speaks streamable HTTP."""
-    key_variable: str | None = None
+    key_variable: KeyVariable | None = None
     """The environment variable that holds that server's bearer token."""
 
     @model_validator(mode="after")
@@ -45,7 +45,7 @@ class McpServer(Settings):
 
     def list_tools(self) -> list[Tool]:
         require_extra("mcp", "mcp")
-        if unset := [name for name in (*self.variables, self.key_variable) if name and name not in os.environ]:
+        if unset := [name for name in self.variables if name not in os.environ]:
             raise EtudeError(f"task.mcp names the environment variable {unset[0]}, which is not set.")
         if not (tools := run_blocking(self._list_tools())):
             raise EtudeError("task.mcp: the server has no tools.")
@@ -60,7 +60,7 @@ class McpServer(Settings):
         try:
             async with contextlib.AsyncExitStack() as stack:
                 if self.url:
-                    http = new_client(self.url, os.environ.get(self.key_variable or ""), LISTING_SECONDS)
+                    http = new_client(self.url, key_in(self.key_variable), LISTING_SECONDS)
                     http.timeout.read = None  # A tool may take long, and the session has its own limit.
                     transport = streamable_http_client(self.url, http_client=await stack.enter_async_context(http))
                 else:

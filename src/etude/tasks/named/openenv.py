@@ -1,17 +1,17 @@
 """The environment of an OpenEnv server."""
 
 import functools
-import os
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from etude.core.environment import Environment
-from etude.core.errors import EtudeError, require_extra
+from etude.core.errors import require_extra
 from etude.core.records import Problem, Row, Split
 from etude.core.settings import several
 from etude.core.threads import run_blocking
+from etude.data.http import Address, KeyVariable, key_in
 from etude.envs.openenv import Actions, OpenEnvEpisode, Server
 from etude.tasks.episodes import EpisodeTask
 from etude.tasks.problems import digest
@@ -23,9 +23,9 @@ class OpenEnv(EpisodeTask):
     idle: ClassVar[tuple[str, ...]] = ("template",)
 
     name: str = "openenv"
-    url: str = Field(pattern=r"^https?://")
+    url: Address
     """The server's address."""
-    key_variable: str | None = None
+    key_variable: KeyVariable | None = None
     """The environment variable that holds its bearer token."""
     seeds: int = Field(5000, ge=1, le=10**7)
     """Without `train`, the rows are this many seeds, counted from 0."""
@@ -61,9 +61,7 @@ class OpenEnv(EpisodeTask):
     @functools.cached_property
     def _server(self) -> Server:
         require_extra("websockets", "openenv")
-        if self.key_variable and self.key_variable not in os.environ:
-            raise EtudeError(f"task.key_variable names {self.key_variable}, which is not set.")
-        return Server(self.url, os.environ.get(self.key_variable or ""))
+        return Server(self.url, key_in(self.key_variable))
 
     @functools.cached_property
     def _actions(self) -> Actions:
