@@ -51,6 +51,15 @@ def test_what_is_wrong_or_unsafe_is_refused_before_the_run(settings, message):
         doubling(**settings).check()
 
 
+def test_a_task_that_acts_on_the_runtime_after_the_reply_must_be_told_where(monkeypatch):
+    async def finalize(self, trace, runtime):
+        pass
+
+    monkeypatch.setattr("own_taskset.Double.finalize", finalize)
+    with pytest.raises(EtudeError, match="say where"):
+        doubling().check()
+
+
 def test_a_run_trains_on_a_task_set(model, tmp_path):
     task = {"name": "verifiers", "taskset": "own_taskset", "take": 10}
     sizes = {"steps": 1, "prompts_per_step": 1, "group_size": 2, "sampling": {"max_tokens": 2}}

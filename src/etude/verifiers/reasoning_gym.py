@@ -21,6 +21,15 @@ READ_BY_EVAL = frozenset({"binary_matrix", "n_queens", "spiral_matrix", "string_
 READ_BY_SYMPY = frozenset(
     {"countdown", "intermediate_integration", "polynomial_multiplication", "puzzle24", "simple_integration"}
 )
+# These do so with the entry's answer or a field of its metadata, which a file of rows or a data set's config can fill.
+ENTRY_FIELDS = {
+    "bitwise_arithmetic": "problem",
+    "intermediate_integration": "integrand",
+    "number_sorting": "answer",
+    "polynomial_multiplication": "answer",
+    "simple_integration": "integrand",
+}
+_NUMBERS = re.compile(r"(?:0x[0-9a-f]+|[0-9\s+*<>()\[\],.'\"-])*+")
 _GRID = re.compile(r"[0-9A-Z_\s-]*")
 _FORMULA = re.compile(r"(?:[0-9A-Za-z\s+*/^(),-]|\.(?=[0-9]))*+")
 _FUNCTION = re.compile(r"a?(?:sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|cbrt|[Aa]bs|pi|Rational")
@@ -40,6 +49,7 @@ def generate(name: str, config: Mapping[str, Any], seed: int, size: int) -> list
 
 def score(name: str, config: Mapping[str, Any], answer: str, entry: Row) -> float:
     """What `score_answer` gives, or 0 for an answer that is code, or takes too long."""
+    check_entry(name, entry)
     if name == "game_of_life_halting":  # Its scorer compares `bool` of two texts, and so pays for any answer.
         return float(answer.lower() == entry["answer"].lower())
     if not is_inert(name, answer):
@@ -48,6 +58,14 @@ def score(name: str, config: Mapping[str, Any], answer: str, entry: Row) -> floa
         return float(_scorers(name, json.dumps(config), answer, dict(entry)))
     except LimitError:
         return 0.0
+
+
+def check_entry(name: str, entry: Row) -> None:
+    """Raises `ValueError` if the scorer would run part of the entry as code."""
+    if field := ENTRY_FIELDS.get(name):
+        text = (entry if field == "answer" else entry["metadata"])[field]
+        if not (is_inert(name, text) if name in READ_BY_SYMPY else _NUMBERS.fullmatch(text)):
+            raise ValueError(f"{name} evaluates '{field}', which may hold only numbers or a formula in single letters.")
 
 
 def is_inert(name: str, answer: str) -> bool:

@@ -1,6 +1,7 @@
 import importlib.util
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,19 @@ def test_an_answer_is_never_run_as_code(name, tmp_path):
     assert [task.judge(problem, f"<answer>{own}</answer>").score for own in (code, spelled)] == [0, 0]
     assert not (tmp_path / "ran").exists()
     assert task.judge(problem, problem.solution).correct
+
+
+@pytest.mark.parametrize(("name", "field"), reasoning_gym.ENTRY_FIELDS.items())
+def test_a_row_is_never_run_as_code(name, field, tmp_path):
+    task = gym(name, train_size=1)
+    [problem] = task.problems("train")
+    assert task.judge(problem, problem.solution).correct
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    row = {**problem.row, **({"answer": code} if field == "answer" else {"metadata": {field: code}})}
+    with pytest.raises(EtudeError, match=f"evaluates '{field}'"):
+        gym(name, train=[row]).problems("train")
+    assert "evaluates" in task.judge(replace(problem, row=row), problem.solution).error
+    assert not (tmp_path / "ran").exists()
 
 
 def test_every_scorer_that_evaluates_its_answer_is_known():

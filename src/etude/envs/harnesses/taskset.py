@@ -100,8 +100,9 @@ def _run_locally(agent: Any, taskset: str) -> Any:
 
 
 def _runs_code(harness: Any, task_class: Any) -> bool:
-    """Whether the harness runs commands, or a reward or metric is handed the runtime, as one that runs tests is."""
+    """Whether the harness runs commands, or a hook is handed the runtime after a reply, as to run tests."""
     methods = (method for _, method in inspect.getmembers(task_class, inspect.isfunction))
     scorers = (method for method in methods if hasattr(method, "reward") or hasattr(method, "metric"))
     uses_runtime = any("runtime" in inspect.signature(method).parameters for method in scorers)
-    return bool(harness.EXECUTES_CODE or task_class.NEEDS_CONTAINER or uses_runtime)
+    finalizes = task_class.finalize is not vf.Task.finalize
+    return bool(harness.EXECUTES_CODE or task_class.NEEDS_CONTAINER or uses_runtime or finalizes)

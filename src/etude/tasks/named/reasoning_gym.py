@@ -76,6 +76,7 @@ class ReasoningGym(TaggedTask):
     def check_row(self, row: Row) -> None:
         if row["dataset"] not in self._datasets:
             raise ValueError(f"task.dataset lacks {row['dataset']!r}. {suggest(str(row['dataset']), self._datasets)}")
+        reasoning_gym.check_entry(self._datasets[row["dataset"]].name, row)
 
     def question(self, row: Row) -> str:
         return str(row["question"]).rstrip()
