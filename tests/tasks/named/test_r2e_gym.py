@@ -1,4 +1,5 @@
 import json
+import venv
 
 import pytest
 
@@ -84,3 +85,15 @@ def test_templates_are_given_the_issue_as_text_and_not_the_fix(tmp_path):
         (bad := tmp_path / f"{number}.j2").write_text(text)
         with pytest.raises(EtudeError, match="cannot be filled in"):
             task_of(user_prompt=bad).problems("train")
+
+
+@pytest.mark.parametrize("installed", ["pillow-13.0.dist-info", "calc.py"])
+def test_a_harness_whose_packages_may_hold_the_fix_is_refused(installed, tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    [site] = tmp_path.glob("lib/*/site-packages")
+    rows = [hub_row(1), hub_row(2), hub_row(3, "toy") | {"parsed_commit_content": None}]
+    harness = {"command": "true", "python": tmp_path / "bin/python"}
+    (site / installed).touch()
+    with pytest.raises(EtudeError, match=r"release of python-pillow/Pillow \(2 tasks\), in which"):
+        task_of(train=rows, harness=harness).problems("train")
+    assert len(task_of(train=rows[2:], harness=harness).problems("train")) == 1

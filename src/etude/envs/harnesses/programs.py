@@ -33,6 +33,13 @@ class Program(Component):
     def mounts(self) -> dict[str, Path]:
         return {f"{FILES}/{path.name}": path for path in (*self.own_files, *self.files)}
 
+    def sites(self) -> list[Path]:
+        """The folders of packages that come into the sandbox with `python`: its own, and its base interpreter's."""
+        if not self.python:
+            return []
+        python = layout.interpreter(self.python)
+        return sorted({*map(Path, python.packages), *Path(python.prefixes[1]).glob("lib*/python3*/*-packages")})
+
     def check(self) -> None:
         if missing := [path for path in self.files if not path.exists()]:
             raise EtudeError(f"task.harness.files names {missing[0]}, which does not exist.")

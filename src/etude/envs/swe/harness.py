@@ -1,14 +1,19 @@
 """A repair task that an outside agent works on, in the task's own sandbox, in place of CodeAct."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
+from pathlib import Path
 
 from etude.core.environment import Limits
-from etude.core.records import Problem, Tokens, Verdict
+from etude.core.errors import EtudeError
+from etude.core.records import Problem, Row, Tokens, Verdict
+from etude.core.wording import counted
 from etude.envs.harnesses.command import CommandHarness
 from etude.envs.harnesses.programs import Program
 from etude.envs.swe.agent import Agent, AgentTask, grade_with_retry
+from etude.envs.swe.patches import read_patch
 from etude.sandbox.backends import Mounts
 from etude.sandbox.bubblewrap import KilledError
 from etude.sandbox.session import Session, WreckedError
@@ -35,3 +40,23 @@ class RepairingCommand(CommandHarness):
 
     def artefacts(self) -> Mapping[str, str]:
         return {self._task.artefact: self._submission.encode(errors="replace").decode()}
+
+
+def refuse_installed_repositories(rows: Iterable[Row], sites: Sequence[Path]) -> None:
+    """The model's commands can read all that the agent imports, and a release of the repository may hold the fix."""
+    installed = {
+        path.name.partition("-")[0].lower() for site in sites for path in site.glob("*-info") if "-" in path.stem
+    }
+
+    def is_installed(row: Row) -> bool:
+        """By the project's name or by a file of the fix, since a row may lack that, and a package have another name."""
+        name = row["repo"].rpartition("/")[2].lower().replace("-", "_")
+        files = (change.path.removeprefix("src/").removeprefix("lib/") for change in read_patch(row["patch"]))
+        return name in installed or any((site / file).is_file() for file in files for site in sites)
+
+    if leaked := Counter(row["repo"] for row in rows if is_installed(row)):
+        listed = ", ".join(f"{repo} ({counted(count, 'task')})" for repo, count in sorted(leaked.items()))
+        raise EtudeError(
+            f"task.harness.python holds a release of {listed}, in which the model could read the fix. Uninstall what "
+            "the agent can do without, and leave out the other repositories' rows: see docs/harnesses.md."
+        )

@@ -15,6 +15,7 @@ from etude.core.settings import Settings
 from etude.data.paths import LocalPath
 from etude.data.sources import Hub
 from etude.envs.swe import repository, rows
+from etude.envs.swe.harness import refuse_installed_repositories
 from etude.envs.swe.patches import read_patch
 from etude.envs.swe.repository import Repository
 from etude.sandbox.backends import NO_MOUNTS, Docker, Image, Mounts
@@ -77,7 +78,9 @@ class R2EGym(RepairTask):
         return found
 
     def problems(self, split: Split) -> Problems:
-        self.rows(split)
+        found = self.rows(split)
+        if self.harness:
+            refuse_installed_repositories(found, self.harness.sites())
         placed = super().problems(split).map(lambda own: replace(own, row={**own.row, "split": split}))
         for problem in placed:
             self.repository(problem.row)  # A missing image is better found before a model loads.
