@@ -33,6 +33,7 @@ from etude.models.settings import InferenceSettings
 from etude.objectives.objective import Objective
 from etude.objectives.teacher import Teacher
 from etude.objectives.terms import Loss, Term
+from etude.tasks.task import Task
 from etude.training.memory import GIB, Hardware
 from etude.training.planning import TooLargeError, plan_memory
 from etude.training.recipe import Recipe
@@ -162,7 +163,7 @@ def check_distillation(family, model, tmp_path, monkeypatch):
     wise.save(tmp_path / "teacher")
     sampling = {"max_tokens": 4, "temperature": 0.8} | ({"top_k": 20} if family == "llama" else {"steps": 2})
     settings = {"model": {"name": student, "device": "cpu", "dtype": "float32", "lora": False}, "sampling": sampling}
-    settings |= {"rows": [{"prompt": "one"}], "reward": lambda completion, row: 0.0, "eval": False, "quiet": True}
+    settings |= {"rows": [{"prompt": "one"}], "task.verifier": False, "quiet": True}
     settings |= {"prompts_per_step": 1, "group_size": 8, "optimizer.lr": 3e-3, "objective": "distil"}
 
     def train(out, steps, **teacher):
@@ -222,6 +223,19 @@ def test_a_server_refuses_a_view_that_it_cannot_score(model, changes):
 def test_clashing_settings_are_refused(objective, cause):
     with pytest.raises(EtudeError, match=cause):
         Objective.parse(objective)
+
+
+def test_prompts_without_answers_serve_only_for_distillation():
+    task = {"name": "custom", "train": [{"prompt": f"say {number}"} for number in range(20)]}
+    with pytest.raises(EtudeError, match=r"without answers, set task\.verifier=false"):
+        Task.parse(task).problems("train")
+    table = {"model": "any", "task": task | {"verifier": False}, "objective": {"name": "distil", "teacher": "any"}}
+    problems = Recipe.resolve(table).task.problems("train")
+    assert [problem.prompt for problem in problems] == [row["prompt"] for row in task["train"]]
+    mix = {"name": "mix", "tasks": {"chat": table["task"], "sums": "arithmetic"}}
+    for changes in ({"objective": "grpo"}, {"objective": "grpo", "task": mix}, {"curriculum": "posterior"}):
+        with pytest.raises(EtudeError, match=r"task\.verifier is false"):
+            Recipe.resolve(table | changes)
 
 
 def test_the_memory_plan_counts_a_local_teacher(model, tmp_path):

@@ -99,7 +99,8 @@ def test_a_mix_asks_the_functions_of_the_problems_own_part():
         ({"name": "custom", "verifier": ["math", "math", "a.py:f"]}, "lists math twice"),
         ({"name": "custom", "verifier": ["a.py:f", "a.py:g"], "reward_weights": 1}, "1 weights, and verifier 2"),
         ({"name": "custom", "verifier": []}, "must be a name"),
-        ({"name": "custom", "verifier": False}, "cannot be turned off"),
+        ({"name": "custom", "verifier": False, "test": "rows.jsonl"}, "test would do nothing without a verifier"),
+        ({"name": "agent", "verifier": False, "harness": "a.py:f"}, "cannot be turned off"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(table, message):

@@ -63,6 +63,11 @@ class Task(Component):
         return [result.verdict for result in results]
 
     @property
+    def is_rewarded(self) -> bool:
+        """Whether it tells replies apart. If not, only a teacher or worked solutions can train on it."""
+        return True
+
+    @property
     def takes_groups(self) -> bool:
         """Whether a verdict may depend on the other completions of its group."""
         return type(self).judge_group is not Task.judge_group

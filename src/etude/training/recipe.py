@@ -196,6 +196,11 @@ class Recipe(Settings):
             )
         if isinstance(objective.surrogate, Unrewarded) and self.curriculum.refill:
             raise ValueError(f"{objective.name} learns from every group, so curriculum.refill would only waste some.")
+        if not self.task.is_rewarded and not objective.supervised:
+            if not isinstance(objective.surrogate, Unrewarded):
+                raise ValueError(f"{objective.name} learns from rewards, and task.verifier is false. Name a verifier.")
+            if setting := self.curriculum.needing_rewards():
+                raise ValueError(f"task.verifier is false, so curriculum.{setting} has no rewards to learn from.")
         if objective.minibatches > self.prompts_per_step:
             raise ValueError("objective.minibatches cannot exceed prompts_per_step, since groups stay whole.")
         if objective.supervised:

@@ -68,6 +68,8 @@ class Agent(Custom):
             raise ValueError("needs either tools (file.py:function) or mcp, a world (file.py:Class) or a harness.")
         if self._grades_itself:
             self._refuse_changed("in a world" if self.world else "with a harness", "answer_column", "format_reward")
+        if self._grades_itself and self.verifier is None:
+            raise ValueError("verifier cannot be turned off, since a world or a harness gives the reward. Remove it.")
         if self._has_function:
             self._refuse_changed(
                 "with a harness, which writes its own prompts", "template", "system", "examples", "shots"

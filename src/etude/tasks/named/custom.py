@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from etude.core.environment import Message, Tool
 from etude.core.errors import EtudeError, suggest
-from etude.core.records import Problem, Prompt, Row, Split, Verdict
+from etude.core.records import Problem, Prompt, Row, Split, Success, Verdict
 from etude.data.cells import cell, chat_in, is_blank
 from etude.data.messages import messages_of, tools_of
 from etude.tasks import prompts
@@ -33,7 +33,7 @@ class Custom(DatasetTask):
 
     name: str = "custom"
     verifier: Verifiers = "math"
-    """math, number, exact or choice; `rubric`; `file.py:function`; or a list, with at most one of the first four."""
+    """math, number, exact or choice; `rubric`; `file.py:function`; a list, with one built-in at most; or false."""
     prompt_column: str = "prompt"
     """The column that holds the prompt, or else `messages`. In these three, `a.b` reaches into a nested column."""
     answer_column: str = "answer"
@@ -48,7 +48,8 @@ class Custom(DatasetTask):
     @model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:
         if self.verifier is None:
-            raise ValueError("verifier cannot be turned off. Name a built-in one, or file.py:function.")
+            unused = ("answer_column", "format_reward", "correct_at", "holdout", "max_holdout")
+            self._refuse_changed("without a verifier", *unused, *["test"] * (self.test is not False))
         if not self._builtin:
             self._refuse_changed("when your own function gives the reward", "answer_column")
         if self.holdout and (self.test is not None or self.train is False):
@@ -58,6 +59,10 @@ class Custom(DatasetTask):
     @property
     def verifiers(self) -> tuple[str | Reward, ...]:
         return () if self.verifier is None else listed(self.verifier)
+
+    @property
+    def is_rewarded(self) -> bool:
+        return self.verifier is not None
 
     @property
     def own_verifier(self) -> str | None:
@@ -104,8 +109,8 @@ class Custom(DatasetTask):
                 self.check_judged(problems[0])
             return problems
         problems = super().split_problems("train")
-        holdout = 0 if problems and self._is_unanswered(problems[0].row) else self.holdout
-        return problems.divided(holdout, self.max_holdout, split)
+        is_judged = self.is_rewarded and not (problems and self._is_unanswered(problems[0].row))
+        return problems.divided(self.holdout if is_judged else 0, self.max_holdout, split)
 
     def header_names(self) -> tuple[str, ...]:
         answer_column = self.answer_column if self._builtin else None
@@ -139,6 +144,8 @@ class Custom(DatasetTask):
         return None if is_blank(solution) else str(solution)
 
     def grade(self, completion: str, row: Row) -> Verdict:
+        if not self.is_rewarded:
+            return Verdict(False, 0.0, success=Success.UNKNOWN)
         if not self._builtin:
             return self.verify(Problem("", self.name, "", row), completion)
         self._check_answered(row)
@@ -221,6 +228,8 @@ def _filled(row: Row, column: str, setting: str) -> Any:
     raise ValueError(
         f"the row has no column '{column}', only {list(row)[:30]}. "
         f"Name the columns in a header line, or set task.{setting} to the right one."
+        + " To distil on prompts without answers, set task.verifier=false."
+        * (setting == "answer_column")
     )
 
 

@@ -92,6 +92,10 @@ class Mix(Task):
         return await task.judge_group(original, results, state)
 
     @property
+    def is_rewarded(self) -> bool:
+        return all(task.is_rewarded for task in self.tasks.values())
+
+    @property
     def takes_groups(self) -> bool:
         return any(task.takes_groups for task in self.tasks.values())
 
