@@ -75,7 +75,11 @@ class _Layer(LinearAttentionLayer):
         past.copy_(whole[..., -past.shape[-1] :])
         return whole
 
-    def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **kwargs: Any) -> Tensor:
+    def update_recurrent_state(
+        self, recurrent_states: Tensor | list[Tensor], state_idx: int = 0, **kwargs: Any
+    ) -> Tensor:
+        if not isinstance(recurrent_states, Tensor):  # the probe then keeps this model off the pages
+            raise TypeError("A slot holds one tensor for each state.")
         self.recurrent_states.write(state_idx, recurrent_states)
         return recurrent_states
 
