@@ -1,9 +1,9 @@
 """Does a student approach its teacher faster by on-policy distillation than by GRPO?
 
 The task is four running sums. Both models are autoregressive and start from random weights. SFT takes the teacher to
-98% of the search problems, and stops the smaller student when it first solves 20%. GRPO is paid for each right sum.
+98% of the search problems, and stops the student, of another seed, once it passes 20%. GRPO is paid per right sum.
 
-The rule, fixed beforehand: every method gets 20 steps of 8 prompts x 8 rollouts, and is evaluated after every 10. Its
+The rule, fixed beforehand: every method gets 60 steps of 8 prompts x 8 rollouts, and is evaluated after every 30. Its
 score is the mean of those two pass rates. Its rate is the best by that score on a seed and 200 problems kept for the
 search, which widens while the best is at an end. Distillation is faster if it scores higher on each of three seeds, on
 300 other problems. SFT, continued on 64 worked solutions a step, is shown beside them. The same command resumes.
@@ -23,7 +23,7 @@ from statistics import fmean
 import etude
 
 RATES, SEARCH_SEED, SEEDS = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2), 10, (0, 1, 2)
-FIRST_TRIED = range(3, 6)
+FIRST_TRIED, STEPS = range(2, 5), 60
 SPLITS = {"search": slice(20), "test": slice(20, 50), "train": slice(50, None)}  # of 256 lists of addends
 MODEL = {"device": "cpu", "dtype": "float32", "lora": False}
 COMMON = {
@@ -60,10 +60,10 @@ class Study:
         task = {"rows": self.rows["train"], "test_rows": self.rows[split], "reward": share_right}
         return etude.train(out=out, **task | COMMON | settings | {"optimizer.lr": rate})
 
-    def pretrain(self, name, width, target, every):
-        model = MODEL | {"scratch": {"causal": "qwen3", "width": width, "layers": 2}}
+    def pretrain(self, name, seed, target, every):
+        model = MODEL | {"scratch": {"causal": "qwen3", "width": 64, "layers": 2}}
         settings = {"objective": "sft", "prompts_per_step": 32, "optimizer.warmup_steps": 20, "steps": 2000}
-        settings |= {"model": model, "eval.target": target, "eval.every": every}
+        settings |= {"model": model, "eval.target": target, "eval.first": 50, "eval.every": every, "seed": seed}
         return self.cell(name, lambda _: self.train(self.folder / name, "search", 3e-3, **settings))
 
     def on_test(self, name):
@@ -84,8 +84,9 @@ class Study:
         return json.loads(record.read_text())
 
     def method(self, name, **settings):
-        settings |= {"model": MODEL | {"name": str(self.folder / "student")}, "steps": 20, "eval.every": 10}
-        settings["eval.first"] = 10
+        settings |= {"model": MODEL | {"name": str(self.folder / "student")}, "steps": STEPS}
+        settings |= {"eval.first": STEPS // 2, "eval.every": STEPS // 2}
+        settings |= {"optimizer.warmup_steps": 5, "optimizer.schedule": "linear"}
 
         def cell(split, place, seed):
             rate = RATES[place]
@@ -113,8 +114,8 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/distillation"))
     study = Study(parser.parse_args().out)
     results = {
-        "teacher_steps": study.pretrain("teacher", width=64, target=0.98, every=50)["steps"],
-        "student_steps": study.pretrain("student", width=32, target=0.2, every=20)["steps"],
+        "teacher_steps": study.pretrain("teacher", seed=20, target=0.98, every=50)["steps"],
+        "student_steps": study.pretrain("student", seed=21, target=0.2, every=5)["steps"],
         "teacher": study.on_test("teacher"),
         "student": study.on_test("student"),
         "distil": study.method("distil", objective={"name": "distil", "teacher": str(study.folder / "teacher")}),
