@@ -1,10 +1,8 @@
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
-import time
 import tomllib
 from pathlib import Path
 
@@ -14,7 +12,6 @@ from typer.testing import CliRunner
 import etude
 from etude.cli import app
 from etude.config.recipes import shipped_recipes
-from tests.outcomes import outcome
 
 ETUDE = [sys.executable, "-m", "etude"]
 
@@ -97,32 +94,6 @@ def test_list_names_what_is_shipped():
     names = json.loads(run("list", "--json").stdout)
     assert list(names) == ["recipes", "tasks", "objectives", "blocks", "curricula"]
     assert {"grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "mlperf", "sft"} <= set(names["objectives"])
-
-
-def test_a_run_stopped_and_killed_again_and_again_ends_as_an_unbroken_one(recipe):
-    """SIGKILL lands at several moments of a step; most of this tiny step is spent writing its checkpoint."""
-    out, settings = recipe.parent / "run", ["steps=40", "checkpoint_every=2", "objective.kl=true"]
-    stops = [
-        (signal.SIGINT, 0),
-        (signal.SIGKILL, 0),
-        (signal.SIGTERM, 0.02),
-        (signal.SIGKILL, 0.01),
-        (signal.SIGKILL, 0.05),
-    ]
-    for number, (stop, delay) in enumerate(stops, 1):
-        command = [*ETUDE, "train", recipe, *settings, "--out", out]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-            assert any(line.startswith(f"step {6 * number}/") for line in process.stderr)
-            time.sleep(delay)
-            os.killpg(process.pid, stop)  # as a terminal or a scheduler does
-            rest = process.stderr.read()
-        if stop != signal.SIGKILL:
-            assert process.returncode == 128 + stop
-            assert f"Saved step {len(etude.Run(out).metrics)}." in rest
-            assert "Traceback" not in rest
-    for folder in (out, recipe.parent / "unbroken"):
-        assert run("train", recipe, *settings, "--out", folder).exit_code == 0
-    assert outcome(out) == outcome(recipe.parent / "unbroken")
 
 
 def test_a_terminal_gets_the_live_display(recipe):

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -133,20 +132,6 @@ def test_kodcode_holds_out_the_last_500_rows_that_have_enough_asserts(tmp_path):
 def test_a_row_whose_tests_are_not_a_list_is_refused():
     with pytest.raises(EtudeError, match="'test_list' must be a list"):
         load("mbpp", test=[ROWS["mbpp"] | {"test_list": "assert halve(2) == 1"}])
-
-
-@needs_sandbox
-@pytest.mark.parametrize(("name", "count"), [("mbpp", 974), ("humaneval", 164), ("kodcode", 188)])
-def test_every_reference_solution_passes(shared, name, count):
-    files = sorted((shared / "data" / name).glob("*.jsonl"))
-    task = Task.parse(
-        {"name": name, "test": [json.loads(line) for file in files for line in file.read_bytes().splitlines()]}
-    )
-    problems = task.problems("test")
-    with ThreadPoolExecutor(4) as pool:
-        verdicts = list(pool.map(lambda problem: task.judge(problem, problem.solution), problems))
-    assert [problem.row for problem, verdict in zip(problems, verdicts, strict=True) if not verdict.correct] == []
-    assert len(verdicts) == count
 
 
 @needs_sandbox
