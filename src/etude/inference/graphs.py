@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from etude.inference.kv_cache import KVCache
+
 Pass = Callable[..., tuple[Tensor, ...]]
 """A function of device tensors that reads nothing back, and does the same operations whenever their shapes agree."""
 
@@ -20,9 +22,9 @@ class _Graph(NamedTuple):
 class Graphs:
     """A graph for each key and shape of the inputs. Unless it is `enabled`, passes simply run."""
 
-    def __init__(self, device: torch.device, enabled: bool) -> None:
-        self.enabled = enabled
-        self._device = device
+    def __init__(self, cache: KVCache) -> None:
+        self.enabled = False
+        self._cache, self._epoch = cache, cache.epoch
         self._graphs: dict[Hashable, _Graph | None] = {}
         self._pool: torch.cuda._POOL_HANDLE | None = None
         self._stream: torch.cuda.Stream | None = None
@@ -36,6 +38,9 @@ class Graphs:
         """`key` stands for whatever shapes the pass, besides the sizes of its inputs."""
         if not self.enabled:
             return function(*inputs)
+        if self._epoch != self._cache.epoch:  # the cache's tensors have moved
+            self._epoch = self._cache.epoch
+            self.clear()
         key = key, *(tensor.shape for tensor in inputs)
         if key not in self._graphs:  # the first pass is the warm-up, since a spare one would advance recurrent states
             self._graphs[key] = None
@@ -47,12 +52,12 @@ class Graphs:
         return tuple(output.clone() for output in graph.outputs)  # the graphs share their memory
 
     def clear(self) -> None:
-        """A graph holds addresses, so this must follow any move of the weights or the cache."""
+        """A graph holds addresses, so this must follow any move of the weights. `run` notices the cache's."""
         self._graphs.clear()
         self._pool = None
 
     def _capture(self, function: Pass, inputs: Sequence[Tensor]) -> _Graph:
-        with torch.cuda.device(self._device):
+        with torch.cuda.device(self._cache.device):
             graph = torch.cuda.CUDAGraph()
             self._pool = self._pool or torch.cuda.graph_pool_handle()
             self._stream = self._stream or torch.cuda.Stream()

@@ -40,8 +40,7 @@ class ModelRunner:
         self.device = network.module.device
         self.cache = KVCache(self.device, cache_bytes)
         self.cache.is_recurrent = not network.shares_prompts
-        self.graphs = Graphs(self.device, enabled=False)
-        self._epoch = self.cache.epoch
+        self.graphs = Graphs(self.cache)
 
     def prefill(self, spans: abc.Sequence[Span]) -> None:
         for batch in _prefill_batches(spans, self.cache.is_recurrent):
@@ -52,9 +51,6 @@ class ModelRunner:
 
     def decode(self, sequences: abc.Sequence[Sequence], passes: int, stop_tokens: abc.Collection[int]) -> None:
         """Appends up to `passes` tokens to each sequence, and waits for the device once."""
-        if self._epoch != self.cache.epoch:
-            self._epoch = self.cache.epoch
-            self.graphs.clear()
         count, tables = len(sequences), [sequence.table for sequence in sequences]
         rows = self.graphs.bucket(count)
         width = self.graphs.bucket(self.cache.pages_for(max(table.length for table in tables) + passes), per_doubling=1)

@@ -37,8 +37,7 @@ class DenoisingRunner:
         self.network = network
         self.device = network.device
         self.cache = KVCache(self.device, cache_bytes)
-        self.graphs = Graphs(self.device, enabled=False)
-        self._epoch = self.cache.epoch
+        self.graphs = Graphs(self.cache)
         with torch.inference_mode():
             inputs = self._lay_out([Window([SPARE], (MASK,), 0, 1, ONE_BLOCK, [0])])
             [states] = self.window_pass(*inputs)  # which makes the cache's tensors, so that it knows a page's size
@@ -52,9 +51,6 @@ class DenoisingRunner:
 
     def denoise(self, sequences: Sequence[CanvasSequence], stop_tokens: Collection[int]) -> None:
         """Advances each canvas by one pass."""
-        if self._epoch != self.cache.epoch:
-            self._epoch = self.cache.epoch
-            self.graphs.clear()
         states, places = self._states({sequence.canvas: sequence.next_windows() for sequence in sequences})
         alike: dict[tuple[Decoding, bool], list[Canvas]] = {}
         tables = []
