@@ -44,6 +44,18 @@ def start_thread(work: Callable[[], Result]) -> Future[Result]:
     return outcome
 
 
+async def wait_among(tasks: set[asyncio.Task[Result]], work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+    """Runs `work` as one of `tasks`, through which others can cancel it but not the caller. Returns it once done."""
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    try:
+        await asyncio.wait([task])
+    finally:
+        tasks.discard(task)
+        task.cancel()
+    return task
+
+
 async def on_own_thread(work: Callable[[], Result]) -> Result:
     return await asyncio.wrap_future(start_thread(work))
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import httpx2
 
 from etude.core.errors import DivergedError, EtudeError
+from etude.core.threads import wait_among
 from etude.data import http
 from etude.inference.remote.settings import TOKEN_VARIABLE, Servers
 from etude.inference.remote.wire import Json
@@ -167,15 +168,9 @@ class Server:
         """Waits for as long as the server gives signs of life."""
         if self.fault:
             raise DroppedError
-        task = asyncio.create_task(self._client.request(method, path, json=body))
-        self._open.add(task)
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
-        try:
-            await asyncio.wait([task])
-        finally:
-            self._open.discard(task)
-            task.cancel()
+        task = await wait_among(self._open, self._client.request(method, path, json=body))
         if task.cancelled():
             raise DroppedError
         return task.result()

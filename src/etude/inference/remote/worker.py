@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from etude.core.errors import EtudeError
-from etude.core.protocols import Request, Sampler
+from etude.core.protocols import Generation, Request, Sampler
+from etude.core.threads import wait_among
 from etude.inference.diffusion.engine import check_decoding
 from etude.inference.local import local_sampler
 from etude.inference.remote import wire
@@ -51,7 +52,7 @@ class Worker:
         """The trainer's name for each version of the weights."""
         self.pause_mode: PauseMode | None = None
         self._resumed = asyncio.Event()
-        self._running: set[asyncio.Task[object]] = set()
+        self._running: set[asyncio.Task[Generation]] = set()
         self._arrivals = 0
         self._batching: asyncio.Task[None] | None = None
 
@@ -119,13 +120,7 @@ class Worker:
         for episode in body.etude.ended:
             sampler.forget(episode)
 
-        task = asyncio.create_task(sampler.sample(request))
-        self._running.add(task)
-        try:
-            await asyncio.wait([task])
-        finally:
-            self._running.discard(task)
-            task.cancel()
+        task = await wait_among(self._running, sampler.sample(request))
         if task.cancelled():
             return _ABORTED
         return wire.choice(task.result(), policy.renderer.decode(task.result().tokens), self._labels.__getitem__)
