@@ -93,7 +93,8 @@ def continues(network: Network, settings: Lora, saved: SavedAdapter) -> bool:
     form = form_of(saved.config)
     if form is None or (form.rank, form.alpha) != (settings.rank, settings.alpha):
         return False
-    if not all(_ending_in(_adaptable(network), (target,)) for target in settings.targets):  # such as the head
+    adaptable = _adaptable(network)
+    if not all(_ending_in(adaptable, (target,)) for target in settings.targets):  # such as the head
         return False
     every_layer = [name for name, _ in network.module.named_modules()]
     names, experts = _targets(network, settings), fused_experts(network.module)

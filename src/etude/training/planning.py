@@ -58,7 +58,7 @@ class MemoryPlan:
     def cache_bytes(self) -> int:
         """The limit of the paged cache. Under lag it shares the room with the update, and takes at most half."""
         estimate = self.estimate
-        left = CACHE_SHARE * (self._free - _total(estimate.sampling(0)))
+        left = CACHE_SHARE * (self.free - _total(estimate.sampling(0)))
         if self.recipe.max_lag:
             leanest = _total(estimate.updating(estimate.largest_pass, self._recomputed_choices[-1]))
             left = min(estimate.full_cache, (left - leanest) / 2)
@@ -71,7 +71,7 @@ class MemoryPlan:
 
     def recomputed_layers(self, tokens: int) -> int:
         """The fewest that a pass of this many tokens must recompute, unless the user has said."""
-        free = self._free - self._beside_update
+        free = self.free - self._beside_update
         fitting = (count for count in self._recomputed_choices if _total(self.estimate.updating(tokens, count)) <= free)
         return next(fitting, self._recomputed_choices[-1])
 
@@ -122,7 +122,8 @@ class MemoryPlan:
         return type(self)(replace(self.estimate, recipe=_changed(self.recipe, changes)))
 
     @property
-    def _free(self) -> float:
+    def free(self) -> float:
+        """The usable bytes beside what is held all the time."""
         return USABLE * self.estimate.hardware.room - _total(self.estimate.resting())
 
     @property
@@ -221,10 +222,8 @@ def _with_fitting_batch(plan: MemoryPlan) -> MemoryPlan:
     """A diffusion model's pass computes many tokens for each row, so its batch is halved until that fits."""
     if not plan.estimate.model.denoises or "sampler_batch" in plan.recipe.model_fields_set:
         return plan
-    free = USABLE * plan.estimate.hardware.room - _total(plan.estimate.resting())
-    while (rows := plan.recipe.sampler_batch) > 1 and _total(plan.estimate.sampling(0)) > free / (
-        1 + bool(plan.recipe.max_lag)
-    ):
+    room = plan.free / (1 + bool(plan.recipe.max_lag))
+    while (rows := plan.recipe.sampler_batch) > 1 and _total(plan.estimate.sampling(0)) > room:
         plan = plan.with_changes({"sampler_batch": rows // 2})
     return plan
 
