@@ -1,9 +1,13 @@
-"""`etude serve` in processes of its own, forked from one that has imported torch once."""
+"""Servers on loopback: `etude serve` in processes forked from one that has imported torch, and apps on a thread."""
 
 import contextlib
 import multiprocessing
 import os
+import socket
+import threading
 from dataclasses import dataclass
+
+import uvicorn
 
 from etude.inference.serving import serve
 
@@ -38,3 +42,17 @@ def served(model, run, token=None, port=0, **settings):
     finally:
         server.kill()
         ours.close()
+
+
+@contextlib.contextmanager
+def served_app(app):
+    """The address of an ASGI app."""
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()

@@ -1,11 +1,8 @@
 import contextlib
 import shlex
-import socket
 import sys
-import threading
 
 import pytest
-import uvicorn
 
 from etude.core.environment import Call, Reply, Transcript
 from etude.core.errors import EtudeError
@@ -13,6 +10,7 @@ from etude.core.records import Finish
 from etude.tasks.task import Task
 from tests.envs import mcp_server
 from tests.rollout.scripted import play
+from tests.servers import served_app
 
 COMMAND = shlex.join([sys.executable, mcp_server.__file__])
 
@@ -35,15 +33,8 @@ def served(token):
         assert scope["type"] != "http" or (b"authorization", f"Bearer {token}".encode()) in scope["headers"]
         await app(scope, receive, send)
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(guarded, log_config=None, timeout_graceful_shutdown=1))
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
-        finally:
-            server.should_exit = True
-            thread.join()
+    with served_app(guarded) as address:
+        yield f"{address}/mcp"
 
 
 def test_a_command_serves_one_episode_and_gets_only_the_variables_named(monkeypatch):

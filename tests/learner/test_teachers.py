@@ -1,18 +1,14 @@
 import asyncio
-import contextlib
 import functools
 import itertools
 import json
 import shutil
-import socket
-import threading
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import uvicorn
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route
@@ -40,6 +36,7 @@ from etude.training.recipe import Recipe
 from tests import tiny
 from tests.learner.test_learner import gradient, sampled_groups
 from tests.outcomes import outcome
+from tests.servers import served_app
 
 CHECKPOINTS = Path(__file__).parents[1] / "fixtures/checkpoints"
 PROMPT, TEMPERATURE = (4, 3), 0.7
@@ -98,23 +95,10 @@ def test_a_teacher_adds_to_a_reward_by_its_weight(model):
     torch.testing.assert_close(both, rewarded + 0.3 * taught, atol=1e-5, rtol=1e-4)
 
 
-@contextlib.contextmanager
-def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
 def etude_serve(name, token=None):
     worker = Worker(None, 1)
     asyncio.run(worker.hold(lambda: tiny.policy(name, lora=False), "wise"))
-    return serving(application(worker, token))
+    return served_app(application(worker, token))
 
 
 def like_vllm(name):
@@ -133,7 +117,7 @@ def like_vllm(name):
         entries = [{token: {"logprob": own, "rank": 1}} for token, own in zip(rest, logprobs, strict=True)]
         return JSONResponse({"choices": [{"prompt_logprobs": [None, *entries]}]})
 
-    return serving(Starlette(routes=[Route("/{path:path}", respond, methods=["GET", "POST"])]))
+    return served_app(Starlette(routes=[Route("/{path:path}", respond, methods=["GET", "POST"])]))
 
 
 def found(student, temperature=1.0, context=None, **teacher):
