@@ -89,8 +89,7 @@ class OracleSelector(etude.Selector):
             if saved:
                 self._model.load_state_dict(load_file(checkpoints.path(*saved) / "model.safetensors"))
             rates = tasks.answer_logprobs(self._model, self._ids).double().exp().numpy()
-            weights = settings.mixed_chance(rates, GROUP) ** settings.sharpness * (1 - rates) ** settings.headroom
-            self._saved, self._weights = saved, weights + 1e-12
+            self._saved, self._weights = saved, settings.weights(settings.prospects(rates, GROUP)) + 1e-12
         shares = self._weights / self._weights.sum()
         return etude.stream(self._seed, "oracle", step).choice(len(shares), count, replace=False, p=shares).tolist()
 

@@ -11,6 +11,7 @@ from etude.core.advantages import Advantage
 from etude.core.errors import EtudeError
 from etude.core.records import Draw, Finish, Group, Rollout, Verdict
 from etude.curricula.coordinator import Grow
+from etude.curricula.named.posterior import Posterior
 from etude.training.recipe import Recipe
 from etude.training.trainer import describe
 from tests.curricula.pools import group, start
@@ -74,12 +75,29 @@ def test_a_group_that_cannot_be_judged_does_not_grow(unjudged):
     assert len(asyncio.run(grown([unjudged] * 8))) == 2
 
 
+def test_the_posterior_expects_the_groups_that_growing_gives():
+    right, outcomes = 0.2, list(itertools.product(range(2), repeat=MOST))
+    chances = [np.prod([1 - right if wrong else right for wrong in own]) for own in outcomes]
+    groups = [Group(Draw(0, 0), None, asyncio.run(grown([ANSWERS[each] for each in own]))) for own in outcomes]
+    expected = np.array(chances) @ [(each.has_mixed_outcomes, len(each.rollouts)) for each in groups]
+    assert Posterior.parse({"grow": True}).prospects(np.array(right), MOST)[:2] == pytest.approx(expected)
+
+
 def test_a_step_draws_as_many_prompts_as_its_rollouts_pay_for():
     coordinator = start({"name": "shuffle", "grow": True})
-    assert coordinator.prompts(6, 8) == 6
+    assert coordinator.prompts(6) == 6
     for step, (size, prompts) in enumerate([(2, 24), *[(8, None)] * 20, (8, 6)]):
         coordinator.observe(step, [group(draw, [0] * size) for draw in coordinator.draw(6, step)])
-        assert prompts in (None, coordinator.prompts(6, 8))
+        assert prompts in (None, coordinator.prompts(6))
+
+
+def test_refill_has_as_many_rollouts_to_spend_when_groups_are_small():
+    coordinator = start({"name": "shuffle", "grow": True, "refill": {"cap": 2}})
+    coordinator.observe(0, [group(draw, [1, 0]) for draw in coordinator.draw(6, 0)])
+    groups = [group(draw, [1, 1]) for draw in coordinator.draw(coordinator.prompts(6), 1)]
+    while count := coordinator.shortfall(6, groups):
+        groups += [group(draw, [1, 1]) for draw in coordinator.draw(count, 1)]
+    assert sum(len(each.rollouts) for each in groups) == 2 * 6 * 8
 
 
 @pytest.mark.parametrize(

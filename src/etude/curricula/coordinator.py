@@ -1,6 +1,6 @@
 """Owns a run's draws, and applies the filters that stack on any curriculum."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -20,7 +20,7 @@ class Refill(Settings):
     """Leaves groups without any advantage out of the update, and draws others in their place (arXiv:2503.14476)."""
 
     cap: int = Field(4, ge=1)
-    """A step samples at most this many times `prompts_per_step` groups, and then trains on what it has."""
+    """A step samples at most this many times the groups that it starts with, and then trains on what it has."""
     patience: int = Field(5, ge=1)
     """The run stops after this many steps in a row that reach the cap with nothing to train on."""
 
@@ -46,10 +46,19 @@ class Grow(Settings):
 
     async def group(self, play: Callable[[slice], Awaitable[list[Rollout]]], most: int) -> list[Rollout]:
         """A group's rollouts. `play` makes some of its samples."""
-        rollouts = await play(slice(0, self.start))
-        while len(rollouts) < most and _have_all_failed(rollouts):
-            rollouts += await play(slice(len(rollouts), min(2 * len(rollouts), most)))
+        rollouts: list[Rollout] = []
+        for samples in self.rounds(most):
+            rollouts += await play(samples)
+            if not _have_all_failed(rollouts):
+                break
         return rollouts
+
+    def rounds(self, most: int) -> Iterator[slice]:
+        """The samples that each round adds to a group that grows to the end."""
+        done, size = 0, self.start
+        while done < most:
+            yield slice(done, min(size, most))
+            done, size = size, 2 * size
 
 
 def _have_all_failed(rollouts: Sequence[Rollout]) -> bool:
@@ -63,9 +72,10 @@ class Coordinator:
     """
 
     def __init__(
-        self, selector: Selector, refill: Refill | None = None, retire: Retire | None = None, grow: Grow | None = None
+        self, selector: Selector, group_size: int, refill: Refill | None, retire: Retire | None, grow: Grow | None
     ) -> None:
         self._selector = selector
+        self._group_size = group_size
         self._refill = refill
         self._retire = retire
         self._grow = grow
@@ -81,9 +91,14 @@ class Coordinator:
         """How many steps in a row have kept no group."""
         self._counts: dict[str, float] = {}
 
-    def prompts(self, wanted: int, group_size: int) -> int:
+    @property
+    def observed(self) -> int:
+        """How many draws the steps so far have used."""
+        return self._next_id - len(self._pending)
+
+    def prompts(self, wanted: int) -> int:
         """How many groups of the recent mean size have as many rollouts as `wanted` whole ones."""
-        return round(wanted * group_size * self._groups / self._rollouts) if self._rollouts else wanted
+        return round(wanted * self._group_size * self._groups / self._rollouts) if self._rollouts else wanted
 
     def draw(self, count: int, step: int) -> list[Draw]:
         """The next `count` draws at the run's current `step`. They may stay pending for any number of steps."""
@@ -103,7 +118,7 @@ class Coordinator:
         kept = sum(map(self.keeps, groups))
         if not self._refill:
             return max(0, wanted - kept)
-        room = self._refill.cap * wanted - len(groups)
+        room = self._refill.cap * self.prompts(wanted) - len(groups)
         if room <= 0 and not kept and self._starved_steps + 1 >= self._refill.patience:
             raise EtudeError(
                 f"curriculum.refill found nothing to train on in {self._refill.patience} steps of {len(groups)} "

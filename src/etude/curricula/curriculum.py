@@ -33,4 +33,4 @@ class Curriculum(Component):
         return "retire" if self.retire else "grow" if self.grow else None
 
     def start(self, problems: Sequence[Problem], seed: int, group_size: int) -> Coordinator:
-        return Coordinator(self.build(problems, seed, group_size), self.refill, self.retire, self.grow)
+        return Coordinator(self.build(problems, seed, group_size), group_size, self.refill, self.retire, self.grow)

@@ -57,12 +57,12 @@ def features_of(problem: Problem, label: str | None = None) -> Features:
     numbers = [f"{len(digits)} numbers", f"{max(digits, default=0)} digits", f"{sum(digits)} in all"]
     # Each kind has a prior variance in logits. Its members share it, so that a long prompt says no more.
     kinds = [
-        (2.0, ["any problem"]),
-        (1.0, [f"domain {problem.domain}"]),
-        (4.0, [] if label is None else [f"label {problem.domain} {label}"]),
-        (6.0, list(dict.fromkeys(token for token in tokens if len(token) < 3 or not token.isdecimal()))),
-        (1.5, numbers),
-        (0.5, [f"length {round(3 * math.log2(1 + len(text)))}"]),
+        (4.0, ["any problem"]),
+        (3.0, [f"domain {problem.domain}"]),
+        (12.0, [] if label is None else [f"label {problem.domain} {label}"]),
+        (20.0, list(dict.fromkeys(token for token in tokens if len(token) < 3 or not token.isdecimal()))),
+        (4.0, numbers),
+        (1.5, [f"length {round(3 * math.log2(1 + len(text)))}"]),
     ]
     codes = np.array([zlib.crc32(name.encode(errors="replace")) for _, names in kinds for name in names])
     sizes = np.array([math.sqrt(variance / len(names)) for variance, names in kinds for _ in names])

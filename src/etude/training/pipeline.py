@@ -58,7 +58,7 @@ class Pipeline:
         # A sharded model's embeddings are whole only in the sampler's copy.
         if not recipe.objective.supervised or (recipe.blocks.embeds and recipe.is_sharded and ranks.size > 1):
             await self.sync_weights(step - 1, drain=not recipe.update_in_flight)
-        prompts = self.coordinator.prompts(recipe.prompts_per_step, recipe.group_size)
+        prompts = self.coordinator.prompts(recipe.prompts_per_step)
         for ahead in range(step, min(step + recipe.max_lag, recipe.steps) + 1):
             if ahead not in self._batches:
                 self._batches[ahead] = self._begin(prompts, step, ahead)
@@ -119,7 +119,8 @@ class Pipeline:
 
     def _begin(self, count: int, step: int, for_step: int) -> Batch:
         own = self._exchange.own_episodes(self.coordinator.draw(count, step - 1))
-        return [asyncio.create_task(self._roll_out(*each, self._trainer_state(for_step - 1))) for each in own]
+        state = self._trainer_state(for_step - 1, draws_ahead=(for_step - step) * count)
+        return [asyncio.create_task(self._roll_out(*each, state)) for each in own]
 
     async def _roll_out(self, draw: Draw, samples: slice, state: TrainerState) -> Group:
         recipe, problem = self.recipe, self.problems[draw.index]
@@ -132,8 +133,8 @@ class Pipeline:
         grow = recipe.curriculum.grow
         return Group(draw, problem, await (grow.group(play, recipe.group_size) if grow else play(samples)))
 
-    def _trainer_state(self, trained: int) -> TrainerState:
-        return TrainerState(trained, self.recipe.steps, trained * self.recipe.prompts_per_step / len(self.problems))
+    def _trainer_state(self, trained: int, draws_ahead: int = 0) -> TrainerState:
+        return TrainerState(trained, self.recipe.steps, (self.coordinator.observed + draws_ahead) / len(self.problems))
 
     def _tasks(self) -> Batch:
         return [task for batch in self._batches.values() for task in batch]

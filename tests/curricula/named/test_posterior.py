@@ -77,9 +77,19 @@ def test_a_checkpoint_from_before_the_predictor_resumes_and_teaches_it():
 
 def test_it_leans_less_when_groups_grow_unless_told_otherwise():
     own = Posterior.parse({"grow": True, "headroom": 3})
-    assert (own.sharpness, own.headroom) == (1, 3)
+    assert (Posterior.parse({"grow": True}).headroom, own.headroom) == (1, 3)
     assert Posterior.parse(own.to_table()) == own
     assert Posterior.parse({"grow": False}) == Posterior()
+
+
+def test_a_kind_that_is_never_solved_is_soon_left_although_groups_grow():
+    rows = [{"prompt": f"{['Reverse', 'Repeat'][place % 2]} the word w{place}."} for place in range(2000)]
+    coordinator = start({"name": "posterior", "grow": True}, rows)
+    for step in range(4):
+        draws = coordinator.draw(8, step)
+        outcomes = [[[0, 1], [1, 1], [0] * 8][draw.id % 3] if draw.index % 2 else [0] * 8 for draw in draws]
+        coordinator.observe(step, list(map(group, draws, outcomes)))
+    assert fmean(draw.index % 2 == 0 for draw in coordinator.draw(200, 4)) < 0.1
 
 
 def test_a_broken_verifier_is_no_evidence():

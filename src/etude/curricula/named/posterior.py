@@ -31,7 +31,7 @@ class Posterior(Mapped, Curriculum):
     candidates: int = Field(16, ge=2, le=4096)
     """Each draw chooses among this many problems, the next in a shuffled order."""
     sharpness: float = Field(2.0, gt=0, le=16)
-    """A candidate's weight is its chance of a mixed group, to this power. Under `grow` the default is 1."""
+    """A candidate's weight is its chance of a mixed group over the group's expected size, to this power."""
     headroom: float = Field(3.0, ge=0, le=16)
     """It is multiplied by the expected failure rate to this power. Under `grow` the default is 1."""
     explore: float = Field(0.05, gt=0, le=1)
@@ -46,7 +46,7 @@ class Posterior(Mapped, Curriculum):
     def _lean_less_under_grow(cls, table: Any) -> Any:
         """Growing already spends most on the hard problems, and leaning twice narrows the draws to a few of them."""
         grows = isinstance(table, Mapping) and table.get("grow") not in (None, False)
-        return {"sharpness": 1.0, "headroom": 1.0, **table} if grows else table
+        return {"headroom": 1.0, **table} if grows else table
 
     def needing_outcomes(self) -> str:
         return "name=posterior"
@@ -68,10 +68,18 @@ class Posterior(Mapped, Curriculum):
         passes = np.array([each.mean or 0.0 for each in entries]) * attempts
         return PosteriorSelector(self, problems, np.column_stack([passes, attempts]), seed, group_size)
 
-    def mixed_chance(self, rates: Floats, group_size: int) -> Floats:
-        """The chance, at each pass rate, that a group neither all passes nor all fails."""
-        first = min(self.grow.start, group_size) if self.grow else group_size
-        return 1 - rates**first - (1 - rates) ** group_size
+    def prospects(self, rates: Floats, group_size: int) -> Floats:
+        """Three rows: at each pass rate, the chance of a mixed group, its expected size, and the failure rate."""
+        rounds = list(self.grow.rounds(group_size)) if self.grow else [slice(0, group_size)]
+        mixed = 1 - rates ** rounds[0].stop - (1 - rates) ** group_size
+        size = sum((each.stop - each.start) * (1 - rates) ** each.start for each in rounds)
+        return np.array([mixed, size, 1 - rates])
+
+    def weights(self, prospects: Floats) -> Floats:
+        """A growing group is largest where it is hopeless, so the chance of a signal counts by what it costs."""
+        mixed, size, failing = prospects
+        weights: Floats = (mixed / size) ** self.sharpness * failing**self.headroom
+        return weights
 
 
 class Evidence(NamedTuple):
@@ -91,7 +99,7 @@ class PosteriorSelector(Selector):
         self._mapped = mapped
         """Each problem's passes and attempts in the map."""
         self._seed = seed
-        self._mixed = settings.mixed_chance(RATES, size)
+        self._prospects = settings.prospects(RATES, size)
         self._order = Shuffle().build(problems, seed)
         self._fade = 0.5 ** (1 / settings.half_life)
         self._map = fingerprint(mapped[:, 0].copy())
@@ -119,7 +127,7 @@ class PosteriorSelector(Selector):
         self._figures = {}
         if groups:
             beliefs = self.beliefs([group.draw.index for group in groups])
-            self._figures["expected_mixed"] = fmean(beliefs @ self._mixed)
+            self._figures["expected_mixed"] = fmean(beliefs @ self._prospects[0])
             self._figures["mixed"] = fmean(group.has_mixed_outcomes for group in groups)
         if step > self._step:
             self._predictor.fade(self._fade ** (step - self._step))
@@ -162,9 +170,7 @@ class PosteriorSelector(Selector):
         self._drawn += 1
         if share < settings.explore:
             return candidates[int(share / settings.explore * len(candidates))]
-        beliefs = self.beliefs(candidates)
-        mixed, failing = beliefs @ self._mixed, beliefs @ (1 - RATES)
-        sums = np.cumsum(mixed**settings.sharpness * failing**settings.headroom)
+        sums = settings.weights(self._prospects @ self.beliefs(candidates).T).cumsum()
         return candidates[int(sums.searchsorted((share - settings.explore) / (1 - settings.explore) * sums[-1]))]
 
     def _evidence(self, index: int) -> Evidence:
