@@ -5,13 +5,14 @@ same budget of completions for a step. If shuffle falls short of the target, it 
 learning rate, and its best run counts; a seed on which all three fall short is left out. On `unseen` it also always has
 a run at half the rate, since it nearly stalls there. Any other cell gives up after twice shuffle's steps, and saves 0.
 
-The rates of `small` and `unseen` were shuffle's best on seeds from 10 up, and `even` takes that of `unseen`. Defaults
-and the recommendation come from those seeds too. SmolLM2's rate was not tuned. The same command resumes.
+The rates were shuffle's best on seeds from 10 up, except that `even` takes that of `unseen`. Defaults and the
+recommendation come from those seeds too. The same command resumes.
 
-python benchmarks/curricula.py [--out DIR] [--studies small unseen even smollm] [--cells ...] [--seeds ...]
+python benchmarks/curricula.py [--out DIR] [--studies small unseen even smollm] [--cells ...] [--seeds ...] [--target X]
 """
 
 import argparse
+import functools
 import itertools
 import json
 import time
@@ -24,11 +25,11 @@ from unittest.mock import patch
 import curricula_tasks as tasks
 import torch
 import transformers
-from safetensors.torch import load_file
 
 import etude
 from etude.builders.difficulty import MapSettings, build_map, extend_map
 from etude.curricula.coordinator import Coordinator
+from etude.curricula.named.orders import Shuffle
 from etude.curricula.named.posterior import Posterior
 from etude.runs.run import RunFolder
 
@@ -41,15 +42,15 @@ class Study(NamedTuple):
     prompts: int
     most_steps: int
     evaluate_every: int
-    seeds: range
+    oracle_candidates: int = 1024
 
 
-GROUP = 8
+GROUP, SEEDS = 8, range(5)
 STUDIES = {
-    "small": Study(256, 0.7, 1e-3, 8, 600, 20, range(5)),
-    "unseen": Study(16_384, 0.7, 2e-3, 8, 600, 20, range(5)),
-    "even": Study(16_384, 0.7, 2e-3, 8, 600, 20, range(5)),
-    "smollm": Study(20_000, 0.3, 3e-4, 4, 56, 8, range(3)),
+    "small": Study(256, 0.7, 1e-3, 8, 600, 20),
+    "unseen": Study(16_384, 0.7, 2e-3, 8, 600, 20),
+    "even": Study(16_384, 0.7, 2e-3, 8, 600, 20),
+    "smollm": Study(20_000, 0.3, 3e-4, 4, 56, 8, oracle_candidates=64),
 }
 
 SCHEDULE = {"bootstrap_steps": 40, "warmup_steps": 40, "total_steps": 360}  # the base preset, for 400 steps
@@ -66,32 +67,34 @@ RECOMMENDED = "grow"
 
 
 class Oracle(Posterior):
-    """The posterior's weights over the whole pool, from exact pass rates under the run's latest checkpoint."""
+    """The posterior's weights from the pass rates under the run's latest checkpoint. A step has `candidates` in all."""
 
     name: str = "oracle"
     run: str
     model: str
+    task: dict
 
     def build(self, problems, seed, group_size=GROUP):
-        return OracleSelector(self, tasks.encode(problem.row for problem in problems), seed)
+        return OracleSelector(self, problems, seed)
 
 
 class OracleSelector(etude.Selector):
-    def __init__(self, settings, ids, seed):
-        self._settings, self._ids, self._seed = settings, ids, seed
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(settings.model)
-        self._saved, self._weights = None, None
+    def __init__(self, settings, problems, seed):
+        self._settings, self._problems, self._seed = settings, problems, seed
+        self._task, self._order = etude.Task.parse(settings.task), Shuffle().build(problems, seed)
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
+        self._load = functools.lru_cache(1)(transformers.AutoModelForCausalLM.from_pretrained)
 
     @torch.no_grad()
     def draw(self, count, step):
         settings, checkpoints = self._settings, RunFolder(self._settings.run).checkpoints
-        if (saved := checkpoints.steps()[-1:]) != self._saved:
-            if saved:
-                self._model.load_state_dict(load_file(checkpoints.path(*saved) / "model.safetensors"))
-            rates = tasks.answer_logprobs(self._model, self._ids).double().exp().numpy()
-            self._saved, self._weights = saved, settings.weights(settings.prospects(rates, GROUP)) + 1e-12
-        shares = self._weights / self._weights.sum()
-        return etude.stream(self._seed, "oracle", step).choice(len(shares), count, replace=False, p=shares).tolist()
+        saved = checkpoints.steps()
+        model = self._load(checkpoints.path(saved[-1]) if saved else settings.model, dtype="float32")
+        candidates = self._order.draw(min(settings.candidates, len(self._problems)), step)
+        rates = self._task.pass_rates(model, self._tokenizer, [self._problems[index] for index in candidates])
+        weights = settings.weights(settings.prospects(rates.double().numpy(), GROUP)) + 1e-12
+        random = etude.stream(self._seed, "oracle", step)
+        return random.choice(candidates, count, replace=False, p=weights / weights.sum()).tolist()
 
     def exclude(self, index):
         raise NotImplementedError("The study does not retire problems.")
@@ -108,7 +111,7 @@ def prepared(out, name, seed):
     pool = STUDIES[name].pool
     if name == "smollm":
         folder, task = out / "gym", {"name": "curricula_tasks:ShortAnswers", **tasks.GYM}
-        model, max_tokens = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}, 5
+        model, max_tokens = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}, tasks.ANSWER_TOKENS
         if not (folder / "test.jsonl").exists():
             tasks.prepare_gym(folder, pool, held_out=200)
     else:
@@ -159,27 +162,27 @@ def curriculum_clock():
 def tokens_to_target(run, target):
     """Where the held-out curve, joined by straight lines, first reaches the target. None if it never does."""
     spent = [0, *itertools.accumulate(step["tokens"] for step in run.metrics)]
-    for (before, low), (after, high) in itertools.pairwise((spent[own["step"]], own["pass@1"]) for own in run.evals):
+    curve = [(0, 0.0), *((spent[own["step"]], own["pass@1"]) for own in run.evals)]
+    for (before, low), (after, high) in itertools.pairwise(curve):
         if high >= target:
             return round(before + (after - before) * (target - low) / (high - low))
     return None
 
 
-def cell(out, name, seed, kind, rate, steps):
-    """Trains one run to the target, unless its figures are stored, and returns them."""
-    study = STUDIES[name]
-    folder = out / name / f"{kind}-{seed}{f'-at-{rate}' * (rate != study.rate)}"
-    if (stored := folder.with_name(f"{folder.name}.json")).exists():
-        return json.loads(stored.read_text())
-    common, curriculum, offline = prepared(out, name, seed), dict(CELLS[kind]), 0
+def train(out, name, seed, kind, rate, steps, folder):
+    """Trains one run to the study's target, and returns the figures that its folder does not hold."""
+    study, curriculum, offline = STUDIES[name], dict(CELLS[kind]), 0
+    common = prepared(out, name, seed)
     if kind == "oracle_grow":
-        curriculum |= {"run": str(folder), "model": str(common["model"]["name"])}
+        task = {"name": common["task"]["name"], **(tasks.GYM if name == "smollm" else {})}
+        curriculum |= {"run": str(folder), "model": str(common["model"]["name"]), "task": task}
+        curriculum["candidates"] = study.oracle_candidates
     if kind == "buckets":
         offline = offline_pass(out / name / f"offline-{seed}", study.pool, common)
         curriculum["map"] = out / name / f"offline-{seed}" / "map.jsonl"
-    size, started = 2 if kind == "pairs" else GROUP, time.process_time()
+    size, every, started = 2 if kind == "pairs" else GROUP, study.evaluate_every, time.process_time()
     with curriculum_clock() as seconds:
-        run = etude.train(
+        etude.train(
             out=folder,
             seed=seed,
             steps=steps,
@@ -187,42 +190,48 @@ def cell(out, name, seed, kind, rate, steps):
             group_size=size,
             checkpoint_every=4 if kind == "oracle_grow" else 1000,
             optimizer={"lr": rate},
-            eval={"every": study.evaluate_every, "problems": False, "target": study.target},
+            eval={"first": every, "every": every, "problems": False, "target": study.target},
             curriculum=curriculum,
             **common,
         )
-    tokens = tokens_to_target(run, study.target)
-    figures = {
-        "tokens": tokens and tokens + offline,
+    return {"offline": offline, "cpu_seconds": time.process_time() - started, "curriculum_seconds": sum(seconds)}
+
+
+def cell(out, name, seed, kind, target, rate, steps):
+    """The figures of one run, which is trained unless it is stored."""
+    folder = out / name / f"{kind}-{seed}{f'-at-{rate}' * (rate != STUDIES[name].rate)}"
+    if not (stored := folder.with_name(f"{folder.name}.json")).exists():
+        stored.write_text(json.dumps(train(out, name, seed, kind, rate, steps, folder)))
+    run, figures = etude.Run(folder), json.loads(stored.read_text())
+    tokens = tokens_to_target(run, target)
+    figures |= {
+        "tokens": tokens and tokens + figures["offline"],
         "steps": len(run.metrics),
-        "rate": rate,
         "curve": [round(100 * own["pass@1"], 1) for own in run.evals],
         "flat": round(fmean(step["no_signal"] for step in run.metrics), 2),
-        "cpu_seconds": round(time.process_time() - started, 1),
-        "curriculum_seconds": round(sum(seconds), 2),
     }
-    stored.write_text(json.dumps(figures))
-    print(name, seed, kind, figures, flush=True)
+    print(name, folder.name, figures, flush=True)
     return figures
 
 
-def baseline(out, name, seed):
+def baseline(out, name, seed, target):
     """The figures of shuffle's best run, or None if it stalls at every rate."""
-    study = STUDIES[name]
-    first = cell(out, name, seed, "shuffle", study.rate, study.most_steps)
+    study, shuffle = STUDIES[name], functools.partial(cell, out, name, seed, "shuffle", target)
+    first = shuffle(study.rate, study.most_steps)
     factors = [0.5, 2] if not first["tokens"] else [0.5] if name == "unseen" else []
-    runs = [first, *(cell(out, name, seed, "shuffle", study.rate * factor, study.most_steps) for factor in factors)]
+    runs = [first, *(shuffle(study.rate * factor, study.most_steps) for factor in factors)]
     return min((own for own in runs if own["tokens"]), key=lambda own: own["tokens"], default=None)
 
 
-def savings(out, name, kinds, seeds):
+def savings(out, name, kinds, seeds, target):
     """For each curriculum, each seed's saving, their median, and the median saving in the whole run's CPU time."""
     study, table = STUDIES[name], {}
-    baselines = {seed: own for seed in seeds or study.seeds if (own := baseline(out, name, seed))}
+    target = min(target, study.target)
+    baselines = {seed: own for seed in seeds if (own := baseline(out, name, seed, target))}
     for kind in kinds:
-        if baselines and kind != "shuffle" and not (name == "smollm" and kind in ("oracle_grow", "buckets")):
+        if baselines and kind != "shuffle" and (name, kind) != ("smollm", "buckets"):
             pairs = [
-                (base, cell(out, name, seed, kind, study.rate, min(2 * base["steps"], study.most_steps)))
+                (base, cell(out, name, seed, kind, target, study.rate, min(2 * base["steps"], study.most_steps)))
                 for seed, base in baselines.items()
             ]
             each = [round(base["tokens"] / own["tokens"], 2) if own["tokens"] else 0 for base, own in pairs]
@@ -236,10 +245,12 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/curricula"))
     parser.add_argument("--studies", nargs="+", choices=STUDIES, default=["small", "unseen", "even"])
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=["grow", "posterior_grow"])
-    parser.add_argument("--seeds", type=int, nargs="+")
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--target", type=float, default=1, help="a lower one than the study's, read from the same runs")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    studies = {name: savings(options.out.absolute(), name, options.cells, options.seeds) for name in options.studies}
+    out = options.out.absolute()
+    studies = {name: savings(out, name, options.cells, options.seeds, options.target) for name in options.studies}
     headline = {
         key: studies.get(name, {}).get(RECOMMENDED, {}).get("median")
         for key, name in (("saving", "small"), ("saving_unseen", "unseen"))

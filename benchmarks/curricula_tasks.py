@@ -35,11 +35,9 @@ class Translate(DatasetTask):
     def grade(self, completion, row):
         return Verdict.of(completion.split() == row["answer"].split())
 
-
-def encode(rows):
-    return torch.tensor(
-        [[TOKENS.index(token) for token in f"{row['question']} {row['answer']}".split()] for row in rows]
-    )
+    def pass_rates(self, model, tokenizer, problems):
+        texts = [f"{problem.row['question']} {problem.row['answer']}" for problem in problems]
+        return answer_logprobs(model, tokenizer(texts, return_tensors="pt").input_ids).exp()
 
 
 def answer_logprobs(model, ids):
@@ -82,7 +80,7 @@ def prepare_translate(folder, seed, reliability, pools):
     model.save_pretrained(folder / "model")
 
 
-OPENING = "The answer is"
+OPENING, ANSWER_TOKENS = "The answer is", 5
 DATASETS = [
     {"name": name, "domain": f"{name}-{place}", "weight": weight, "config": config}
     for place, (name, weight, config) in enumerate(
@@ -116,6 +114,18 @@ class ShortAnswers(ReasoningGym):
 
     def assess(self, completion, row):
         return super().assess(tagged(completion.removeprefix(OPENING).strip().partition("\n")[0].rstrip(".")), row)
+
+    def pass_rates(self, model, tokenizer, problems):
+        """The chance of the answer as the row spells it, and then of an ending. Other spellings may pass too."""
+        endings = tokenizer([".", "\n", tokenizer.eos_token], return_tensors="pt").input_ids[:, 0]
+        rates = []
+        for problem in problems:
+            prompt = tokenizer.apply_chat_template(problem.prompt, continue_final_message=True).input_ids
+            answer = tokenizer(f" {problem.row['answer']}").input_ids
+            chances = model(torch.tensor([prompt + answer]), logits_to_keep=len(answer) + 1).logits[0].softmax(-1)
+            ending = chances[-1, endings].sum() if len(answer) < ANSWER_TOKENS else len(answer) == ANSWER_TOKENS
+            rates.append(chances[range(len(answer)), answer].prod() * ending)
+        return torch.stack(rates)
 
 
 def prepare_gym(folder, pool, held_out):
