@@ -116,9 +116,10 @@ LAGGED = {"max_lag": 1, "objective": {"name": "just_grpo"}}
         ({"objective": {"name": "opsd"}}, "objective.surrogate.cap", 0.05, False),
         (LAGGED, "objective.correction", False, True),
         (LAGGED | {"objective": {"name": "mdpo"}}, "objective.correction", False, True),
+        ({"curriculum": {"name": "posterior"}}, "curriculum.headroom", 3.0, 1.0),
     ],
 )
-def test_a_run_of_format_1_keeps_its_loss_unless_it_is_asked_for_another(tmp_path, settings, key, former, present):
+def test_a_run_of_format_1_keeps_its_defaults_unless_it_is_asked_for_others(tmp_path, settings, key, former, present):
     table = TABLE | settings
     begun = Recipe.resolve(override(table, {key: former}))
     run = begun_without(tmp_path, override(table, {key: former}))

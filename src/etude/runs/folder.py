@@ -20,7 +20,9 @@ from etude.data.text import read_text
 from etude.runs import atomic
 
 FORMAT = 2
-FORMER_DEFAULTS: Mapping[int, Mapping[str, Any]] = {1: {"correct_at": 1.0, "cap": 0.05, "correction": None}}
+FORMER_DEFAULTS: Mapping[int, Mapping[str, Any]] = {
+    1: {"correct_at": 1.0, "cap": 0.05, "correction": None, "headroom": 3.0},
+}
 """Each older format's defaults. A folder keeps those of the format that it began in, so that its figures compare."""
 LOCK = ".lock"
 TASK_PACING = ("timeout", "concurrency")

@@ -75,13 +75,6 @@ def test_a_checkpoint_from_before_the_predictor_resumes_and_teaches_it():
     assert own.metrics()["seen"] == 2 / 6
 
 
-def test_it_leans_less_when_groups_grow_unless_told_otherwise():
-    own = Posterior.parse({"grow": True, "headroom": 3})
-    assert (Posterior.parse({"grow": True}).headroom, own.headroom) == (1, 3)
-    assert Posterior.parse(own.to_table()) == own
-    assert Posterior.parse({"grow": False}) == Posterior()
-
-
 def test_a_kind_that_is_never_solved_is_soon_left_although_groups_grow():
     rows = [{"prompt": f"{['Reverse', 'Repeat'][place % 2]} the word w{place}."} for place in range(2000)]
     coordinator = start({"name": "posterior", "grow": True}, rows)

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from etude.core.errors import EtudeError
 from etude.core.randomness import stream
@@ -32,21 +32,14 @@ class Posterior(Mapped, Curriculum):
     """Each draw chooses among this many problems, the next in a shuffled order."""
     sharpness: float = Field(2.0, gt=0, le=16)
     """A candidate's weight is its chance of a mixed group over the group's expected size, to this power."""
-    headroom: float = Field(3.0, ge=0, le=16)
-    """It is multiplied by the expected failure rate to this power. Under `grow` the default is 1."""
+    headroom: float = Field(1.0, ge=0, le=16)
+    """It is multiplied by the expected failure rate to this power, since what is mostly solved teaches little."""
     explore: float = Field(0.05, gt=0, le=1)
     """The share of draws that ignore the weights, so that no problem is shut out."""
     decay: float = Field(0.2, ge=0, le=1)
     """What a problem's earlier groups are still worth when it has a new one."""
     half_life: float = Field(200.0, gt=0)
     """The steps after which any evidence counts half, since the policy has moved on."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _lean_less_under_grow(cls, table: Any) -> Any:
-        """Growing already spends most on the hard problems, and leaning twice narrows the draws to a few of them."""
-        grows = isinstance(table, Mapping) and table.get("grow") not in (None, False)
-        return {"headroom": 1.0, **table} if grows else table
 
     def needing_outcomes(self) -> str:
         return "name=posterior"
