@@ -80,7 +80,10 @@ def test_the_posterior_expects_the_groups_that_growing_gives():
     chances = [np.prod([1 - right if wrong else right for wrong in own]) for own in outcomes]
     groups = [Group(Draw(0, 0), None, asyncio.run(grown([ANSWERS[each] for each in own]))) for own in outcomes]
     expected = np.array(chances) @ [(each.has_mixed_outcomes, len(each.rollouts)) for each in groups]
-    assert Posterior.parse({"grow": True}).prospects(np.array(right), MOST)[:2] == pytest.approx(expected)
+    posterior = Posterior.parse({"grow": True, "sharpness": 1, "headroom": 0})
+    prospects = posterior.prospects(np.array(right), MOST)
+    assert prospects[:2] == pytest.approx(expected)
+    assert posterior.weights(prospects) == pytest.approx(expected[0] / expected[1])
 
 
 def test_a_step_draws_as_many_prompts_as_its_rollouts_pay_for():

@@ -96,8 +96,8 @@ def test_groups_grow_and_the_posterior_draws_alike_against_a_server(recipe, mode
         assert [step[key] for step in remote.metrics] == pytest.approx([step[key] for step in alone.metrics])
 
 
-@pytest.mark.parametrize("settings", [{"max_lag": 1}, {"curriculum": {"grow": True}}])
-def test_a_reward_is_told_the_epoch_by_the_problems_drawn(model, tmp_path, settings):
+@pytest.mark.parametrize(("lag", "drawn"), [(0, [0, 2, 6, 10]), (1, [0, 2, 4, 8])])
+def test_a_reward_is_told_the_epoch_by_the_problems_drawn(model, tmp_path, lag, drawn):
     epochs = {}
 
     def right(completions, trainer_state, **columns):
@@ -105,9 +105,9 @@ def test_a_reward_is_told_the_epoch_by_the_problems_drawn(model, tmp_path, setti
         return [1.0] * len(completions)
 
     rows, shape = [{"prompt": f"say {number}"} for number in range(8)], {"prompts_per_step": 2, "group_size": 4}
-    settings = {"steps": 3, "eval": False, "quiet": True, "sampling.max_tokens": 1, **shape, **settings}
-    etude.train(model=model(), rows=rows, reward=right, out=tmp_path, **settings)
-    assert epochs == {0: 0, 1: 2 / 8, 2: (4 if "max_lag" in settings else 6) / 8}
+    settings = {"steps": 4, "eval": False, "quiet": True, "sampling.max_tokens": 1, "curriculum.grow": True, **shape}
+    etude.train(model=model(), rows=rows, reward=right, out=tmp_path, max_lag=lag, **settings)
+    assert epochs == {step: count / 8 for step, count in enumerate(drawn)}
 
 
 def test_episodes_span_versions_only_when_weights_are_updated_in_flight(tmp_path, model, monkeypatch):

@@ -265,7 +265,7 @@ class TrainerState:
     """The steps that were trained before the one that the completions are for."""
     max_steps: int
     epoch: float = 0.0
-    """The problems that those steps drew, as a multiple of the training split."""
+    """The problems drawn before these completions' batch, as a multiple of the training split."""
 
 
 UNTRAINED = TrainerState(0, 1)

@@ -20,7 +20,7 @@ class Refill(Settings):
     """Leaves groups without any advantage out of the update, and draws others in their place (arXiv:2503.14476)."""
 
     cap: int = Field(4, ge=1)
-    """A step samples at most this many times the groups that it starts with, and then trains on what it has."""
+    """A step samples at most this many times its usual number of groups, and then trains on what it has."""
     patience: int = Field(5, ge=1)
     """The run stops after this many steps in a row that reach the cap with nothing to train on."""
 

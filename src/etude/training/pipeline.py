@@ -93,7 +93,8 @@ class Pipeline:
     ) -> list[Record]:
         recipe = self.recipe
         runner = HeldOutRunner(self.builder, recipe.seed, recipe.sampler_batch, self.ranks, self.interruption)
-        waves = runner.waves(recipe.task, problems, decoding, samples, self._trainer_state(step))
+        state = self._trainer_state(step, self.coordinator.observed)
+        waves = runner.waves(recipe.task, problems, decoding, samples, state)
         return [attempt async for attempts in waves for attempt in attempts]
 
     async def sync_weights(self, version: int, drain: bool) -> None:
@@ -118,9 +119,9 @@ class Pipeline:
         await self.builder.sampler.aclose()
 
     def _begin(self, count: int, step: int, for_step: int) -> Batch:
-        own = self._exchange.own_episodes(self.coordinator.draw(count, step - 1))
-        state = self._trainer_state(for_step - 1, draws_ahead=(for_step - step) * count)
-        return [asyncio.create_task(self._roll_out(*each, state)) for each in own]
+        draws = self.coordinator.draw(count, step - 1)
+        state = self._trainer_state(for_step - 1, drawn=draws[0].id)
+        return [asyncio.create_task(self._roll_out(*each, state)) for each in self._exchange.own_episodes(draws)]
 
     async def _roll_out(self, draw: Draw, samples: slice, state: TrainerState) -> Group:
         recipe, problem = self.recipe, self.problems[draw.index]
@@ -133,8 +134,8 @@ class Pipeline:
         grow = recipe.curriculum.grow
         return Group(draw, problem, await (grow.group(play, recipe.group_size) if grow else play(samples)))
 
-    def _trainer_state(self, trained: int, draws_ahead: int = 0) -> TrainerState:
-        return TrainerState(trained, self.recipe.steps, (self.coordinator.observed + draws_ahead) / len(self.problems))
+    def _trainer_state(self, trained: int, drawn: int) -> TrainerState:
+        return TrainerState(trained, self.recipe.steps, drawn / len(self.problems))
 
     def _tasks(self) -> Batch:
         return [task for batch in self._batches.values() for task in batch]
