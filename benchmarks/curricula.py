@@ -6,7 +6,7 @@ learning rate, and its best run counts; a seed on which all three fall short is 
 a run at half the rate, since it nearly stalls there. Any other cell gives up after twice shuffle's steps, and saves 0.
 
 The rates were shuffle's best on seeds from 10 up, except that `even` takes that of `unseen`. Defaults and the
-recommendation come from those seeds too. The same command resumes.
+headline's curriculum come from those seeds too. The same command resumes.
 
 python benchmarks/curricula.py [--out DIR] [--studies small unseen even smollm] [--cells ...] [--seeds ...] [--target X]
 """
@@ -43,6 +43,8 @@ class Study(NamedTuple):
     most_steps: int
     evaluate_every: int
     oracle_candidates: int = 1024
+    start: float = 0.0
+    """The starting model's share, which is not evaluated again. It matters to a target met by the first evaluation."""
 
 
 GROUP, SEEDS = 8, range(5)
@@ -50,7 +52,7 @@ STUDIES = {
     "small": Study(256, 0.7, 1e-3, 8, 600, 20),
     "unseen": Study(16_384, 0.7, 2e-3, 8, 600, 20),
     "even": Study(16_384, 0.7, 2e-3, 8, 600, 20),
-    "smollm": Study(20_000, 0.3, 3e-4, 4, 56, 8, oracle_candidates=64),
+    "smollm": Study(20_000, 0.3, 3e-4, 4, 56, 8, oracle_candidates=64, start=0.11),
 }
 
 SCHEDULE = {"bootstrap_steps": 40, "warmup_steps": 40, "total_steps": 360}  # the base preset, for 400 steps
@@ -63,7 +65,7 @@ CELLS = {
     "oracle_grow": {"name": f"{Path(__file__).stem}:Oracle", "grow": True},
     "buckets": {"name": "buckets", **SCHEDULE},
 }
-RECOMMENDED = "grow"
+HEADLINE = "grow"
 
 
 class Oracle(Posterior):
@@ -159,10 +161,10 @@ def curriculum_clock():
         yield seconds
 
 
-def tokens_to_target(run, target):
+def tokens_to_target(run, start, target):
     """Where the held-out curve, joined by straight lines, first reaches the target. None if it never does."""
     spent = [0, *itertools.accumulate(step["tokens"] for step in run.metrics)]
-    curve = [(0, 0.0), *((spent[own["step"]], own["pass@1"]) for own in run.evals)]
+    curve = [(0, start), *((spent[own["step"]], own["pass@1"]) for own in run.evals)]
     for (before, low), (after, high) in itertools.pairwise(curve):
         if high >= target:
             return round(before + (after - before) * (target - low) / (high - low))
@@ -203,7 +205,7 @@ def cell(out, name, seed, kind, target, rate, steps):
     if not (stored := folder.with_name(f"{folder.name}.json")).exists():
         stored.write_text(json.dumps(train(out, name, seed, kind, rate, steps, folder)))
     run, figures = etude.Run(folder), json.loads(stored.read_text())
-    tokens = tokens_to_target(run, target)
+    tokens = tokens_to_target(run, STUDIES[name].start, target)
     figures |= {
         "tokens": tokens and tokens + figures["offline"],
         "steps": len(run.metrics),
@@ -252,11 +254,11 @@ def main():
     out = options.out.absolute()
     studies = {name: savings(out, name, options.cells, options.seeds, options.target) for name in options.studies}
     headline = {
-        key: studies.get(name, {}).get(RECOMMENDED, {}).get("median")
+        key: studies.get(name, {}).get(HEADLINE, {}).get("median")
         for key, name in (("saving", "small"), ("saving_unseen", "unseen"))
     }
     counted = {name: len(own["shuffle_tokens"]) for name, own in studies.items()}
-    print(json.dumps({**studies, "recommended": RECOMMENDED, "seeds_counted": counted, **headline}))
+    print(json.dumps({**studies, "headline": HEADLINE, "seeds_counted": counted, **headline}))
 
 
 if __name__ == "__main__":
