@@ -5,8 +5,9 @@ same budget of completions for a step. If shuffle falls short of the target, it 
 learning rate, and its best run counts; a seed on which all three fall short is left out. On `unseen` it also always has
 a run at half the rate, since it nearly stalls there. Any other cell gives up after twice shuffle's steps, and saves 0.
 
-The rates were shuffle's best on seeds from 10 up, except that `even` takes that of `unseen`. Defaults and the
-headline's curriculum come from those seeds too. The same command resumes.
+The rates of `small` and `unseen` were shuffle's best on seeds from 10 up, and `even` takes that of `unseen`. On those
+seeds, SmolLM2 did not do clearly better at half or twice its rate. Defaults and the headline's curriculum come from
+them too. The same command resumes.
 
 python benchmarks/curricula.py [--out DIR] [--studies small unseen even smollm] [--cells ...] [--seeds ...] [--target X]
 """
