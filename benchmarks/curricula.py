@@ -44,8 +44,6 @@ class Study(NamedTuple):
     most_steps: int
     evaluate_every: int
     oracle_candidates: int = 1024
-    start: float = 0.0
-    """The starting model's share, which is not evaluated again. It matters to a target met by the first evaluation."""
 
 
 GROUP, SEEDS = 8, range(5)
@@ -53,7 +51,7 @@ STUDIES = {
     "small": Study(256, 0.7, 1e-3, 8, 600, 20),
     "unseen": Study(16_384, 0.7, 2e-3, 8, 600, 20),
     "even": Study(16_384, 0.7, 2e-3, 8, 600, 20),
-    "smollm": Study(20_000, 0.3, 3e-4, 4, 56, 8, oracle_candidates=64, start=0.11),
+    "smollm": Study(20_000, 0.3, 3e-4, 4, 56, 8, oracle_candidates=64),
 }
 
 SCHEDULE = {"bootstrap_steps": 40, "warmup_steps": 40, "total_steps": 360}  # the base preset, for 400 steps
@@ -162,11 +160,10 @@ def curriculum_clock():
         yield seconds
 
 
-def tokens_to_target(run, start, target):
+def tokens_to_target(run, target):
     """Where the held-out curve, joined by straight lines, first reaches the target. None if it never does."""
     spent = [0, *itertools.accumulate(step["tokens"] for step in run.metrics)]
-    curve = [(0, start), *((spent[own["step"]], own["pass@1"]) for own in run.evals)]
-    for (before, low), (after, high) in itertools.pairwise(curve):
+    for (before, low), (after, high) in itertools.pairwise((spent[own["step"]], own["pass@1"]) for own in run.evals):
         if high >= target:
             return round(before + (after - before) * (target - low) / (high - low))
     return None
@@ -183,7 +180,7 @@ def train(out, name, seed, kind, rate, steps, folder):
     if kind == "buckets":
         offline = offline_pass(out / name / f"offline-{seed}", study.pool, common)
         curriculum["map"] = out / name / f"offline-{seed}" / "map.jsonl"
-    size, every, started = 2 if kind == "pairs" else GROUP, study.evaluate_every, time.process_time()
+    size, started = 2 if kind == "pairs" else GROUP, time.process_time()
     with curriculum_clock() as seconds:
         etude.train(
             out=folder,
@@ -193,7 +190,7 @@ def train(out, name, seed, kind, rate, steps, folder):
             group_size=size,
             checkpoint_every=4 if kind == "oracle_grow" else 1000,
             optimizer={"lr": rate},
-            eval={"first": every, "every": every, "problems": False, "target": study.target},
+            eval={"every": study.evaluate_every, "problems": False, "target": study.target},
             curriculum=curriculum,
             **common,
         )
@@ -206,7 +203,7 @@ def cell(out, name, seed, kind, target, rate, steps):
     if not (stored := folder.with_name(f"{folder.name}.json")).exists():
         stored.write_text(json.dumps(train(out, name, seed, kind, rate, steps, folder)))
     run, figures = etude.Run(folder), json.loads(stored.read_text())
-    tokens = tokens_to_target(run, STUDIES[name].start, target)
+    tokens = tokens_to_target(run, target)
     figures |= {
         "tokens": tokens and tokens + figures["offline"],
         "steps": len(run.metrics),
