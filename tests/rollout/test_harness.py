@@ -160,7 +160,8 @@ def test_every_reply_is_trained_once_in_the_context_that_it_was_sampled_in(model
             [estimate] = estimator.estimate(part, 0.7, stream(0, "test"))
             assert len(estimate.views[0].experts) == bool(settings) * (len(part.prompt + part.tokens) - 1)
             sampled = torch.tensor(part.logprobs)[torch.tensor(part.trained)]
-            torch.testing.assert_close(policy.score(estimate.views)[0].logprobs, sampled, atol=1e-4, rtol=0)
+            # Threads decide the batches, and rounding moves the hybrid model by 2e-4. A wrong token moves it by 0.3.
+            torch.testing.assert_close(policy.score(estimate.views)[0].logprobs, sampled, atol=1e-3, rtol=0)
 
 
 def test_going_back_to_an_earlier_reply_reuses_its_ids_without_training_them_again():
