@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from etude.core.errors import EtudeError
 from etude.core.randomness import stream
 from etude.core.records import Problem
+from etude.core.sequences import batched
 from etude.core.wording import counted
 from etude.curricula.maps import OWN_ID
 from etude.curricula.predictor import RATES, Floats, Predictor, Result, beliefs_from, features_of
@@ -96,7 +97,7 @@ def extend(results: Mapping[str, tuple[int, int]], problems: Sequence[Problem]) 
         predictor.learn([Result(features_of(problems[at]), *results[ids[at]]) for at in indices.tolist()])
 
     def predict(indices: Sequence[int]) -> Floats:
-        parts = (indices[start : start + _CHUNK] for start in range(0, len(indices), _CHUNK))
+        parts = batched(indices, _CHUNK)
         return np.hstack([predictor.predict([features_of(problems[at]) for at in part]) for part in parts])
 
     learn(taught)

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 from etude.core.records import Problem
+from etude.core.sequences import batched
 from etude.data.messages import messages_of
 
 Floats = NDArray[np.float64]
@@ -93,8 +94,7 @@ class Predictor:
 
     def learn(self, results: Sequence[Result]) -> None:
         """Takes each result in turn, and keeps the normal that has the posterior's moments."""
-        for start in range(0, len(results), _BATCH):
-            batch = results[start : start + _BATCH]
+        for batch in batched(results, _BATCH):
             # The covariance loses an outer product for each result. They are subtracted together, in one product.
             losses = np.zeros((len(batch), _WIDTH))
             for loss, result in zip(losses, batch, strict=True):

@@ -9,6 +9,7 @@ import httpx2
 import torch
 
 from etude.core.errors import EtudeError
+from etude.core.sequences import batched
 from etude.core.threads import run_blocking
 from etude.core.views import View
 from etude.data import http
@@ -109,8 +110,7 @@ class ServedTeacher:
 
     def _check_tokenizer(self, student: Policy, at_once: int) -> None:
         """Has the server spell every id. Spaces are ignored, since tokenizers have settings that tidy them."""
-        ids = sorted(student.renderer.token_ids.values())
-        runs = [ids[start : start + at_once] for start in range(0, len(ids), at_once)]
+        runs = list(batched(sorted(student.renderer.token_ids.values()), at_once))
         requests = [({"model": self._model, "tokens": run}, lambda answer: str(answer["prompt"])) for run in runs]
         for run, text in zip(runs, self._ask("/detokenize", requests), strict=True):
             if "".join(text.split()) != "".join(student.renderer.spell(run).split()):

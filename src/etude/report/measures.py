@@ -100,10 +100,10 @@ def _causes(group: Group) -> Iterable[str]:
 
 
 def commonest(errors: Counter[str]) -> str:
-    return one_line(errors.most_common(1)[0][0])
+    return excerpt(errors.most_common(1)[0][0])
 
 
-def one_line(text: str) -> str:
+def excerpt(text: str) -> str:
     line = " ".join(text.split())
     return line if len(line) <= 200 else f"{line[:110]} [...] {line[-80:]}"
 

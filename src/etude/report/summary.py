@@ -17,7 +17,7 @@ from etude.report.headline import (
 )
 from etude.report.history import Period, describe_change, describe_target, periods_of
 from etude.report.learning import is_it_learning
-from etude.report.measures import mean, one_line
+from etude.report.measures import excerpt, mean
 from etude.runs.logs import Record
 from etude.runs.run import RunFolder
 
@@ -103,11 +103,11 @@ def _examples(period: Period) -> Iterator[str]:
             kinds.setdefault(kind, (before, after))
     order = [(False, True), (True, False), (False, False), (True, True)]
     for before, after in [kinds[kind] for kind in order if kind in kinds][:EXAMPLES]:
-        yield from ("", f"  {one_line(_question(after['prompt']))}")
+        yield from ("", f"  {excerpt(_question(after['prompt']))}")
         for label, attempt in (("before", before), ("after ", after)):
             outcome = "right" if attempt["correct"] else "wrong"
             verdict = f"reward {reward_text(attempt['score'])}" if attempt["domain"] in unrated else outcome
-            yield f"    {label} {verdict}: {one_line(attempt['completion'])}"
+            yield f"    {label} {verdict}: {excerpt(attempt['completion'])}"
 
 
 def _was_judged(attempt: Record) -> bool:

@@ -3,9 +3,10 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from etude.core.sequences import batched
 from etude.report.tabular import one_line
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
@@ -13,8 +14,6 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 _ACROSS = 3
 _WIDTH, _HEIGHT, _LINE = 340, 240, 18
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 18, 28, 44
-
-Item = TypeVar("Item")
 
 
 class Point(NamedTuple):
@@ -57,10 +56,6 @@ def draw(sections: Sequence[Section], note: str) -> str:
     width, height = _WIDTH * max(2, min(_ACROSS, max(len(section.charts) for section in sections))), top + 2 * _LINE
     root.attrib |= {"width": str(width), "height": str(height), "viewBox": f"0 0 {width} {height}"}
     return tostring(root, encoding="unicode") + "\n"
-
-
-def batched(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _chart(parent: Element, chart: Chart, colours: Mapping[str, str]) -> None:

@@ -9,6 +9,7 @@ from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.needs import NO_NEEDS, Needs
 from etude.core.records import Problem
+from etude.core.sequences import spread
 from etude.inference.diffusion.engine import check_decoding
 from etude.models.diffusion.lexicon import ModelLexicon
 from etude.models.diffusion.network import DiffusionNetwork
@@ -68,9 +69,7 @@ def refuse_before_loading(
 
 
 def _one_of_each_domain(problems: Sequence[Problem]) -> Iterable[Problem]:
-    """Sampled from the whole split, since the parts of a mix differ."""
-    spread = (problems[index] for index in range(0, len(problems), 1 + len(problems) // PROBLEMS_TRIED))
-    return {problem.domain: problem for problem in spread}.values()
+    return {problem.domain: problem for problem in spread(problems, PROBLEMS_TRIED)}.values()
 
 
 def idle_warnings(

@@ -10,6 +10,7 @@ from etude.core.decoding import Decoding
 from etude.core.distributed import ProcessGroup
 from etude.core.randomness import derive_seed, stream
 from etude.core.records import Problem, TrainerState
+from etude.core.sequences import batched
 from etude.launch.interruption import Interruption
 from etude.rollout.builder import RolloutBuilder
 from etude.rollout.endpoint import EndpointRolloutBuilder
@@ -64,8 +65,8 @@ class HeldOutRunner:
             return [attempt_record(problem, *pair, builder.renderer) for pair in zip(missing, rollouts, strict=True)]
 
         size = max(1, BATCHES_PER_WAVE * self.sampler_batch // samples) * ranks.size
-        for first in range(0, len(problems), size):
-            own = [problems[index] for index in ranks.shard(range(first, min(first + size, len(problems))))]
+        for wave in batched(range(len(problems)), size):
+            own = [problems[index] for index in ranks.shard(wave)]
             played = await ranks.together(self.interruption.cancellable(asyncio.gather(*map(attempt, own))))
             yield await ranks.aside(functools.partial(self._share, played))
 

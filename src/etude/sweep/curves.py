@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
+from etude.core.sequences import batched
 from etude.core.wording import counted
 from etude.report.headline import lacks_pass_rate
-from etude.report.svg import COLOURS, Chart, Point, Section, batched, draw
+from etude.report.svg import COLOURS, Chart, Point, Section, draw
 from etude.runs.run import RunFolder
 from etude.runs.sweep import GridCell, SweepFolder
 

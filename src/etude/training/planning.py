@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 from etude.core.errors import EtudeError
 from etude.core.records import Problem
+from etude.core.sequences import spread
 from etude.core.settings import Settings
 from etude.learner.micro_batches import pass_tokens
 from etude.models.hardware import choose_device, choose_dtype, device_memory
@@ -159,8 +160,7 @@ def plan_memory(
     `start` is where the model is read, if not at its name. A run that `resumes` can no longer lower its token limit,
     and may never come near it, so a short reply is enough for it.
     """
-    spread = (problems[index] for index in range(0, len(problems), 1 + len(problems) // 1000))
-    lengths = sorted(1 + len(str(problem.prompt)) // CHARACTERS_PER_TOKEN for problem in spread)
+    lengths = sorted(1 + len(str(problem.prompt)) // CHARACTERS_PER_TOKEN for problem in spread(problems, 1000))
     settings = reopened(recipe.model, start or recipe.model.name)
     model = outline(settings)
     row = longest_row(recipe, model, lengths[-1] if lengths else None)

@@ -15,6 +15,7 @@ from etude.core.errors import EtudeError
 from etude.core.protocols import Sampler, Stateful
 from etude.core.randomness import derive_seed
 from etude.core.records import Problem
+from etude.core.sequences import spread
 from etude.core.wording import counted
 from etude.curricula.coordinator import Coordinator
 from etude.inference.remote.job import Job
@@ -169,8 +170,8 @@ class Trainer:
         if not problems:
             raise EtudeError(f"The task {task.name} has no training rows. Give some with task.train.")
         if not recipe.objective.supervised:
-            for index in range(0, len(problems), 1 + len(problems) // 100):  # spread out, since a mix's parts differ
-                task.check_judged(problems[index])
+            for problem in spread(problems, 100):
+                task.check_judged(problem)
         elif unsolved := next((problem for problem in problems if not task.transcript(problem)), None):
             row = unsolved.id if unsolved.confidential else f"{dict(unsolved.row)!r:.200}"
             raise EtudeError(f"{recipe.objective.name} needs a worked solution for every row, and this has none: {row}")

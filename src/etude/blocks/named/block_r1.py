@@ -8,6 +8,7 @@ from etude.blocks.planner import Occasion, OneSize, Planner
 from etude.blocks.schedule import Markable
 from etude.core.blocks import Lexicon
 from etude.core.records import Problem, Row
+from etude.core.sequences import spread
 from etude.core.wording import counted
 
 ROWS_CHECKED = 2000
@@ -25,11 +26,11 @@ class BlockR1(Markable):
         return OneSize(model, self._size_for)
 
     def warning(self, problems: Sequence[Problem], length: int) -> str | None:
-        places = range(0, len(problems), 1 + len(problems) // ROWS_CHECKED)
-        if any(self.stored(problems[place].row) for place in places):
+        sample = list(spread(problems, ROWS_CHECKED))
+        if any(self.stored(problem.row) for problem in sample):
             return None
         return (
-            f"block_r1 found no size in the column {self.column} of the {counted(len(places), 'training row')} that it "
+            f"block_r1 found no size in the column {self.column} of the {counted(len(sample), 'training row')} that it "
             "checked. Rows without one all train at blocks.size. `etude blocks build` makes rows that have one."
         )
 

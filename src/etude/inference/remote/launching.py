@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from etude.core.errors import EtudeError
+from etude.core.sequences import batched
 from etude.inference.remote.job import Job
 from etude.inference.remote.settings import Servers, Vllm, find_program
 from etude.inference.remote.wire import listed_logprobs
@@ -96,7 +97,7 @@ def _grouped(gpus: Sequence[int], vllm: Vllm) -> list[tuple[int, ...]]:
     size = vllm.tensor_parallel
     if len(gpus) % size:
         raise EtudeError(f"servers.vllm.tensor_parallel is {size}, which does not divide a machine's {len(gpus)} GPUs.")
-    return [tuple(gpus[first : first + size]) for first in range(0, len(gpus), size)] or [()]
+    return list(map(tuple, batched(gpus, size))) or [()]
 
 
 def free_ports() -> Iterator[int]:
