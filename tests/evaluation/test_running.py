@@ -414,10 +414,11 @@ def test_attempts_that_were_stored_with_fixed_passes_never_mix_with_others(denoi
     fixed = {"sampling": {"steps": 4}}  # which is stored as release 0.1.0 stored a run's own
     passes(denoiser, out="own length", **fixed)
     assert passes(denoiser, out="own length", lengths=[8, 16])[1] == [4, 8]
-    with pytest.raises(EtudeError, match="steps_at"):
+    with pytest.raises(EtudeError, match="Set steps_at=8,"):
         passes(denoiser, out="own length", lengths=[16], **fixed)
+    assert passes(denoiser, out="own length", lengths=[16], steps_at=8, **fixed)[1] == [8]
     folder, _ = passes(denoiser, lengths=[16], **fixed)
-    with pytest.raises(EtudeError, match="steps_at"):
+    with pytest.raises(EtudeError, match=r"Set sampling\.steps=4,"):
         passes(denoiser, out=folder, lengths=[16])
     assert passes(denoiser, lengths=[16])[1] == [8]
     assert passes(denoiser, lengths=[16], **fixed) == (folder, [4])

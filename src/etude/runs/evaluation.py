@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -55,6 +55,16 @@ class EvaluationFolder(Folder):
     def manifest(self, task: str) -> Log:
         """The attempted problems with their rows. Only an evaluation of the training split has one."""
         return Log(self.path / "problems" / f"{task}.jsonl")
+
+    def remedy(self, changed: Collection[str]) -> str:
+        if "steps_at" not in changed:
+            return super().remedy(changed)
+        config = self.config()
+        if length := config.get("steps_at"):
+            return f"Its passes follow the length. Set steps_at={length}, or choose another --out."
+        passes = config["sampling"].get("steps")
+        same = f"It takes {passes} passes at every length. Set sampling.steps={passes}, or choose another --out."
+        return same if passes else super().remedy(changed)
 
     def _allows(self, key: str, before: Any, now: Any, is_final: bool) -> bool:
         if key == "steps_at" and UNSET in (before, now):  # At that length it makes no difference.

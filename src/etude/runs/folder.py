@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -83,7 +83,7 @@ class Folder:
             return
         if refused := self._refused(changes(self.config(), self.as_begun(settings), self.path), is_final):
             lines = [f"  {key}: {before!r} -> {now!r}" for key, (before, now) in refused.items()]
-            raise EtudeError("\n".join([f"{self.path} was begun with other settings:", *lines, self.remedy()]))
+            raise EtudeError("\n".join([f"{self.path} was begun with other settings:", *lines, self.remedy(refused)]))
 
     @contextmanager
     def claim(self, settings: Settings | Mapping[str, Any]) -> Iterator[None]:
@@ -115,7 +115,7 @@ class Folder:
         """Refuses data that has changed. Each key names some data, and a new one, such as a checkpoint's, is fine."""
         stored = self.fingerprints()
         if changed := [name for name, value in fingerprints.items() if stored.get(name, value) != value]:
-            raise EtudeError(f"Since {self.path} was begun, {' and '.join(changed)} changed. {self.remedy()}")
+            raise EtudeError(f"Since {self.path} was begun, {' and '.join(changed)} changed. {self.remedy(changed)}")
 
     def begin(self, settings: Mapping[str, Any], fingerprints: Mapping[str, str], **facts: Any) -> None:
         """Stores the settings. The fingerprints and `facts` go in the marker file, such as `run.json`."""
@@ -151,7 +151,8 @@ class Folder:
         within_stage = re.sub(r"^stages\.[^.]+\.", "", key)
         return any(fnmatchcase(f"{within_stage}.", f"{name}.*") for name in cls.may_change)
 
-    def remedy(self) -> str:
+    def remedy(self, changed: Collection[str]) -> str:
+        """What a user can do who has `changed` these settings or data."""
         return "Choose another --out."
 
     def _with_moved_path(self, value: Any) -> Any:

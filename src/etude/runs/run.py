@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypedDict, cast
 
@@ -162,7 +162,7 @@ class RunFolder(Folder):
             if name and int(name[2]) > (step if name[1] == "train" else evaluated_step):
                 file.unlink()
 
-    def remedy(self) -> str:
+    def remedy(self, changed: Collection[str]) -> str:
         going_on = f"; to go on from its weights, also set model.name={self.path}" if self.checkpoints.steps() else "."
         return (
             f"A run can be given more steps, and with {ACCEPTING} another {LEARNING_RATE}. "
