@@ -159,12 +159,25 @@ def _set(table: dict[str, Any], keys: list[str], value: Any, is_component: bool)
     if key == "name" and is_component and table.get("name", value) != value:
         table.clear()
     below = table.get(key)
+    if not deeper and _only_turns_on(value, below):
+        return
+    if isinstance(below, Settings) and deeper and (deeper != ["name"] or value == getattr(below, "name", None)):
+        _set(own := below.overlaid_with({}), deeper, value, is_component=False)
+        table[key] = type(below).parse(own, f"{key}.")
+        return
     if not deeper and not (isinstance(value, str | Path) and isinstance(below, dict)):
         table[key] = value
         return
     if not isinstance(below, dict):
         below = table[key] = {"name": below} if isinstance(below, str | Path) else {}
     _set(below, deeper or ["name"], value, is_component=key != "model")
+
+
+def _only_turns_on(value: Any, below: Any) -> bool:
+    """Whether `value` says no more than that the table `below` is on, as a header with no keys under it does."""
+    if isinstance(value, dict) and not value:
+        return isinstance(below, dict | Settings | str | Path)
+    return value is True and isinstance(below, dict | Settings)
 
 
 def _faulty_line(text: str, message: str) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeGuard, get_args
+from typing import Any, Self, TypeGuard, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -15,7 +15,7 @@ class Settings(BaseModel):
     """A frozen table of settings that refuses unknown keys.
 
     A nested table changes only the keys that it gives. Since TOML has no null, `false` turns an optional setting off.
-    A check across fields is a `model_validator` that raises `ValueError`.
+    It also empties a table of free keys. A check across fields is a `model_validator` that raises `ValueError`.
     """
 
     model_config = ConfigDict(
@@ -67,6 +67,8 @@ class Settings(BaseModel):
                 value = {}
             if value is False and type(None) in kinds and bool not in kinds:
                 value = None
+            elif value is False and get_origin(field.annotation) in (dict, Mapping):
+                value = {}
             elif isinstance(field.default, Settings) and isinstance(value, Mapping):
                 value = field.default.overlaid_with(value)
             overlaid[key] = value
