@@ -17,6 +17,7 @@ from etude.evaluation.resolving import resolve
 from etude.evaluation.running import run_evaluation
 from etude.evaluation.suite import SUITE
 from etude.launch.interruption import Interrupted
+from etude.rollout.generation import generate
 from tests import tiny
 from tests.sandbox.fixtures import sandbox  # noqa: F401
 
@@ -408,6 +409,15 @@ def test_passes_follow_the_length_unless_they_are_given(denoiser):
     assert passes(denoiser, lengths=[4, 8, 16]) == (folder, [2, 4, 8])
     assert passes(denoiser, sampling={"max_tokens": 16}) == (folder, [8])
     assert passes(denoiser, lengths=[8, 16], sampling={"steps": 4})[1] == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [({}, 4), ({"max_tokens": 16}, 8), ({"max_tokens": 4}, 2), ({"max_tokens": 16, "steps": 4}, 4)],
+)
+def test_generating_takes_the_passes_that_evaluating_does(denoiser, sampling, expected):
+    _, generation = generate(denoiser, "what is 1 + 1?", {"sampling": sampling}, raw=False, checkpoint=None)
+    assert [generation.passes] == passes(denoiser, sampling=sampling)[1] == [expected]
 
 
 def test_attempts_that_were_stored_with_fixed_passes_never_mix_with_others(denoiser):

@@ -82,6 +82,12 @@ class Decoding(Settings):
             return None
         return self.steps or max(1, self.max_tokens // 2)
 
+    def paced(self, steps_at: int | None) -> Self:
+        """With as many tokens to a pass as `steps` gives a canvas of `steps_at` tokens."""
+        if not (steps_at and self.steps):
+            return self
+        return self.model_copy(update={"steps": max(1, self.steps * self.max_tokens // steps_at)})
+
     @model_validator(mode="after")
     def _refuse_idle_settings(self) -> Self:
         for key in self.diffusion_keys():

@@ -55,12 +55,7 @@ class EvaluationSettings(Settings):
     def decodings(self) -> list[Decoding]:
         given = self.sampling.model_dump(exclude_unset=True)
         lengths = dict.fromkeys(self.lengths or [self.sampling.max_tokens])
-        return [Decoding.parse(given | self._at(length), "sampling.") for length in lengths]
-
-    def _at(self, length: int) -> dict[str, int]:
-        if self.steps_at and self.sampling.steps:
-            return {"max_tokens": length, "steps": max(1, self.sampling.steps * length // self.steps_at)}
-        return {"max_tokens": length}
+        return [Decoding.parse(given | {"max_tokens": length}, "sampling.").paced(self.steps_at) for length in lengths]
 
     def schedules(self) -> dict[int | None, Schedule]:
         return {size: Fixed(size=size) for size in self.block_sizes} or {None: self.blocks}

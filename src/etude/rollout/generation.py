@@ -15,7 +15,7 @@ from etude.core.errors import EtudeError
 from etude.core.protocols import ChatRenderer, Generation
 from etude.core.randomness import derive_seed
 from etude.core.records import Prompt, Tokens
-from etude.core.settings import Settings
+from etude.core.settings import Settings, flatten
 from etude.core.threads import run_blocking
 from etude.core.views import MASK
 from etude.data.messages import messages_of
@@ -55,14 +55,17 @@ def generate(
         prompt = prompt if isinstance(prompt, str) else messages_of(prompt)
     except ValueError as error:
         raise EtudeError(f"In the prompt, {error}") from error
-    settings = GenerateSettings.parse(override(model_table(model, checkpoint), overrides))
-    refuse_before_loading(settings.model, settings.sampling, [settings.blocks])
+    stored = model_table(model, checkpoint)
+    settings = GenerateSettings.parse(override(stored, overrides))
+    steps_at = None if "sampling.steps" in flatten(overrides) else stored["sampling"].get("max_tokens")
+    sampling = settings.sampling.paced(steps_at)
+    refuse_before_loading(settings.model, sampling, [settings.blocks])
     policy = load_policy(settings.model)
-    builder = make_builder(policy, local_sampler(policy, batch_size=1), settings.sampling, settings.blocks)
+    builder = make_builder(policy, local_sampler(policy, batch_size=1), sampling, settings.blocks)
     restore_planner(builder.planner, settings.blocks, settings.model.name, Display().warn)
     show = (lambda canvas: watch(_with_masks(canvas, policy.renderer))) if watch else None
     seed = derive_seed(settings.seed, "generate")
-    return run_blocking(builder.complete(prompt, settings.sampling, seed, raw, show))
+    return run_blocking(builder.complete(prompt, sampling, seed, raw, show))
 
 
 def _with_masks(canvas: Tokens, renderer: ChatRenderer) -> str:

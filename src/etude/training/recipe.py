@@ -61,7 +61,7 @@ class Evaluation(Settings):
     top_k: int = Field(0, ge=0)
     min_p: float = Field(0.0, ge=0, lt=1)
     max_tokens: int | None = Field(None, ge=1)
-    """By default, `sampling.max_tokens`."""
+    """By default, `sampling.max_tokens`. If `sampling.steps` is set, it holds at this length too."""
 
     @model_validator(mode="after")
     def _refuse_idle_settings(self) -> Self:
