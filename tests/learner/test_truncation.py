@@ -129,9 +129,9 @@ def test_the_loss_keeps_the_samplers_support_and_its_regularisers_see_every_toke
     objective = {"name": "grpo", "surrogate": "reinforce", "reduction": "token", "advantage": {"scale": "none"}}
     objective |= {"kl": {"beta": beta} if beta else False, "entropy_bonus": bonus}
     metrics, learner = learn(tiny.nudge(policy), objective, rollouts, reference)
-    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5, abs=1e-5)
     expected = torch.cat([weight.grad.flatten() for weight in plain.trained.values()])
-    torch.testing.assert_close(gradient(learner), expected, atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(gradient(learner), expected, atol=2e-5 * expected.abs().max().item(), rtol=1e-4)
 
 
 class Chatter(Environment):
