@@ -19,7 +19,8 @@ from pathlib import Path
 from statistics import fmean
 
 import etude
-from etude.config.recipes import override, read_recipe
+from etude.config.overrides import override
+from etude.config.recipes import read_recipe
 from etude.core.randomness import derive_seed
 from etude.verifiers.puzzles import evaluate, solves_countdown
 

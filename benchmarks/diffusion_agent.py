@@ -13,7 +13,8 @@ from pathlib import Path
 from statistics import fmean
 
 import etude
-from etude.config.recipes import override, read_recipe
+from etude.config.overrides import override
+from etude.config.recipes import read_recipe
 from etude.runs.run import RunFolder
 from etude.training.recipe import Recipe, stage_tables
 

@@ -38,7 +38,7 @@ from safetensors.torch import load_file
 
 import etude
 from etude.cli import app
-from etude.config.recipes import override
+from etude.config.overrides import override
 from etude.data.paths import PLACES
 from etude.inference.serving import serve
 from etude.launch.processes import STORE, join_process_group

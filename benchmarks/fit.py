@@ -23,7 +23,8 @@ import numpy as np
 from fake_gpu import DEVICE, fake_gpus
 from fit_models import write_model
 
-from etude.config.recipes import override, read_recipe
+from etude.config.overrides import override
+from etude.config.recipes import read_recipe
 from etude.core.blocks import BlockPlan, Denoising
 from etude.core.protocols import Request
 from etude.core.records import Draw, Group, Problem, Rollout, Segment, Verdict

@@ -24,7 +24,8 @@ import pyarrow
 import pyarrow.parquet
 
 from etude.builders.difficulty import MapSettings, build_map
-from etude.config.recipes import override, parse_overrides, read_recipe
+from etude.config.overrides import override
+from etude.config.recipes import parse_overrides, read_recipe
 from etude.core.environment import Call, Reply
 from etude.core.errors import EtudeError
 from etude.core.records import Problem

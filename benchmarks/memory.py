@@ -13,7 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from etude.config.recipes import override, parse_overrides
+from etude.config.overrides import override
+from etude.config.recipes import parse_overrides
 from etude.training.memory import GIB, PROMPT_TOKENS
 from etude.training.planning import hardware_for, plan_memory
 from etude.training.recipe import Recipe

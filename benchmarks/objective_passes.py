@@ -16,7 +16,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from etude.config.recipes import override, read_recipe
+from etude.config.overrides import override
+from etude.config.recipes import read_recipe
 from etude.core.needs import StepRewards
 from etude.core.records import Draw, Group, Verdict
 from etude.inference.local import local_sampler

@@ -10,7 +10,7 @@ import tomli_w
 import torch
 
 import etude
-from etude.config.recipes import override
+from etude.config.overrides import override
 
 FORK = multiprocessing.get_context("fork")
 """Importing torch takes seconds, and forking a process that has done so takes milliseconds."""

@@ -20,7 +20,7 @@ from statistics import fmean
 from rig import FORK, KINDS, SIZE, recipes, write_rows
 
 import etude
-from etude.config.recipes import override
+from etude.config.overrides import override
 from etude.runs.run import RunFolder
 from etude.training import trainer
 from etude.training.logger import RunLogger

@@ -10,7 +10,8 @@ import typer
 from typer.testing import CliRunner
 
 from etude.cli import app
-from etude.config.recipes import override, parse_overrides, read_recipe, shipped_recipes
+from etude.config.overrides import override
+from etude.config.recipes import parse_overrides, read_recipe, shipped_recipes
 from etude.core.settings import Settings
 from etude.evaluation import resolving
 from etude.evaluation import running as evaluation

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from etude.config.recipes import override, read_recipe
+from etude.config.overrides import override
+from etude.config.recipes import read_recipe
 from etude.core.records import Prompt, Row
 from etude.core.settings import flatten
 from etude.data.paths import anchor_reference

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from etude.config.recipes import override, parse_overrides, read_recipe
+from etude.config.overrides import override
+from etude.config.recipes import parse_overrides, read_recipe
 from etude.core.errors import EtudeError
 from etude.sweep.grid import read_grid
 from etude.training.recipe import Recipe

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.config.recipes import override, parse_overrides, read_recipe
+from etude.config.overrides import override
+from etude.config.recipes import parse_overrides, read_recipe
 from etude.core.errors import EtudeError
-from etude.curricula.curriculum import Curriculum
 from etude.objectives.objective import Objective
 from etude.training.recipe import Recipe
 
@@ -128,50 +128,6 @@ def test_a_faulty_file_is_named_with_its_fault(tmp_path, text, message):
 def test_a_path_that_no_file_can_have_is_refused_by_its_key(key, path):
     with pytest.raises(EtudeError, match=f"{key}.*no file can have the path"):
         Recipe.resolve(override(MINIMAL, {key: path}))
-
-
-def test_overriding_changes_neither_table():
-    table, changes = {"task": {"name": "a", "b": {"c": 1}}}, {"eval": {}, "eval.every": 1, "task.b.c": 2}
-    assert override(table, changes) == {"task": {"name": "a", "b": {"c": 2}}, "eval": {"every": 1}}
-    assert (table["task"]["b"], changes["eval"]) == ({"c": 1}, {})
-
-
-def test_headers_with_no_keys_under_them_keep_what_is_extended(tmp_path):
-    base = read_recipe("quickstart")
-    headers = [key for key, value in base.items() if isinstance(value, dict)]
-    assert "optimizer" in headers
-    (tmp_path / "own.toml").write_text('extends = "quickstart"\n' + "".join(f"[{key}]\n# a = 1\n" for key in headers))
-    assert read_recipe(tmp_path / "own.toml") == base
-
-
-@pytest.mark.parametrize("changes", [{"eval": True}, {"eval": {}}, {"model": {"lora": True}}, {"objective": {}}])
-def test_turning_on_what_is_on_keeps_its_settings(changes):
-    table = {"eval": {"every": 3}, "model": {"lora": {"rank": 4}}, "objective": "dapo"}
-    assert override(table, changes) == table
-
-
-@pytest.mark.parametrize("on", [True, {}])
-def test_false_turns_a_table_off_or_empties_it_and_can_be_undone(on):
-    table = override(MINIMAL, {"eval.every": 3, "model.chat_options.enable_thinking": False})
-    off = override(table, {"eval": False, "model.chat_options": False})
-    assert (Recipe.resolve(off).eval, Recipe.resolve(off).model.chat_options) == (None, {})
-    assert Recipe.resolve(override(off, {"eval": on})).eval.every == 50
-
-
-def test_a_key_changes_an_object_from_python_and_only_another_name_replaces_it():
-    class Mine(Curriculum):
-        name: str = "mine"
-        level: int = 0
-
-        def build(self, problems, seed, group_size=8):
-            raise NotImplementedError
-
-    table = {"curriculum": Mine(level=2, refill={"cap": 2})}
-    changed = override(table, {"curriculum": {"name": "mine", "refill.patience": 9}})["curriculum"]
-    assert changed == Mine(level=2, refill={"cap": 2, "patience": 9})
-    assert override(table, {"curriculum": {"name": "shuffle"}}) == {"curriculum": {"name": "shuffle"}}
-    with pytest.raises(EtudeError, match=r"curriculum\.levl"):
-        override(table, {"curriculum.levl": 1})
 
 
 def test_a_recipe_extends_a_file_beside_it_or_a_shipped_one(tmp_path):

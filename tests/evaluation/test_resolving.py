@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from etude.config.recipes import override
+from etude.config.overrides import override
 from etude.core.errors import EtudeError
 from etude.evaluation.resolving import stored_task, training_rows
 from etude.tasks.named.verifiers import VerifiersTaskset

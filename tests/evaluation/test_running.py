@@ -404,6 +404,16 @@ def passes(run, out=None, **settings):
     return results.path, [row["passes"] for row in results.rows]
 
 
+def test_a_table_that_is_emptied_and_given_a_key_keeps_none_of_the_runs(tmp_path):
+    name = tiny.save_model(tmp_path / "model")
+    tiny.tokenizer("{{ a }}{{ b }}" + tiny.TEMPLATE).save_pretrained(name)
+    rows = {"rows": write_rows(tmp_path / "a.jsonl", ROWS[:4]), "test_rows": write_rows(tmp_path / "b.jsonl", ROWS[6:])}
+    run = train({"name": name, "chat_options": {"a": 1}}, tmp_path / "run", **rows, steps=1, eval=False).path
+    assert resolve(run, None, {"model.chat_options.b": 2})[0].model.chat_options == {"a": 1, "b": 2}
+    settings, _ = resolve(run, None, {"model.chat_options": False, "model.chat_options.b": 2})
+    assert settings.model.chat_options == {"b": 2}
+
+
 def test_passes_follow_the_length_unless_they_are_given(denoiser):
     folder, _ = passes(denoiser)
     assert passes(denoiser, lengths=[4, 8, 16]) == (folder, [2, 4, 8])

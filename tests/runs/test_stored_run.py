@@ -13,7 +13,8 @@ from transformers import AutoTokenizer
 
 import etude
 from etude import EtudeError
-from etude.config.recipes import override, read_recipe
+from etude.config.overrides import override
+from etude.config.recipes import read_recipe
 from etude.runs.run import RunFolder
 from etude.training.recipe import Recipe
 from tests.rollout import templates

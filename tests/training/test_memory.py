@@ -7,7 +7,7 @@ import pytest
 
 import etude
 from benchmarks.fit_models import write_model
-from etude.config.recipes import override
+from etude.config.overrides import override
 from etude.core.errors import EtudeError
 from etude.core.records import Problem
 from etude.models.outline import outline

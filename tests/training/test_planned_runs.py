@@ -7,7 +7,7 @@ import pytest
 
 import etude
 from benchmarks.fit_models import write_model
-from etude.config.recipes import override
+from etude.config.overrides import override
 from etude.core.distributed import ProcessGroup
 from etude.models.outline import outline
 from etude.runs.run import RunFolder

@@ -10,7 +10,8 @@ import pytest
 
 import etude
 from etude import EtudeError, Task, Verdict
-from etude.config.recipes import override, read_recipe
+from etude.config.overrides import override
+from etude.config.recipes import read_recipe
 from etude.core.environment import EpisodeResult
 from etude.data import http
 from etude.verifiers import judge

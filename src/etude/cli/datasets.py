@@ -24,7 +24,8 @@ def difficulty(
 ) -> None:
     """Rank problems by how often a model solved them, for a curriculum."""
     from etude.builders.difficulty import MapSettings, build_map, describe_map, extend_map
-    from etude.config.recipes import override, parse_overrides
+    from etude.config.overrides import override
+    from etude.config.recipes import parse_overrides
 
     settings = MapSettings.parse(override({"rank": rank, "strict": strict}, parse_overrides(overrides or [])))
     if settings.extend_to:

@@ -31,7 +31,8 @@ def train(
     ] = None,
 ) -> None:
     """Train a model. The same command on the same folder resumes."""
-    from etude.config.recipes import override, parse_overrides, read_recipe
+    from etude.config.overrides import override
+    from etude.config.recipes import parse_overrides, read_recipe
     from etude.runs.run import RunFolder
     from etude.training.recipe import Recipe
 

@@ -79,6 +79,20 @@ class Component(Settings):
         return cls.find(name).model_validate({**table, "name": name})
 
 
+def domain_of(task_name: str) -> str:
+    """A task's name without the path of a user's file."""
+    return task_name.rpartition(":")[2]
+
+
+def by_label(tasks: Sequence[Any]) -> dict[str, Any]:
+    """A list of tasks, given as names, tables or objects, as a table from each one's domain."""
+    names = (task.get("name") if isinstance(task, Mapping) else getattr(task, "name", task) for task in tasks)
+    labelled = {domain_of(str(name)): task for name, task in zip(names, tasks, strict=True)}
+    if len(labelled) < len(tasks):
+        raise ValueError("names a task twice. Give a table instead, with a domain's name for each.")
+    return labelled
+
+
 def family_at(kind: type[Settings], key: str) -> type[Component] | None:
     """The family whose member the setting `key` names, if it is such a setting."""
     family = getattr(kind.model_fields.get(key), "annotation", None)

@@ -1,17 +1,17 @@
-"""Reads recipe files and `key=value` overrides into one table."""
+"""Reads recipe files and `key=value` overrides into tables."""
 
 import functools
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from etude.config.components import default_name, family_at
-from etude.core.errors import EtudeError, nearest, suggest
-from etude.core.settings import Settings, flatten, leaves, map_leaves
+from etude.config.overrides import lay_over
+from etude.core.errors import EtudeError, nearest
+from etude.core.settings import Settings, leaves, map_leaves
 from etude.data.paths import RecipeText, nameable
 from etude.data.text import bounded, read_text, too_deep
 
@@ -39,7 +39,7 @@ def read_recipe(recipe: str | Path, kind: type[Settings] = Settings) -> dict[str
         if path.resolve() in chain:
             raise EtudeError(f"{path} extends itself, directly or through other recipes.")
         chain[path.resolve()] = table = _read_table(path)
-    return functools.reduce(lambda base, own: _lay_over(base, dict(leaves(own)), kind), reversed(chain.values()))
+    return functools.reduce(lambda base, own: lay_over(base, dict(leaves(own)), kind), reversed(chain.values()))
 
 
 def _find(recipe: str | Path, folder: Path) -> Path:
@@ -92,92 +92,6 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         is_setting = isinstance(value, bool | int | float | str | list | dict)  # TOML also reads dates
         overrides[key] = {"True": True, "False": False}.get(text, value if is_setting else text)
     return overrides
-
-
-def override(table: Mapping[str, Any], overrides: Mapping[str, Any], kind: type[Settings] = Settings) -> dict[str, Any]:
-    """`table` with the overrides, dotted or nested, laid over it.
-
-    Naming another component selects its defaults: the settings that `table` gave the one before are dropped.
-    `kind` is what the table will be parsed as, which tells what a component without a name is.
-    """
-    return _lay_over(table, {tuple(key.split(".")): value for key, value in flatten(overrides).items()}, kind)
-
-
-def fill_defaults(table: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
-    """`table` without its `defaults`, which fill in the keys that its named components leave unset.
-
-    `defaults.objective.wd1` holds settings for the objective wd1, and so they outlast the naming of other objectives.
-    """
-    result = {key: value for key, value in table.items() if key != "defaults"}
-    for key, by_name in _table_at("defaults", table.get("defaults", False)).items():
-        if not (family := family_at(kind, key)):
-            families = [key for key in kind.model_fields if family_at(kind, key)]
-            raise EtudeError(f"defaults.{key} is no kind of component. {suggest(key, families)}")
-        for name, settings in _table_at(f"defaults.{key}", by_name).items():
-            if name not in family.names():
-                raise EtudeError(f"defaults.{key} has '{name}', which is not built in. {suggest(name, family.names())}")
-            own, settings = result.get(key), _table_at(f"defaults.{key}.{name}", settings)
-            own = {"name": own} if isinstance(own, str) else own
-            if isinstance(own, Mapping) and own.get("name") == name:
-                base = {key: {**settings, "name": name}}
-                result |= _lay_over(base, dict(leaves(own, key)), kind)
-    return result
-
-
-def _table_at(key: str, value: Any) -> Mapping[str, Any]:
-    if value is not False and not isinstance(value, Mapping):
-        raise EtudeError(f"{key} must be a table or false, as in defaults.objective.wd1.epochs=8.")
-    return value or {}
-
-
-def _lay_over(table: Mapping[str, Any], changes: Mapping[tuple[str, ...], Any], kind: type[Settings]) -> dict[str, Any]:
-    result: dict[str, Any] = _copied(table)
-    for keys in sorted(changes, key=lambda keys: (len(keys), keys[-1] != "name")):
-        if isinstance(changes[keys], str):
-            _name_default(result, keys[:-1] if keys[-1] == "name" else keys, kind)
-        _set(result, list(keys), _copied(changes[keys]), is_component=False)
-    return result
-
-
-def _name_default(table: dict[str, Any], keys: tuple[str, ...], kind: type[Settings]) -> None:
-    """Writes the default component's name into the table at `keys`, so that `_set` can tell if it changes."""
-    own: Any = table
-    for key in keys:
-        own = own.get(key) if isinstance(own, dict) else None
-    if isinstance(own, dict) and "name" not in own and (name := default_name(kind, table, keys)):
-        own["name"] = name
-
-
-def _copied(value: Any) -> Any:
-    """Copies tables and nothing else, since a value from Python may be a whole data set."""
-    return {key: _copied(item) for key, item in value.items()} if isinstance(value, Mapping) else value
-
-
-def _set(table: dict[str, Any], keys: list[str], value: Any, is_component: bool) -> None:
-    """Sets a nested key. Text in a table's place is its `name`, and a component with a new name loses its settings."""
-    key, *deeper = keys
-    if key == "name" and is_component and table.get("name", value) != value:
-        table.clear()
-    below = table.get(key)
-    if not deeper and _only_turns_on(value, below):
-        return
-    if isinstance(below, Settings) and deeper and (deeper != ["name"] or value == getattr(below, "name", None)):
-        _set(own := below.overlaid_with({}), deeper, value, is_component=False)
-        table[key] = type(below).parse(own, f"{key}.")
-        return
-    if not deeper and not (isinstance(value, str | Path) and isinstance(below, dict)):
-        table[key] = value
-        return
-    if not isinstance(below, dict):
-        below = table[key] = {"name": below} if isinstance(below, str | Path) else {}
-    _set(below, deeper or ["name"], value, is_component=key != "model")
-
-
-def _only_turns_on(value: Any, below: Any) -> bool:
-    """Whether `value` says no more than that the table `below` is on, as a header with no keys under it does."""
-    if isinstance(value, dict) and not value:
-        return isinstance(below, dict | Settings | str | Path)
-    return value is True and isinstance(below, dict | Settings)
 
 
 def _faulty_line(text: str, message: str) -> str:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.config.recipes import override, read_recipe
+from etude.config.components import domain_of
+from etude.config.overrides import override
+from etude.config.recipes import read_recipe
 from etude.core.errors import EtudeError
 from etude.core.records import Problem
 from etude.core.settings import flatten, several
@@ -19,7 +21,7 @@ from etude.inference.run_settings import model_table, run_of
 from etude.rollout.compatibility import refuse_unless_diffusion
 from etude.runs.checkpoints import is_checkpoint
 from etude.runs.run import TRAINING_ROWS, RunFolder, locate_model
-from etude.tasks.problems import domain_of, fingerprint
+from etude.tasks.problems import fingerprint
 from etude.tasks.task import Task
 
 _ENDPOINT_MODEL_KEYS = ("name", "tool_format", "describe_tools")
@@ -78,7 +80,9 @@ def resolve(
         )
     # Task tables stay whole, since `override` would split a key with a dot in it.
     whole = {key: table.pop(key) for key in ("task", "tasks") if key in table}
-    settings = EvaluationSettings.parse(override(defaults, table) | whole)
+    # A table that was emptied and then given keys no longer shows that, and must lose the run's keys too.
+    emptied = {key: False for key, value in flatten(changes).items() if value is False and key not in given}
+    settings = EvaluationSettings.parse(override(defaults, emptied | table) | whole)
     if settings.endpoint:
         settings = _with_served_model(settings)
     return settings, Evaluated(run, _models(name, run, settings.checkpoint))

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from etude.config.components import domain_of
 from etude.core.errors import EtudeError
 from etude.evaluation import suite
 from etude.evaluation.evaluator import Evaluator
@@ -25,7 +26,7 @@ from etude.report.terminal import Display
 from etude.runs.evaluation import Cell, EvaluationFolder
 from etude.runs.logs import Record
 from etude.runs.user_code import code_digests
-from etude.tasks.problems import digest, domain_of, fingerprint, overlap
+from etude.tasks.problems import digest, fingerprint, overlap
 
 EVALS = Path("evals")
 

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model
 
 from etude.blocks.named.fixed import Fixed
 from etude.blocks.schedule import Schedule
+from etude.config.components import domain_of
 from etude.core.decoding import Decoding
 from etude.core.records import Split
 from etude.core.settings import Settings, several
@@ -16,7 +17,6 @@ from etude.evaluation import suite
 from etude.inference.endpoint import Endpoint
 from etude.inference.remote.settings import Servers
 from etude.models.settings import InferenceSettings
-from etude.tasks.problems import domain_of
 from etude.tasks.task import Task
 
 

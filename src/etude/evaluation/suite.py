@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_jsonable_python
 
+from etude.config.components import domain_of
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Split, Verdict
 from etude.core.wording import counted
@@ -18,7 +19,6 @@ from etude.rollout import heldout
 from etude.runs.logs import Record
 from etude.tasks.dataset import DatasetTask
 from etude.tasks.named.mix import Mix
-from etude.tasks.problems import domain_of
 from etude.tasks.tagged import PuzzleTask
 from etude.tasks.task import Task
 

@@ -9,7 +9,7 @@ from typing import Any
 import uvicorn
 from pydantic import Field
 
-from etude.config.recipes import override
+from etude.config.overrides import override
 from etude.core.errors import EtudeError
 from etude.core.settings import Settings
 from etude.core.threads import run_blocking

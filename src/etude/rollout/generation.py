@@ -9,7 +9,7 @@ from pydantic import model_validator
 
 from etude.blocks.named.fixed import Fixed
 from etude.blocks.schedule import Schedule
-from etude.config.recipes import override
+from etude.config.overrides import override
 from etude.core.decoding import Decoding
 from etude.core.errors import EtudeError
 from etude.core.protocols import ChatRenderer, Generation

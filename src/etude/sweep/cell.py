@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Mapping
 
-from etude.config.recipes import override
+from etude.config.overrides import override
 from etude.core.errors import EtudeError, without_secrets
 from etude.evaluation import running as evaluation
 from etude.evaluation.resolving import resolve

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from etude.config.recipes import SHIPPED, override, parse_overrides, read_recipe
+from etude.config.overrides import override
+from etude.config.recipes import SHIPPED, parse_overrides, read_recipe
 from etude.core.errors import EtudeError, suggest
 from etude.core.settings import flatten
 from etude.runs.sweep import GridCell
@@ -73,7 +74,7 @@ def read_grid(sweep: str | Path, overrides: Mapping[str, Any]) -> Grid:
     # Naming a component drops its settings. So names come first: those of the overrides, then those of the axes.
     base = override(base, _without(overrides, "grid"), Recipe)
     in_turn = sorted(axes, key=lambda axis: _setting(axis).count("."))
-    if not isinstance(slurm := base.pop("slurm", {}), dict):
+    if not isinstance(slurm := base.pop("slurm", False) or {}, dict):
         raise EtudeError('slurm is a table of sbatch\'s options, such as slurm.partition="gpu".')
     if not axes:
         raise EtudeError(

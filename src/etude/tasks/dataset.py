@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from etude.config.components import domain_of
 from etude.core.environment import Message
 from etude.core.errors import EtudeError
 from etude.core.records import Problem, Prompt, Row, Split, Verdict
@@ -21,7 +22,7 @@ from etude.data.messages import messages_of
 from etude.data.paths import LocalPath
 from etude.data.sources import Hub, Rows, RowSource
 from etude.tasks import prompts
-from etude.tasks.problems import Problems, RowStore, copy_numbers, digest, domain_of, prompt_digest
+from etude.tasks.problems import Problems, RowStore, copy_numbers, digest, prompt_digest
 from etude.tasks.rewards import RewardedTask
 
 

@@ -35,11 +35,6 @@ def prompt_digest(prompt: Prompt) -> int:
     return digest(" ".join(prompt.split()))
 
 
-def domain_of(task_name: str) -> str:
-    """A task's name without the path of a user's file."""
-    return task_name.rpartition(":")[2]
-
-
 class RowStore:
     """Rows as they were when read, so that editing a file cannot disturb a run that is using it."""
 

@@ -12,11 +12,11 @@ from typing import Annotated, Any, ClassVar, Protocol, Self
 
 from pydantic import BeforeValidator, PlainValidator, PositiveFloat, PositiveInt, model_validator
 
+from etude.config.components import domain_of
 from etude.core.environment import EpisodeResult
 from etude.core.records import UNTRAINED, Problem, Prompt, Row, Success, Tokens, TrainerState, Verdict
 from etude.core.threads import run_blocking
 from etude.data.paths import anchor_reference
-from etude.tasks.problems import domain_of
 from etude.tasks.task import Task, guarded
 from etude.verifiers.calls import Reward, Score
 from etude.verifiers.functions import RewardFunction

@@ -9,7 +9,7 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from etude.blocks.named.fixed import B1, Fixed
 from etude.blocks.schedule import Schedule
-from etude.config.recipes import fill_defaults, override
+from etude.config.overrides import fill_defaults, override, spelt_out
 from etude.core.decoding import TRUNCATION_KEYS, Decoding
 from etude.core.errors import EtudeError
 from etude.core.settings import Settings, flatten
@@ -312,16 +312,3 @@ def stage_tables(table: Mapping[str, Any], kind: type[Settings]) -> dict[str, di
             whole["curriculum"] = override({}, changes).get("curriculum", "shuffle")  # the run's may need rewards
         tables[name] = whole
     return tables
-
-
-def spelt_out(stage: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
-    """A stage's whole table, with `false` for what it lacks and would otherwise inherit when it is read back."""
-    if stage.get("name") != shared.get("name"):
-        return dict(stage)
-    table = dict(stage)
-    for key, inherited in shared.items():
-        if key not in stage:
-            table[key] = False
-        elif isinstance(stage[key], Mapping) and isinstance(inherited, Mapping):
-            table[key] = spelt_out(stage[key], inherited)
-    return table

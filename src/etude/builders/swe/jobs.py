@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import filelock
 
-from etude.config.recipes import override
+from etude.config.overrides import override
 from etude.core.errors import EtudeError
 from etude.runs import atomic
 from etude.tasks.named.r2e_gym import R2EGym

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BeforeValidator, PlainValidator, model_validator
 
+from etude.config.components import domain_of
 from etude.config.references import load_object
 from etude.core.environment import Environment, EpisodeResult, Limits, Message, Tool
 from etude.core.errors import EtudeError
@@ -29,7 +30,7 @@ from etude.envs.tools import FunctionTool, Toolbox
 from etude.envs.trl import EnvironmentPool, EnvironmentReward, TrlEnvironment
 from etude.sandbox.backends import Bubblewrap
 from etude.tasks.named.custom import Custom
-from etude.tasks.problems import digest, domain_of
+from etude.tasks.problems import digest
 from etude.tasks.rewards import RewardTerm, listed
 from etude.verifiers.builtin import Builtin
 from etude.verifiers.calls import Reward

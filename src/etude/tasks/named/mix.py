@@ -10,10 +10,11 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
+from etude.config.components import by_label, domain_of
 from etude.core.environment import Environment, EpisodeResult, Message
 from etude.core.errors import EtudeError, suggest
 from etude.core.records import UNTRAINED, Problem, Split, Tokens, TrainerState, Verdict
-from etude.tasks.problems import Problems, domain_of
+from etude.tasks.problems import Problems
 from etude.tasks.rewards import SHAPED
 from etude.tasks.task import Task
 
@@ -28,7 +29,7 @@ class Mix(Task):
 
     name: str = "mix"
     tasks: dict[str, Task] = Field(min_length=1)
-    """The parts: a list of tasks, or a table from each domain's name to its task."""
+    """The parts: a list of tasks, or a table from each domain's name to its task. `false` drops one."""
     weights: dict[str, PositiveFloat] | None = None
     """Each domain's share of training. Smaller ones repeat to reach theirs, so no row is left out."""
     equal_size: bool = False
@@ -40,13 +41,9 @@ class Mix(Task):
     @classmethod
     def _name_parts(cls, parts: Any) -> Any:
         if isinstance(parts, Mapping):
-            return {key: {"name": key, **part} if isinstance(part, Mapping) else part for key, part in parts.items()}
-        if not isinstance(parts, list | tuple):
-            return parts
-        named = {domain_of(str(_name_in(part))): part for part in parts}
-        if len(named) < len(parts):
-            raise ValueError("names a task twice. Give a table instead, with a domain's name for each.")
-        return named
+            kept = ((key, part) for key, part in parts.items() if part is not False)
+            return {key: {"name": key, **part} if isinstance(part, Mapping) else part for key, part in kept}
+        return by_label(parts) if isinstance(parts, list | tuple) else parts
 
     @field_validator("verifier", mode="before")
     @classmethod
@@ -169,10 +166,6 @@ class Mix(Task):
             )
 
         return replace(resized, build=build)
-
-
-def _name_in(part: object) -> object:
-    return part.get("name") if isinstance(part, Mapping) else getattr(part, "name", part)
 
 
 @contextmanager
