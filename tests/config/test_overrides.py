@@ -89,7 +89,7 @@ def test_the_keys_of_a_mixs_part_change_it_also_where_the_parts_are_a_list():
     assert limits({"task.tasks": {}}) == {"arithmetic": None, "countdown": 7}
     assert limits({"task.tasks.arithmetic": False}) == {"countdown": 7}
     assert limits({"task.tasks": ["countdown"]}) == {"countdown": None}
-    with pytest.raises(EtudeError, match="names a task twice"):
+    with pytest.raises(EtudeError, match="names math twice"):
         override({"tasks": ["math", "math"]}, {"tasks.math.shots": 1})
 
 

@@ -86,10 +86,12 @@ def domain_of(task_name: str) -> str:
 
 def by_label(tasks: Sequence[Any]) -> dict[str, Any]:
     """A list of tasks, given as names, tables or objects, as a table from each one's domain."""
-    names = (task.get("name") if isinstance(task, Mapping) else getattr(task, "name", task) for task in tasks)
-    labelled = {domain_of(str(name)): task for name, task in zip(names, tasks, strict=True)}
-    if len(labelled) < len(tasks):
-        raise ValueError("names a task twice. Give a table instead, with a domain's name for each.")
+    labelled: dict[str, Any] = {}
+    for task in tasks:
+        label = domain_of(str(task.get("name") if isinstance(task, Mapping) else getattr(task, "name", task)))
+        if label in labelled:
+            raise EtudeError(f"tasks names {label} twice. Label each in a table, as in tasks.easy.name={label}.")
+        labelled[label] = task
     return labelled
 
 

@@ -128,10 +128,7 @@ def _as_table(key: str, value: Any) -> dict[str, Any]:
         case str() | Path():
             return {"name": value}
         case list() | tuple() if key == "tasks":
-            try:
-                return dict(_copied(by_label(value)))
-            except ValueError as error:
-                raise EtudeError(f"{key}: {error}") from None
+            return dict(_copied(by_label(value)))
     return {}
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.config.components import domain_of
+from etude.config.components import by_label
 from etude.config.overrides import override
 from etude.config.recipes import read_recipe
 from etude.core.errors import EtudeError
@@ -103,24 +103,21 @@ def _with_served_model(settings: EvaluationSettings) -> EvaluationSettings:
 
 def _merged(table: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A new choice of tasks replaces the file's, and keeps the file's settings for those that remain."""
-    changes, before = dict(changes), _by_label(table.get("tasks", {}))
+    changes, before = dict(changes), _task_table(table.get("tasks", {}))
     if "tasks" in changes:
-        chosen = _by_label(changes.pop("tasks"))
+        chosen = _task_table(changes.pop("tasks"))
         before = {label: before.get(label) or task if task == {} else task for label, task in chosen.items()}
     return override({**table, "tasks": before}, changes, EvaluationSettings)
 
 
-def _by_label(tasks: Any) -> dict[str, Any]:
+def _task_table(tasks: Any) -> dict[str, Any]:
     """Names with commas, or a list of names and tables, as a table from each task's label to its settings."""
     if isinstance(tasks, Mapping):
         return dict(tasks)
-    labelled: dict[str, Any] = {}
-    for task in several(tasks):
-        label = domain_of(str(task.get("name") if isinstance(task, Mapping) else getattr(task, "name", task)))
-        if label in labelled:
-            raise EtudeError(f"tasks names {label} twice. Label each, as in tasks.easy.name={label}.")
-        labelled[label] = {} if task == label else {"name": task} if isinstance(task, str) else task
-    return labelled
+    return {
+        label: {} if task == label else {"name": task} if isinstance(task, str) else task
+        for label, task in by_label(several(tasks)).items()
+    }
 
 
 def _tasks_in(data: Path) -> dict[str, Any]:

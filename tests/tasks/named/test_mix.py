@@ -65,7 +65,7 @@ def test_a_fingerprint_sees_every_part():
         ({"weights": {"big": 1}}, "domains that have training rows: big, small"),
         ({"weights": {"big": 1, "small": 1e9}}, "train_limit"),
         ({"weights": {"big": 1, "small": 1}, "equal_size": True}, "Keep one"),
-        ({"tasks": ["mbpp", "mbpp"]}, "names a task twice"),
+        ({"tasks": ["mbpp", "mbpp"]}, "names mbpp twice"),
         ({"tasks": [{"name": "custom", "trian": "a"}]}, "Unknown setting 'task.tasks.custom.trian'"),
         ({"tasks": {"a": {"name": "custom", "train": "absent.csv"}}}, r"task\.tasks\.a\.train: absent\.csv"),
     ],
