@@ -81,6 +81,17 @@ def test_a_job_that_is_too_short_for_one_step_is_not_requeued(slurm, monkeypatch
     assert "Raise --time" in Path(f"slurm-{job}.log").read_text()
 
 
+def test_a_crash_on_one_node_is_not_blamed_on_the_time_limit(slurm):
+    crash = "import os, socket\nif socket.gethostname() == 'node-b':\n    os._exit(3)\n"
+    Path("reward.py").write_text(crash + REWARD)
+    slurm(*ETUDE, "train", "recipe.toml", *OVERRIDES, "--nodes", "2", "--slurm", "job.sh")
+    job = slurm.submit("job.sh")
+    assert slurm.ending(job) == ("FAILED", 0)
+    log = Path(f"slurm-{job}.log").read_text()
+    assert "node-b: task 1: Exited with exit code 3" in log
+    assert "Raise --time" not in log
+
+
 def test_a_cancelled_job_saves_and_is_not_requeued(slurm, monkeypatch):
     slurm(*ETUDE, "train", "recipe.toml", *OVERRIDES, "--out", "run", "--slurm", "job.sh")
     monkeypatch.setenv("STALL_AFTER", "16")

@@ -33,8 +33,10 @@ fi
 if ((status == 143)) || { $stopped && ((status)); }; then
   if (($(saved_work) > before)); then
     scontrol requeue "$job"
-  else
+  elif $stopped; then
     echo "etude: the job was stopped before it could save any progress, so it is not queued again. Raise --time." >&2
+  else  # When one process fails, srun stops the others, and their status hides its own.
+    echo "etude: a process failed or was stopped (see above) and nothing new was saved. The job is not requeued." >&2
   fi
 fi
 exit "$status"
