@@ -1,5 +1,6 @@
 """What the processes of a test do. They are new processes, so they find it by name."""
 
+import faulthandler
 import json
 import os
 import re
@@ -25,6 +26,7 @@ from etude.models.sharding import ParallelDims, Sharding, own_slice
 from etude.objectives.terms import Loss, Term
 from etude.training import checkpointer
 from tests import tiny
+from tests.servers import FORKS
 
 ROWS = [{"prompt": word, "solution": word[::-1]} for word in ("one", "three", "seventeen", "six", "a long question")]
 HELD_OUT = [{"prompt": f"tell {number}"} for number in range(7)]
@@ -183,12 +185,13 @@ def copy(run, *targets):
 
 
 def run_in(processes, *jobs):
-    """Does the jobs in turn. Forked processes need not import torch, but autograd refuses them beside a GPU."""
-    launch(partial(_in_turn, jobs), processes, "spawn" if torch.accelerator.is_available() else "fork")
+    """Does the jobs in turn. A fork of this process would inherit the state of earlier tests' threads, without them."""
+    method = "spawn" if torch.accelerator.is_available() else FORKS.get_start_method()
+    launch(partial(_in_turn, jobs), processes, method)
 
 
 def _in_turn(jobs):
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    join_process_group.cache_clear()
+    faulthandler.enable()  # so that a crash in native code shows where it was
+    torch.set_num_threads(1)
     for job in jobs:
         job()
