@@ -240,7 +240,7 @@ def test_values_typed_in_a_shell_name_the_same_cells_as_those_in_a_file(grid):
     assert {job.settings["optimizer"]["lr"] for job in typed.select(["optimizer.lr=3e-6"], [])} == {3e-6}
 
 
-@pytest.mark.parametrize("option", ['slurm.comment="a\\nrm x"', "slurm.Time=1", "slurm.time=[1]"])
+@pytest.mark.parametrize("option", ['slurm.comment="a\\nrm x"', "slurm.Time=1", "slurm.time=[1]", "slurm=0"])
 def test_an_option_cannot_become_a_line_of_the_script(grid, option):
     done = command(grid, option, "--slurm")
     assert (done.exit_code, "slurm" in done.stderr, list(Path().rglob("*.sh"))) == (2, True, [])

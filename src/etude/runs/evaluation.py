@@ -57,14 +57,13 @@ class EvaluationFolder(Folder):
         return Log(self.path / "problems" / f"{task}.jsonl")
 
     def remedy(self, changed: Collection[str]) -> str:
-        if "steps_at" not in changed:
-            return super().remedy(changed)
-        config = self.config()
-        if length := config.get("steps_at"):
-            return f"Its passes follow the length. Set steps_at={length}, or choose another --out."
-        passes = config["sampling"].get("steps")
-        same = f"It takes {passes} passes at every length. Set sampling.steps={passes}, or choose another --out."
-        return same if passes else super().remedy(changed)
+        if "steps_at" in changed:
+            config = self.config()
+            if length := config.get("steps_at"):
+                return f"Its passes follow the length. Set steps_at={length}, or choose another --out."
+            if steps := config["sampling"].get("steps"):
+                return f"It takes {steps} passes at every length. Set sampling.steps={steps}, or choose another --out."
+        return super().remedy(changed)
 
     def _allows(self, key: str, before: Any, now: Any, is_final: bool) -> bool:
         if key == "steps_at" and UNSET in (before, now):  # At that length it makes no difference.

@@ -74,7 +74,7 @@ def read_grid(sweep: str | Path, overrides: Mapping[str, Any]) -> Grid:
     # Naming a component drops its settings. So names come first: those of the overrides, then those of the axes.
     base = override(base, _without(overrides, "grid"), Recipe)
     in_turn = sorted(axes, key=lambda axis: _setting(axis).count("."))
-    if not isinstance(slurm := base.pop("slurm", False) or {}, dict):
+    if (slurm := base.pop("slurm", False)) is not False and not isinstance(slurm, dict):
         raise EtudeError('slurm is a table of sbatch\'s options, such as slurm.partition="gpu".')
     if not axes:
         raise EtudeError(
@@ -96,7 +96,7 @@ def read_grid(sweep: str | Path, overrides: Mapping[str, Any]) -> Grid:
     [(name, copies)] = Counter(job.cell.name.casefold() for job in jobs).most_common(1)
     if copies > 1:
         raise EtudeError(f"Two cells would share the folder {name}. Give their values labels that differ more.")
-    return Grid(jobs, slurm)
+    return Grid(jobs, slurm or {})
 
 
 def settings_digest(settings: Mapping[str, Any]) -> str:

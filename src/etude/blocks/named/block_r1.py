@@ -26,11 +26,11 @@ class BlockR1(Markable):
         return OneSize(model, self._size_for)
 
     def warning(self, problems: Sequence[Problem], length: int) -> str | None:
-        sample = list(spread(problems, ROWS_CHECKED))
-        if any(self.stored(problem.row) for problem in sample):
+        places = list(spread(range(len(problems)), ROWS_CHECKED))
+        if any(self.stored(problems[place].row) for place in places):
             return None
         return (
-            f"block_r1 found no size in the column {self.column} of the {counted(len(sample), 'training row')} that it "
+            f"block_r1 found no size in the column {self.column} of the {counted(len(places), 'training row')} that it "
             "checked. Rows without one all train at blocks.size. `etude blocks build` makes rows that have one."
         )
 
